@@ -1,0 +1,61 @@
+"""The command line. Each command is a module with `configure(parser)` and `run(args)`.
+
+Only the chosen command is imported, and it imports torch inside `run`, so help is immediate.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from mlnood.display import printable
+from mlnood.errors import Error
+
+COMMANDS = {
+    "demo": "run the whole job on synthetic traffic signs",
+    "init": "write the declarations that a data set implies",
+    "check": "find mistakes in a rule file",
+    "fmt": "lay out a rule file in the standard way",
+    "convert": "import an Alchemy .mln file and its .db evidence",
+    "train": "train concept heads on a folder of images",
+    "extract": "turn images into concept outputs",
+    "fit": "learn rule weights and calibrate a detector",
+    "calibrate": "set a detector's thresholds from new in-distribution rows",
+    "score": "score rows: higher is more out of distribution",
+    "explain": "say why rows score as they do",
+    "eval": "measure a detector on known inliers and outliers",
+    "refine": "refine a batch's scores at test time",
+    "posterior": "analyse rule weights under a sparse prior",
+    "discover": "search for rules",
+    "report": "write a self-contained HTML report",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="mlnood",
+        description="Tell when a neural network's input is out of distribution, and why.",
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = import_module(f"mlnood.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words or ["--help"])
+    try:
+        status = args.run(args) or 0
+        sys.stdout.flush()
+    except Error as error:
+        print(f"mlnood: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has left; without this Python complains again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
