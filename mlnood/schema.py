@@ -3,7 +3,7 @@
 Names are case-folded, since neither rules nor column names distinguish case.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Value = str | int
 BOOLEAN = (False, True)
@@ -29,11 +29,10 @@ class Concept:
     name: str
     values: tuple[Value, ...] = BOOLEAN
     domains: tuple[Domain, ...] = ()
+    boolean: bool = field(init=False, repr=False)  # a field, because (0, 1) == (False, True)
 
-    @property
-    def boolean(self) -> bool:
-        # By type, because (0, 1) == (False, True).
-        return isinstance(self.values[0], bool)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "boolean", isinstance(self.values[0], bool))
 
     @property
     def shape(self) -> tuple[int, ...]:
