@@ -1,0 +1,48 @@
+"""A classifier's last layer."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood.data.arrays import as_tensor
+from mlnood.data.layout import fold, listing
+from mlnood.errors import DataError
+
+
+class Head(NamedTuple):
+    """logits = features @ weight.T + bias"""
+
+    weight: Tensor  # (values, d)
+    bias: Tensor  # (values,)
+
+    @staticmethod
+    def of(source: Any) -> "Head":
+        """From a mapping or file with `weight` and `bias`, or a `torch.nn.Linear`; a copy."""
+        if isinstance(source, str | os.PathLike):
+            source = dict(np.load(source))
+        if isinstance(source, Mapping):
+            entries = {fold(key): value for key, value in source.items()}
+        else:
+            entries = {key: getattr(source, key) for key in Head._fields if hasattr(source, key)}
+        if "weight" not in entries:
+            found = listing(entries) or type(source).__name__
+            raise DataError(f"a head needs the classifier's 'weight' and 'bias', but found {found}")
+        weight = as_tensor(entries["weight"], "the head's weight").detach()
+        if weight.ndim != 2:
+            raise DataError(f"the head's weight has shape {tuple(weight.shape)}, not (values, d)")
+        bias = weight.new_zeros(len(weight))
+        if entries.get("bias") is not None:
+            bias = as_tensor(entries["bias"], "the head's bias").detach()
+        if bias.shape != weight.shape[:1]:
+            raise DataError(
+                f"the head's bias has shape {tuple(bias.shape)}, which does not fit a weight of "
+                f"shape {tuple(weight.shape)}: expected (values,) and (values, d)"
+            )
+        if not (weight.isfinite().all() and bias.isfinite().all()):
+            raise DataError("the head's weight or bias holds NaN or infinity")
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        return Head(weight.to(dtype, copy=True), bias.to(weight.device, dtype, copy=True))

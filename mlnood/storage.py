@@ -1,0 +1,108 @@
+"""Saving fitted objects: one safetensors file with a JSON header, so that opening runs no code.
+
+A *state* is nested dicts and lists of JSON values and tensors. Tuples come back as lists.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mlnood.errors import Error, FileError
+from mlnood.files import PathLike, atomic
+
+FORMAT = 1
+
+# What code raises when a state lacks the keys, types or shapes that it expects.
+_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
+
+
+def save(path: PathLike, kind: str, state: Any) -> None:
+    """Write `state`, whole or not at all. `kind` says what it is, such as "detector"."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def encode(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            item = torch.from_numpy(item.copy())
+        if isinstance(item, torch.Tensor):
+            name = str(len(tensors))
+            tensors[name] = item.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {"tensor": name}
+        if isinstance(item, Mapping):  # wrapped, so that no dict can pass for a tensor
+            return {"dict": {key: encode(inner) for key, inner in item.items()}}
+        if isinstance(item, list | tuple):
+            return [encode(inner) for inner in item]
+        return item.item() if isinstance(item, np.generic) else item
+
+    text = json.dumps(encode(state))
+    header = {"format": FORMAT, "kind": kind, "state": text, "sha256": _checksum(text, tensors)}
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, {"mlnood": json.dumps(header)}))
+
+
+def load(path: PathLike, kind: str) -> Any:
+    """The state that `save` wrote, with its tensors on the CPU."""
+    with opened(path, kind) as state:
+        return state
+
+
+@contextmanager
+def opened(path: PathLike, kind: str) -> Iterator[Any]:
+    """Yield the state; a failure to rebuild objects from it is reported as a damaged file."""
+    try:
+        yield _read(path, kind)
+    except FileError:
+        raise
+    except (Error, *_MISSHAPEN) as error:
+        raise FileError(f"{path} is damaged: its contents are no valid {kind} ({error})") from error
+
+
+def _read(path: PathLike, kind: str) -> Any:
+    try:
+        Path(path).open("rb").close()  # for the system's own words on why it cannot be opened
+        with safe_open(path, framework="pt") as file:
+            if "mlnood" not in (file.metadata() or {}):
+                raise FileError(f"{path} holds tensors, but no mlnood {kind}")
+            header = json.loads(file.metadata()["mlnood"])
+            if header["format"] != FORMAT:
+                raise FileError(
+                    f"{path} has format {int(header['format'])} and this mlnood reads format "
+                    f"{FORMAT}; if a newer version wrote it, upgrade mlnood"
+                )
+            if header["kind"] != kind:
+                raise FileError(f"{path} holds a saved {header['kind']}, not a {kind}")
+            # Cloned, since a mapped tensor would change if someone overwrote the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise FileError(f"{path} is truncated, damaged or not a saved {kind} ({error})") from error
+    if _checksum(header["state"], tensors) != header["sha256"]:
+        raise FileError(f"{path} is damaged: its checksum does not match its contents")
+
+    def decode(item: Any) -> Any:
+        if isinstance(item, list):
+            return [decode(inner) for inner in item]
+        if not isinstance(item, dict):
+            return item
+        if "tensor" in item:
+            return tensors[item["tensor"]]
+        return {key: decode(inner) for key, inner in item["dict"].items()}
+
+    return decode(json.loads(header["state"]))
+
+
+def _checksum(text: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
