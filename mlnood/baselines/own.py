@@ -1,0 +1,83 @@
+"""A user's own detector: a column of scores, a function, or an object of ours or pytorch-ood's."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mlnood.baselines.base import Base, Fitted
+from mlnood.baselines.batch import Batch
+from mlnood.data import as_tensor
+from mlnood.errors import DataError, SettingError
+
+# pytorch-ood's `predict_<input>` and `fit_<input>`, and what each is given. Its ReAct and
+# similar detectors take feature maps, of which pooled features are the 1 × 1 case.
+_INPUTS = {"logits": "logits", "features": "features", "feature_maps": "features"}
+
+
+@dataclass(eq=False)
+class Column(Base):
+    """The scores in `<column>_score`, which must be higher for outliers."""
+
+    name = "column"
+    column: str
+
+    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+        return batch.table.score(self.column).detach()
+
+
+class Own(Base):
+    """Wraps a function of the rows, an object with `score(rows)`, or a pytorch-ood detector.
+
+    An object that learns is copied and fitted afresh, so that calibration knows which rows it saw.
+    The copy is `detector`. Code cannot be saved: in a file this becomes a `Column`.
+    """
+
+    name = "own"
+
+    def __init__(self, label: str, detector: Any) -> None:
+        self.label, self.detector, self.layout = label, detector, None
+        self.input = next((kind for kind in _INPUTS if hasattr(detector, f"predict_{kind}")), None)
+        if hasattr(detector, "requires_fit") and self.input is None:
+            raise SettingError(
+                f"'{label}' needs the network's inputs, not its outputs: run it yourself "
+                f"and pass the result as a column '{label}_score'"
+            )
+        if not (self.input or hasattr(detector, "score") or callable(detector)):
+            raise SettingError(f"base {detector!r} is not a name, a function or a detector")
+        self.learns = getattr(detector, "requires_fit", hasattr(detector, "fit"))
+        self._fitted = {"cpu": {}}
+
+    def __repr__(self) -> str:
+        return repr(self.detector)
+
+    def fitted_on(self, batch: Batch) -> Self:
+        fitted = copy.copy(self)
+        fitted.layout = batch.layout
+        if self.learns:
+            fitted.detector = detector = copy.deepcopy(self.detector)
+            if self.input:
+                rows = getattr(batch, _INPUTS[self.input]).clone()
+                getattr(detector, f"fit_{self.input}")(rows, batch.labels.clone())
+            else:
+                detector.fit(batch.table)
+        return fitted
+
+    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+        if self.input:
+            predict = getattr(self.detector, f"predict_{self.input}")
+            found = predict(getattr(batch, _INPUTS[self.input]).clone())
+        else:
+            found = getattr(self.detector, "score", self.detector)(batch.table)
+        scores = as_tensor(found, f"the scores of '{self.label}'").detach()
+        if scores.shape != (batch.table.rows,):
+            raise DataError(
+                f"'{self.label}' gave scores of shape {tuple(scores.shape)} "
+                f"for {batch.table.rows} rows; it must give one for each"
+            )
+        return scores.to(batch.table.device, torch.float64)
+
+    def state(self) -> dict[str, Any]:
+        return Column(self.label).state()

@@ -1,0 +1,116 @@
+"""How well scores separate outliers from inliers. Only the order of the scores matters."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood.data import as_tensor
+from mlnood.display import Records, Tabular
+from mlnood.errors import DataError, SettingError
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Tabular):
+    """Fractions between 0 and 1."""
+
+    auroc: float
+    fpr95: float  # outliers accepted when 95% of inliers are
+    aupr_in: float
+    aupr_out: float
+    false_alarms95: float  # inliers flagged when 95% of outliers are: pytorch-ood's FPR95TPR
+
+    def records(self) -> Records:
+        return [asdict(self)]
+
+
+def evaluate(id_scores: Any, ood_scores: Any) -> Evaluation:
+    """Compare the scores of known inliers and known outliers. Ties count as half."""
+    inliers, outliers = _ordered(id_scores, "inlier"), _ordered(ood_scores, "outlier")
+    return Evaluation(
+        auroc=float(_auroc(torch.from_numpy(inliers), torch.from_numpy(outliers))),
+        fpr95=_fpr95(inliers, outliers),
+        aupr_in=_average_precision(inliers, outliers),
+        aupr_out=_average_precision(-outliers[::-1], -inliers[::-1]),
+        false_alarms95=_fpr95(-outliers[::-1], -inliers[::-1]),
+    )
+
+
+def auroc(id_scores: Any, ood_scores: Any) -> Tensor:
+    """The chance that an outlier outscores an inlier. Rows are the last axis; others broadcast."""
+    inliers, outliers = _checked(id_scores, "inlier"), _checked(ood_scores, "outlier")
+    inliers, outliers = _sort(inliers), _sort(outliers.to(inliers.device))
+    try:
+        batch = np.broadcast_shapes(inliers.shape[:-1], outliers.shape[:-1])
+    except ValueError:
+        shapes = f"{tuple(inliers.shape)} and {tuple(outliers.shape)}"
+        raise DataError(f"scores of shapes {shapes} differ before their last axis") from None
+    return _auroc(*(scores.expand(*batch, -1).contiguous() for scores in (inliers, outliers)))
+
+
+def bootstrap(
+    id_scores: Any, *ood_sets: Any, level: float = 0.95, draws: int = 1000, seed: int = 0
+) -> dict[str, tuple[float, float]]:
+    """Percentile intervals of `auroc` and `fpr95`, each averaged over the outlier sets.
+
+    Rows are resampled as if independent. The sets share each resample of the inliers.
+    """
+    if not (ood_sets and 0 < level < 1 and draws > 1):
+        raise SettingError("bootstrap needs outlier scores, 0 < level < 1 and two draws or more")
+    inliers = _ordered(id_scores, "inlier")
+    sets = [_ordered(scores, "outlier") for scores in ood_sets]
+    ranks = [np.stack([inliers.searchsorted(s), inliers.searchsorted(s, "right")]) for s in sets]
+    n, random = len(inliers), np.random.default_rng(seed)
+    means = np.zeros((draws, 2))
+    for mean in means:
+        # A resample changes only how often each inlier counts, so nothing is sorted again.
+        below = np.bincount(random.integers(n, size=n) + 1, minlength=n + 1).cumsum()
+        for rank in ranks:
+            beaten = below[rank.take(random.integers(rank.shape[1], size=rank.shape[1]), axis=1)]
+            mean += beaten.mean() / n, np.mean(beaten[0] < _accepted(n))
+    low, high = np.quantile(means / len(sets), [(1 - level) / 2, (1 + level) / 2], axis=0).tolist()
+    return {"auroc": (low[0], high[0]), "fpr95": (low[1], high[1])}
+
+
+def _checked(scores: Any, kind: str) -> Tensor:
+    tensor = as_tensor(scores, f"{kind} scores").detach().double()
+    if tensor.ndim == 0 or tensor.shape[-1] == 0:
+        raise DataError(f"there are no {kind} scores: pass one for each row")
+    if tensor.isnan().any():
+        raise DataError(f"{kind} scores hold NaN, first in row {tensor.isnan().nonzero()[0, -1]}")
+    return tensor
+
+
+def _ordered(scores: Any, kind: str) -> np.ndarray:
+    tensor = _checked(scores, kind)
+    if tensor.numel() != len(tensor):
+        raise DataError(f"{kind} scores have shape {tuple(tensor.shape)}; pass one for each row")
+    return _sort(tensor.flatten()).cpu().numpy()
+
+
+def _sort(scores: Tensor) -> Tensor:
+    """NumPy sorts with vector instructions, several times faster than torch on a CPU."""
+    return torch.from_numpy(np.sort(scores.numpy())) if scores.is_cpu else scores.sort().values
+
+
+def _auroc(inliers: Tensor, outliers: Tensor) -> Tensor:
+    twice = sum(torch.searchsorted(inliers, outliers, side=s).sum(-1) for s in ("left", "right"))
+    return torch.as_tensor(twice).double() / (2 * inliers.shape[-1] * outliers.shape[-1])
+
+
+def _accepted(rows: int) -> int:
+    return math.ceil(rows * 19 / 20)
+
+
+def _fpr95(low: np.ndarray, high: np.ndarray) -> float:
+    """The share of `high` at or under the threshold that takes in 95% of `low`. Both are sorted."""
+    return float(high.searchsorted(low[_accepted(len(low)) - 1], "right") / len(high))
+
+
+def _average_precision(low: np.ndarray, high: np.ndarray) -> float:
+    """Mean precision in retrieving `low`, lowest first, at each of its own scores."""
+    found = low.searchsorted(low, "right")
+    return float(np.mean(found / (found + high.searchsorted(low, "right"))))
