@@ -1,0 +1,251 @@
+"""Text to syntax trees: cut the tokens into statements, and run each through the grammar."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from lark import Lark, Token, Transformer
+from lark.exceptions import UnexpectedToken
+from lark.lark import PostLex
+
+from mlnood.errors import did_you_mean
+from mlnood.files import shipped
+from mlnood.logic import limits
+from mlnood.logic import syntax as s
+from mlnood.logic.hints import diagnose
+from mlnood.logic.source import Mistake, Mistakes, Source
+
+BINARY = {"IFF": "<->", "IMPLIES": "->", "OR": "or", "XOR": "xor", "AND": "and", "IN": "in"}
+BINARY |= {"EQ": "=", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "NOT_IN": "not in"}
+BINARY |= {"PLUS": "+", "MINUS": "-", "TIMES": "*", "MODULO": "%"}
+SPELLING = BINARY | {"NOT": "not", "FORALL": "forall", "EXISTS": "exists"}
+OPENERS = {"LPAR", "LSQB", "LBRACE"}
+CLOSERS = {"RPAR", "RSQB", "RBRACE"}
+_DECLARATIONS = {"_CONCEPT", "_DOMAIN", "_DEFINE"}
+_CONTINUES = {*BINARY, "AT", "COLON"}
+
+
+class _Invalid(Exception):
+    """A place and a message, from the tree builder, which does not know its source."""
+
+
+class _Builder(Transformer):
+    """Makes each node as the parser reduces it. Methods are named after the grammar's rules."""
+
+    def name(self, children: list[Any]) -> s.Name:
+        (token,) = children
+        if token.type == "NAME":
+            return s.Name(s.fold(token.value), token.start_pos)
+        text = re.sub(r'\\(["\\])|\\u([0-9a-f]{4})', _unescape, token[1:-1]).casefold()
+        if not text.strip():
+            raise _Invalid(token.start_pos, "a name cannot be empty")
+        return s.Name(text, token.start_pos, True)
+
+    def number(self, children: list[Any]) -> s.Number:
+        digits, at = children[-1].replace("−", "-"), children[0].start_pos
+        sign = -1 if children[0].type == "MINUS" else 1
+        if digits.isdigit() and len(digits) <= limits.DIGITS:
+            return s.Number(sign * int(digits), at)
+        if math.isinf(float(digits)):
+            raise _Invalid(at, "this number is too large")
+        return s.Number(sign * float(digits), at)
+
+    def chain(self, children: list[Any]) -> s.Node:
+        if len(children) == 1:
+            return children[0]
+        operators = tuple([BINARY[token.type] for token in children[1::2]])
+        return s.Chain(operators, tuple(children[::2]), children[0].at)
+
+    formula = implication = disjunction = parity = conjunction = condition = sum = product = chain
+
+    def unary(self, children: list[Any]) -> s.Node:
+        token, operand = children
+        if token.type == "MINUS" and isinstance(operand, s.Number):
+            return s.Number(-operand.value, token.start_pos)
+        return s.Unary(SPELLING[token.type], operand, token.start_pos)
+
+    def member(self, children: list[Any]) -> s.Member:
+        return s.Member(children[0], children[-1], children[1].type != "IN", children[0].at)
+
+    def call(self, children: list[Any]) -> s.Call:
+        return s.Call(children[0], tuple(children[1:]), children[0].at)
+
+    def quantified(self, children: list[Any]) -> s.Quantified:
+        token, binders, body = children
+        return s.Quantified(SPELLING[token.type], binders, body, None, token.start_pos)
+
+    def aggregate(self, children: list[Any]) -> s.Quantified:
+        name, body, *groups, condition = children
+        if name.text not in ("count", "sum"):
+            hint = did_you_mean(name.text, ["count", "sum"])
+            raise _Invalid(name.at, f"'for' belongs in count(...) or sum(...){hint}")
+        binders = tuple(binder for group in groups for binder in group)
+        return s.Quantified(name.text, binders, body, condition, name.at)
+
+    def binder(self, children: list[Any]) -> s.Binder:
+        return s.Binder(self.name(children[:1]), children[-1])
+
+    def span(self, children: list[Any]) -> s.Span:
+        return s.Span(*children)
+
+    def listing(self, children: list[Any]) -> s.Listing:
+        first = children[0]
+        return s.Listing(tuple(children), (first.first if isinstance(first, s.Span) else first).at)
+
+    def names(self, children: list[Any]) -> tuple[Any, ...]:
+        return tuple(children)
+
+    binders = names
+
+    def title(self, children: list[Any]) -> Any:
+        return children[0]
+
+    each = title
+
+    def weight(self, children: list[Any]) -> "_Weight":
+        first, *numbers = children
+        if isinstance(first, s.Number):
+            return _Weight(float(first.value), None, first.at)
+        if first.text == "hard" and not numbers[0]:
+            return _Weight(math.inf, None, first.at)
+        if first.text in ("normal", "laplace") and numbers[0]:
+            loc, scale = numbers
+            if scale.value <= 0:
+                raise _Invalid(scale.at, "the scale of a prior must be above 0")
+            prior = s.Prior(first.text, float(loc.value), float(scale.value))
+            return _Weight(None, prior, first.at)
+        message = "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
+        others = {"hard", "normal", "laplace"} - {first.text}
+        raise _Invalid(first.at, message + did_you_mean(first.text, others))
+
+    def rule(self, children: list[Any]) -> s.RuleLine:
+        weights = [child for child in children if isinstance(child, _Weight)]
+        *prefixes, formula = children[: len(children) - len(weights)]
+        names = [prefix for prefix in prefixes if isinstance(prefix, s.Name)]
+        each = tuple(b for prefix in prefixes if not isinstance(prefix, s.Name) for b in prefix)
+        if names[1:]:
+            raise _Invalid(names[1].at, "a rule has one name")
+        if weights[1:]:
+            raise _Invalid(weights[1].at, "a rule takes one of a weight, hard or a prior, not two")
+        weight, prior = (weights[0].weight, weights[0].prior) if weights else (None, None)
+        return s.RuleLine(names[0] if names else None, each, formula, weight, prior, formula.at)
+
+    def concept(self, children: list[Any]) -> s.ConceptLine:
+        return s.ConceptLine(children[0], children[1] or (), children[2])
+
+    def domain(self, children: list[Any]) -> s.DomainLine:
+        return s.DomainLine(children[0], children[-1])
+
+    def define(self, children: list[Any]) -> s.DefineLine:
+        return s.DefineLine(children[0], children[1] or (), children[-1])
+
+    def include(self, children: list[Any]) -> s.IncludeLine:
+        return s.IncludeLine(children[0][1:-1].replace("\\", "/"), children[0].start_pos)
+
+
+class _Weight:
+    def __init__(self, weight: float | None, prior: s.Prior | None, at: int) -> None:
+        self.weight, self.prior, self.at = weight, prior, at
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return match[1] or chr(int(match[2], 16))
+
+
+class _KeepLayout(PostLex):
+    """Keeps the terminals that no rule of the grammar mentions, which Lark would drop."""
+
+    always_accept = ("COMMENT", "NEWLINE", "STRAY")
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+@cache
+def _lark() -> Lark:
+    grammar = (shipped("grammars") / "rules.lark").read_text(encoding="utf-8")
+    return Lark(
+        grammar, parser="lalr", lexer="basic", transformer=_Builder(), postlex=_KeepLayout()
+    )
+
+
+def tokens(source: Source) -> list[Token]:
+    """Everything but spaces: comments, line ends and stray characters too."""
+    return list(_lark().parse_interactive(source.text).lexer_thread.lex(None))
+
+
+def split(source: Source, stream: list[Token]) -> Iterator[list[Token]]:
+    """The tokens of each statement, without comments and line ends."""
+    unclosed = _unclosed(stream)
+    statement: list[Token] = []
+    depth, new_line = 0, False
+    for token in stream:
+        kind = token.type
+        if kind == "NEWLINE" or kind == "COMMENT":
+            new_line = True
+            continue
+        if new_line and statement and not depth and not _joins(source, statement[-1], token):
+            yield statement
+            statement = []
+        new_line = False
+        statement.append(token)
+        if kind in OPENERS and token.start_pos not in unclosed:
+            depth += 1
+        elif kind in CLOSERS and depth:
+            depth -= 1
+    if statement:
+        yield statement
+
+
+def _joins(source: Source, last: Token, first: Token) -> bool:
+    """Whether a line that starts with `first` goes on from one that ends with `last`."""
+    if first.type in _DECLARATIONS:
+        return False
+    is_sign = first.type == "MINUS" and source.text[first.end_pos : first.end_pos + 1].strip()
+    return last.type in _CONTINUES or (first.type in _CONTINUES and not is_sign)
+
+
+def _unclosed(stream: list[Token]) -> set[int | None]:
+    """Where brackets open and never close. They must not swallow the rest of the file."""
+    opened = []
+    for token in stream:
+        if token.type in OPENERS:
+            opened.append(token.start_pos)
+        elif token.type in CLOSERS and opened:
+            opened.pop()
+    return set(opened)
+
+
+def parse(source: Source, mistakes: Mistakes) -> list[s.Statement]:
+    """The statements that can be read. The others go to `mistakes`."""
+    statements: list[s.Statement] = []
+    for words in split(source, tokens(source)):
+        with mistakes:
+            try:
+                statements.append(_statement(source, words))
+            except Mistake:
+                if words[0].type in _DECLARATIONS and words[1:]:
+                    statements.append(s.BrokenLine(s.Name(s.fold(words[1].strip('"')), 0)))
+                raise
+    return statements
+
+
+def _statement(source: Source, words: list[Token]) -> s.Statement:
+    parser = _lark().parse_interactive("")
+    feed = parser.parser_state.feed_token
+    try:
+        for word in words:
+            feed(word)
+        statement = parser.feed_eof(words[-1])
+    except UnexpectedToken as error:
+        raise Mistake(source, *diagnose(words, error.token, error.expected)) from None
+    except _Invalid as error:
+        raise Mistake(source, *error.args) from None
+    if len(words) > limits.NESTING and isinstance(statement, s.RuleLine | s.DefineLine):
+        for depth, nodes in enumerate(s.levels(statement[2])):
+            if depth > limits.NESTING:
+                message = f"this formula nests deeper than the limit of {limits.NESTING} levels"
+                raise Mistake(source, nodes[0].at, message)
+    return statement

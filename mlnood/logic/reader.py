@@ -1,0 +1,176 @@
+"""Read a text and the files that it includes into a vocabulary and compiled rules."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from copy import copy
+from itertools import product
+from pathlib import Path
+
+from mlnood.errors import FileError
+from mlnood.files import PathLike, shipped
+from mlnood.logic import limits
+from mlnood.logic import syntax as s
+from mlnood.logic.ground import Grounder
+from mlnood.logic.parser import parse
+from mlnood.logic.resolve import Resolver
+from mlnood.logic.rule import Rule
+from mlnood.logic.source import Mistake, Mistakes, Source
+from mlnood.logic.terms import bindings, size
+from mlnood.logic.vocabulary import Vocabulary, distinct
+
+
+def locate(path: PathLike, folder: Path = Path()) -> Path:
+    """`path` from `folder`; failing that, the shipped file that `rules/NAME.rules` names."""
+    local, ready = folder / path, shipped("rules") / Path(path).name
+    is_shipped = Path(path).parent == Path("rules") and os.path.isfile(ready)  # noqa: PTH113
+    return ready if is_shipped and not os.path.lexists(local) else local
+
+
+def read(
+    source: Source, folder: Path | None, vocabulary: Vocabulary, earlier: Sequence[Rule] = ()
+) -> tuple[Vocabulary, list[Rule]]:
+    """Add what `source` says to `vocabulary` and `earlier`, which stay as they are.
+
+    Included files are looked for from `folder`; without one, `include` is refused.
+    """
+    mistakes = Mistakes()
+    lines = list(_statements(source, folder, mistakes, (Path(source.name),), set()))
+    if any(not isinstance(line, s.RuleLine) for _, line in lines):
+        vocabulary = Vocabulary(**{key: copy(value) for key, value in vars(vocabulary).items()})
+        _declare(vocabulary, lines, mistakes)
+    rules, budget = list(earlier), Budget()
+    names = {rule.name: rule for rule in earlier if rule.name}
+    for origin, line in lines:
+        if isinstance(line, s.RuleLine):
+            with mistakes:
+                for name, tree in _expand(origin, line, vocabulary, len(rules)):
+                    formula = Resolver(vocabulary).rule(origin, tree)
+                    rule = Rule(name, line.weight, line.prior, origin, tree, formula)
+                    if name and line.name and names.setdefault(name, rule) is not rule:
+                        message = f"the rule at {names[name].where} is already named '{name}'"
+                        raise Mistake(origin, line.name.at, message)
+                    budget.admit(rule)
+                    rules.append(rule)
+    mistakes.report()
+    grounder = Grounder(vocabulary)
+    for index in range(len(earlier), len(rules)):
+        with mistakes:
+            rules[index].ground(grounder, index)
+        mistakes.report()  # at once, since each diagram that is too large takes a while to refuse
+    return vocabulary, rules
+
+
+class Budget:
+    """Counts the work of grounding before any of it is done."""
+
+    def __init__(self) -> None:
+        self.groundings = self.terms = 0
+
+    def admit(self, rule: Rule) -> None:
+        groundings, terms = bindings(rule.formula.variables), size(rule.formula.body)
+        for amount, limit, what in [
+            (self.groundings + groundings, limits.GROUNDINGS, "the number of groundings"),
+            (terms, limits.FORMULA_SIZE, "the number of terms in one grounding"),
+            (self.terms + groundings * terms, limits.PROGRAM_SIZE, "the number of ground terms"),
+        ]:
+            if amount > limit:
+                figure = f"{amount:,}" if amount < 10**18 else f"about 1e{math.log10(amount):.0f}"
+                raise rule.error(f"takes {what} to {figure}, past the limit of {limit:,}")
+        self.groundings += groundings
+        self.terms += groundings * terms
+
+
+def _statements(
+    source: Source,
+    folder: Path | None,
+    mistakes: Mistakes,
+    trail: tuple[Path, ...],
+    seen: set[Path],
+) -> Iterator[tuple[Source, s.Statement]]:
+    """Statements in order, with those of an included file in its place, once."""
+    for line in parse(source, mistakes):
+        if not isinstance(line, s.IncludeLine):
+            yield source, line
+            continue
+        try:
+            path = _included(line.path, folder, trail)
+            if path.resolve() in seen:
+                continue
+            seen.add(path.resolve())
+            included = Source.read(path)
+        except FileError as error:
+            with mistakes:
+                raise Mistake(source, line.at, str(error)) from None
+            mistakes.report()  # or else every name from that file would be a further mistake
+        yield from _statements(included, path.parent, mistakes, (*trail, path), seen)
+
+
+def _included(name: str, folder: Path | None, trail: tuple[Path, ...]) -> Path:
+    if folder is None:
+        raise FileError("these rules must stand alone, and cannot include a file")
+    path = locate(name, folder)
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        raise FileError(f"cannot include {path}: there is no such file")
+    if path.resolve() in [file.resolve() for file in trail]:
+        raise FileError(f"these files form a cycle: {' includes '.join(map(str, [*trail, path]))}")
+    if len(trail) > limits.INCLUDE_DEPTH:
+        raise FileError(f"includes nest deeper than the limit of {limits.INCLUDE_DEPTH}")
+    return path
+
+
+def _declare(
+    vocabulary: Vocabulary, lines: list[tuple[Source, s.Statement]], mistakes: Mistakes
+) -> None:
+    """Kind by kind, so that a name may be used above its declaration."""
+    vocabulary.broken.update(line.name.text for _, line in lines if isinstance(line, s.BrokenLine))
+    for kind in s.DomainLine, s.ConceptLine, s.DefineLine:
+        for source, line in lines:
+            if isinstance(line, kind):
+                with mistakes:
+                    vocabulary.declare(source, line)
+    for name, (source, definition) in vocabulary.defines.items():
+        with mistakes:
+            try:
+                Resolver(vocabulary).definition(source, definition)
+            except Mistake:
+                vocabulary.broken.add(name)
+                raise
+
+
+def _expand(
+    source: Source, line: s.RuleLine, vocabulary: Vocabulary, earlier: int
+) -> Iterator[tuple[str | None, s.Node]]:
+    """The name and formula of each rule that a line stands for."""
+    distinct(source, (binder.name for binder in line.each))
+    ranges = []
+    for variable, choices in line.each:
+        if choices is None:
+            advice = f"'each {variable.text} in CONCEPT:'"
+            raise Mistake(source, variable.at, f"say what it ranges over, as in {advice}")
+        # A letter from a list is quoted, or else a misspelt one would become a free variable.
+        listed = isinstance(choices, s.Listing)
+        ranges.append(
+            [
+                s.Number(v, 0)
+                if isinstance(v, int)
+                else s.Name(v, 0, listed and _is_stray(v, vocabulary))
+                for v in vocabulary.choices(source, choices)
+            ]
+        )
+        if earlier + math.prod(map(len, ranges)) > limits.RULES:
+            break
+    if earlier + math.prod(map(len, ranges)) > limits.RULES:
+        raise Mistake(source, line.at, f"this makes more rules than the limit of {limits.RULES:,}")
+    if not line.each:
+        yield line.name.text if line.name else None, line.formula
+        return
+    variables = [binder.name.text for binder in line.each]
+    for values in product(*ranges):
+        suffix = ", ".join(str(value[0]) for value in values)
+        tree = s.substitute(line.formula, dict(zip(variables, values, strict=True)))
+        yield f"{line.name.text}[{suffix}]" if line.name else None, tree
+
+
+def _is_stray(name: str, vocabulary: Vocabulary) -> bool:
+    return bool(s.VARIABLE.fullmatch(name)) and name not in vocabulary.concepts

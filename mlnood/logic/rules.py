@@ -1,0 +1,166 @@
+"""`Rules`: declarations and weighted formulas, read once and then never changed."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, overload
+
+from mlnood.display import Records, Tabular
+from mlnood.errors import RuleError, SettingError, check_choice, did_you_mean
+from mlnood.files import PathLike, shipped
+from mlnood.logic import syntax as s
+from mlnood.logic.ground import Grounder
+from mlnood.logic.parser import parse
+from mlnood.logic.program import Grounding, Program
+from mlnood.logic.reader import Budget, locate, read
+from mlnood.logic.resolve import Resolver
+from mlnood.logic.rule import Rule
+from mlnood.logic.source import Mistakes, Source
+from mlnood.logic.terms import Formula, Op, bindings
+from mlnood.logic.vocabulary import Vocabulary
+from mlnood.schema import Concept, Domain
+
+
+class Rules(Tabular):
+    """A sequence of `Rule`, in the file's order with templates expanded, and their declarations.
+
+    >>> rules = Rules.parse("concept rain\\nconcept wet\\nrain -> wet @ 2")
+    >>> rules[0].text, rules[0].weight
+    ('rain -> wet', 2.0)
+    """
+
+    def __init__(self, vocabulary: Vocabulary, rules: Iterable[Rule]) -> None:
+        if not isinstance(vocabulary, Vocabulary):
+            raise SettingError("make rules with Rules.load(path) or Rules.parse(text)")
+        self._vocabulary = vocabulary
+        self._rules = tuple(rules)
+        self._programs: dict[frozenset[str], Program] = {}
+
+    @classmethod
+    def parse(cls, text: str, *, includes: bool = True) -> "Rules":
+        """Rules from text. Included files are found from the working folder, or else refused."""
+        return cls._read(Source(text), Path() if includes else None)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Rules":
+        """Rules from a file. `rules/NAME.rules`, if there is no such path, is a shipped file."""
+        found = locate(path)
+        return cls._read(Source.read(found), found.parent)
+
+    @classmethod
+    def shipped(cls, name: str) -> "Rules":
+        """One of the rule files that come with the package, such as "gtsrb"."""
+        files = {path.stem: path for path in sorted(shipped("rules").glob("*.rules"))}
+        check_choice("rule file", name, files)
+        return cls.load(files[name])
+
+    @classmethod
+    def _read(cls, source: Source, folder: Path | None) -> "Rules":
+        return cls(*read(source, folder, Vocabulary()))
+
+    @property
+    def concepts(self) -> tuple[Concept, ...]:
+        return tuple(self._vocabulary.concepts.values())
+
+    @property
+    def domains(self) -> tuple[Domain, ...]:
+        return tuple(self._vocabulary.domains.values())
+
+    def concept(self, name: str) -> Concept:
+        known = self._vocabulary.concepts
+        if (key := str(name).casefold()) not in known:
+            raise RuleError(f"the rules declare no concept '{name}'{did_you_mean(key, known)}")
+        return known[key]
+
+    def ground(self, masked: frozenset[str] = frozenset()) -> Program:
+        """The compiled rules. Objects of the `masked` domains may be absent from an input."""
+        masked = frozenset(masked)
+        if masked not in self._programs:
+            for name in masked:
+                check_choice("domain", name, self._vocabulary.domains)
+            grounder = Grounder(self._vocabulary, masked)
+            groundings = tuple(g for i, rule in enumerate(self) for g in rule.ground(grounder, i))
+            masks = tuple(grounder.masks.values())
+            self._programs[masked] = Program(self.concepts, masks, groundings, len(self))
+        return self._programs[masked]
+
+    def query(self, text: str) -> Grounding:
+        """One formula over the unmasked program's atoms. Free variables mean "for all"."""
+        source, mistakes = Source(text, "<query>"), Mistakes()
+        lines = parse(source, mistakes)
+        mistakes.report()
+        match lines:
+            case [s.RuleLine(None, (), tree, None, None)]:
+                variables, body, _ = Resolver(self._vocabulary).rule(source, tree)
+            case _:
+                raise RuleError(f"a query is one formula, with no name or weight: {text[:80]!r}")
+        closed = Formula((), Op("forall", (body,), variables, False), ())
+        rule = Rule(None, None, None, source, tree, closed)
+        Budget().admit(rule)
+        return rule.ground(Grounder(self._vocabulary), -1)[0]
+
+    def select(self, indices: Iterable[int]) -> "Rules":
+        """These rules, in this order, with all of the declarations."""
+        return Rules(self._vocabulary, [self._rules[index] for index in indices])
+
+    def with_weights(self, weights: Any) -> "Rules":
+        """The same rules with fixed weights: infinity makes one hard, and None leaves it to learn."""
+        given = weights.tolist() if hasattr(weights, "tolist") else list(weights)
+        if len(given) != len(self):
+            raise SettingError(f"there are {len(self)} rules but {len(given)} weights")
+        rules = []
+        for rule, weight in zip(self, given, strict=True):
+            if weight is None:
+                rules.append(replace(rule, weight=None))
+            elif weight > -math.inf:
+                rules.append(replace(rule, weight=float(weight), prior=None))
+            else:
+                raise SettingError(f"the weight of '{rule.label}' cannot be {weight}")
+        weighted = Rules(self._vocabulary, rules)
+        weighted._programs = self._programs
+        return weighted
+
+    def extend(self, text: str) -> "Rules":
+        """These rules, followed by those in `text`."""
+        return Rules(*read(Source(text), Path(), self._vocabulary, self._rules))
+
+    def conflict(self) -> list[Rule]:
+        """Hard rules that cannot all hold, none of them spare; empty if there are none."""
+        return []
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self._rules)
+
+    @overload
+    def __getitem__(self, index: int) -> Rule: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Rules": ...
+    def __getitem__(self, index: int | slice) -> "Rule | Rules":
+        if isinstance(index, slice):
+            return Rules(self._vocabulary, self._rules[index])
+        return self._rules[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rules) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __str__(self) -> str:
+        """A rule file that stands alone and parses to the same rules."""
+        blocks = self._vocabulary.lines(), [str(rule) for rule in self]
+        return "\n".join("".join(f"{line}\n" for line in block) for block in blocks if block)
+
+    def records(self) -> Records:
+        return [
+            {
+                "rule": f"{rule.name}: {rule.text}" if rule.name else rule.text,
+                "weight": s.show_weight(rule.weight, rule.prior) or "to learn",
+                "groundings": bindings(rule.formula.variables),
+            }
+            for rule in self
+        ]
