@@ -7,8 +7,9 @@ from mlnood.data.arrays import as_tensor
 from mlnood.data.head import Head
 from mlnood.data.output import Output
 from mlnood.data.table import Table
+from mlnood.data.writing import carried, write
 
-__all__ = ["Head", "Output", "Table", "as_tensor", "load"]
+__all__ = ["Head", "Output", "Table", "as_tensor", "carried", "load", "write"]
 
 
 def load(source: Any, client: Any = None) -> Table:
@@ -18,6 +19,6 @@ def load(source: Any, client: Any = None) -> Table:
     """
     table = Table.of(source)
     if client is not None:
-        table = copy.copy(table)
+        table = copy.copy(table) if table is source else table
         table.client = client
     return table

@@ -4,13 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.data.archives import Archive
 from mlnood.data.arrays import as_tensor
 from mlnood.data.layout import fold, listing
+from mlnood.data.shards import expand, open_file
 from mlnood.errors import DataError
+from mlnood.files import PathLike
 
 
 class Head(NamedTuple):
@@ -23,7 +25,7 @@ class Head(NamedTuple):
     def of(source: Any) -> "Head":
         """From a mapping or file with `weight` and `bias`, or a `torch.nn.Linear`; a copy."""
         if isinstance(source, str | os.PathLike):
-            source = dict(np.load(source))
+            source = _read(source)
         if isinstance(source, Mapping):
             entries = {fold(key): value for key, value in source.items()}
         else:
@@ -46,3 +48,15 @@ class Head(NamedTuple):
             raise DataError("the head's weight or bias holds NaN or infinity")
         dtype = torch.promote_types(weight.dtype, torch.float32)
         return Head(weight.to(dtype, copy=True), bias.to(weight.device, dtype, copy=True))
+
+
+def _read(path: PathLike) -> dict[str, Any]:
+    file, *others = expand(path)
+    source = open_file(file, str(file))
+    if others or not isinstance(source, Archive):
+        raise DataError(f"a head is one .npz, .safetensors or .pt file, not {path}")
+    with source.reading():
+        return {
+            key: source.read(key, ...) if fold(key) in Head._fields else None
+            for key in source.lengths
+        }

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,9 +31,11 @@ class Table(Mapping[str, Any]):
     """
 
     client: Any = None  # the Dask client on which `map` runs
+    paths: Sequence[Path] = ()  # the files that it was read from
     device = CPU
     rows: int
     _columns: Mapping[str, Any]
+    _numbers: Any = None  # of the rows in the table that they were taken from
     _uneven: Mapping[str, int] = {}  # entries of another length: an error only if they are used
 
     def __init__(self, columns: Mapping[Any, Any]) -> None:
@@ -48,7 +51,7 @@ class Table(Mapping[str, Any]):
                 if not column.is_cpu:
                     self.device = column.device
             else:
-                lengths[name] = _length(column)
+                lengths[name] = length(column)
         self.rows = self._agree(lengths)
         for name in self._uneven:
             del folded[name]
@@ -123,7 +126,7 @@ class Table(Mapping[str, Any]):
         """A column; numbered flat columns also come as one array, as `features` does."""
         if key not in self:
             raise KeyError(key)
-        return self._vector(fold(key), cells)
+        return self._vector(fold(key), _entry)
 
     def __repr__(self) -> str:
         return f"<Table of {self.rows} rows: {listing(self)}>"
@@ -143,6 +146,9 @@ class Table(Mapping[str, Any]):
         """Consecutive tables of at most `rows` rows. Files are streamed."""
         if rows < 1:
             raise SettingError(f"a chunk needs at least one row, not {rows}")
+        return self._chunks(rows)
+
+    def _chunks(self, rows: int) -> Iterator["Table"]:
         if self.rows <= rows:
             return iter([self])
         return (self.take(slice(start, start + rows)) for start in range(0, self.rows, rows))
@@ -293,8 +299,12 @@ class Table(Mapping[str, Any]):
             column = _stack(parts, self.device).reshape(self.rows, *shape)
         return column.to(self.device) if isinstance(column, Tensor) else column
 
-    def _fetch(self, names: Iterable[str]) -> list[Any]:
+    def _fetch(self, names: Sequence[str]) -> list[Any]:
         return [self._columns[name] for name in names]
+
+    def stored(self, names: Sequence[str]) -> list[Any]:
+        """Columns, by their case-folded names, before any conversion."""
+        return self._fetch(names)
 
     def _blame(self, fault: Fault, names: tuple[str, ...], shape: Any) -> DataError:
         """A fault in an array, told in terms of the user's own columns and rows."""
@@ -312,7 +322,7 @@ class Table(Mapping[str, Any]):
 
     def place(self, row: int) -> str:
         """Where a row came from, for messages. Rows count from 0."""
-        return f"row {row}"
+        return f"row {row if self._numbers is None else self._numbers[row]}"
 
     def _error(self, message: str) -> DataError:
         return DataError(message)
@@ -329,10 +339,16 @@ class _Rows(Table):
     def __init__(self, source: Table, picked: range | np.ndarray) -> None:
         self._source, self._picked = source, picked
         self.rows, self.device, self._uneven = len(picked), source.device, source._uneven
-        self._columns = Lazy(source._columns, self._cut)
+        self._columns = Lazy(source._columns, lambda name: self._cut(source._columns[name]))
 
-    def _cut(self, name: str) -> Any:
-        column, picked = self._source._columns[name], self._picked
+    def _fetch(self, names: Sequence[str]) -> list[Any]:
+        return list(map(self._cut, self._source._fetch(names)))
+
+    def stored(self, names: Sequence[str]) -> list[Any]:
+        return list(map(self._cut, self._source.stored(names)))
+
+    def _cut(self, column: Any) -> Any:
+        picked = self._picked
         if isinstance(picked, range):
             return getattr(column, "iloc", column)[picked.start : picked.stop]
         if isinstance(column, list | tuple):
@@ -342,7 +358,7 @@ class _Rows(Table):
     def __reduce__(self) -> tuple[Any, ...]:
         # Only these rows travel; a view of a tensor would take all of its storage along.
         columns = {n: c.clone() if isinstance(c, Tensor) else c for n, c in self._columns.items()}
-        return Table, (columns,)
+        return Table, (columns,), {"_numbers": self._picked, "_uneven": self._uneven}
 
     def place(self, row: int) -> str:
         return self._source.place(int(self._picked[row]))
@@ -374,7 +390,15 @@ class Lazy(Mapping[str, Any]):
         return len(self._names)
 
 
-def _length(column: Any) -> int:
+def _entry(column: Any) -> Any:
+    try:
+        return cells(column)
+    except Fault:  # dates, say: of no use here, and no reason for `dict(table)` to fail
+        return column
+
+
+def length(column: Any) -> int:
+    """The number of rows, or -1 for something that has none."""
     try:
         return -1 if isinstance(column, (str, bytes, dict)) else len(column)
     except TypeError:

@@ -1,0 +1,87 @@
+"""Polars columns as arrays, and Parquet files."""
+
+from collections.abc import Iterator, Sequence
+from threading import Lock
+from typing import Any
+
+import polars as pl
+
+from mlnood.data.source import Read, Source
+
+
+def series_array(series: pl.Series) -> Any:
+    """A column as NumPy sees it. Empty numbers become NaN; lists of one length, further axes."""
+    if isinstance(series.dtype, pl.List | pl.Array):
+        sizes = (series.list if isinstance(series.dtype, pl.List) else series.arr).len()
+        size = sizes.max()
+        if series.has_nulls() or not size or sizes.min() != size:
+            return series.to_list()
+        inner = series_array(series.explode())
+        if isinstance(inner, list):
+            return series.to_list()
+        return inner.reshape(-1, size, *inner.shape[1:])
+    if series.dtype.is_decimal() or series.dtype == pl.Null:
+        series = series.cast(pl.Float64)
+    return series.to_numpy()
+
+
+class Parquet(Source):
+    format = "a Parquet file"
+
+    def open(self) -> None:
+        scan = self._scan()
+        for position, (name, dtype) in enumerate(scan.collect_schema().items()):
+            # Selected by position, since polars reads a name like `^a$` or `*` as a pattern.
+            column = pl.nth(position)
+            if isinstance(dtype, pl.Struct):  # {"red": ..., "blue": ...} is two flat columns
+                fields = enumerate(dtype.fields)
+                self.name_columns((f"{name}_{f.name}", column.struct[at]) for at, f in fields)
+            else:
+                self.name_columns([(name, column)])
+        self.rows = scan.select(pl.len()).collect().item()
+
+    def _scan(self) -> pl.LazyFrame:
+        return pl.scan_parquet(self.path, glob=False, hive_partitioning=False)
+
+    def select(self, names: Sequence[str]) -> pl.LazyFrame:
+        return self._scan().select(self.keys[name].alias(str(at)) for at, name in enumerate(names))
+
+    def reader(self) -> Read:
+        return _Cursor(self).read
+
+
+class _Cursor:
+    """Streams the columns that earlier batches used; any other request is a seek."""
+
+    def __init__(self, source: Parquet) -> None:
+        self.source, self.lock = source, Lock()
+        self.used: dict[str, None] = {}
+        self.stream: Iterator[pl.DataFrame] = iter(())
+        self.streamed: list[str] = []
+        self.ahead = pl.DataFrame()  # rows that the stream has given beyond `stop`
+        self.start = self.stop = 0
+        self.current: dict[str, pl.Series] = {}
+
+    def read(self, names: Sequence[str], start: int, stop: int) -> list[pl.Series]:
+        with self.lock, self.source.reading():
+            self.used |= dict.fromkeys(names)
+            if start and start == self.stop:
+                self._advance(stop - start)
+            elif start != self.start:
+                self.current, self.streamed = {}, []
+            self.start, self.stop = start, stop
+            if unread := [name for name in names if name not in self.current]:
+                frame = self.source.select(unread).slice(start, stop - start).collect()
+                self.current |= zip(unread, frame.get_columns(), strict=True)
+            return [self.current[name] for name in names]
+
+    def _advance(self, rows: int) -> None:
+        if self.streamed != list(self.used):
+            self.streamed, self.ahead = list(self.used), pl.DataFrame()
+            rest = self.source.select(self.streamed).slice(self.stop)
+            self.stream = iter(rest.collect_batches(chunk_size=rows))
+        while self.ahead.height < rows:
+            more = next(self.stream)
+            self.ahead = self.ahead.vstack(more) if self.ahead.height else more
+        self.current = dict(zip(self.streamed, self.ahead.head(rows).get_columns(), strict=True))
+        self.ahead = self.ahead.slice(rows)
