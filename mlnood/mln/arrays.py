@@ -1,0 +1,48 @@
+"""Small array tools that the parts of the network share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def constant(values: np.ndarray | Sequence[float], device: torch.device | str = "cpu") -> Tensor:
+    """A tensor to keep, which autograd may use even if it was first wanted in inference mode."""
+    with torch.inference_mode(False):
+        return torch.as_tensor(np.asarray(values), device=device)
+
+
+def starts(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each of consecutive runs begins, then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+def strides(shape: Sequence[int]) -> list[int]:
+    """The step along each axis of a flattened array."""
+    steps = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        steps[axis - 1] = steps[axis] * shape[axis]
+    return steps
+
+
+def batches(rows: int, cost: int, device: torch.device | str = "cpu") -> Iterator[slice]:
+    """Slices of rows, where a row needs `cost` numbers of working memory.
+
+    On a CPU a batch stays in cache, unless it would then be too small to repay Python's share of
+    the work. An accelerator needs more to be kept busy.
+    """
+    cost = max(1, cost)
+    if torch.device(device).type == "cpu":
+        size = max(1, (1 << 21) // cost, min(2048, (1 << 24) // cost))
+    else:
+        size = max(1, (1 << 27) // cost)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+@contextmanager
+def gradients() -> Iterator[None]:
+    """Turn autograd on for our own use, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield

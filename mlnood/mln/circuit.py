@@ -1,0 +1,141 @@
+"""The probability that each grounding is false, when atoms are independent.
+
+The diagrams become one arithmetic circuit in which equal parts are shared. It only adds and
+multiplies probabilities, so a tiny result keeps its precision, and on one-hot inputs it is the
+rules' exact predicate.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from mlnood.logic.program import Diagram, Grounding
+from mlnood.mln.arrays import constant, starts
+
+Products = tuple[tuple[int, int], ...]  # a node is a sum of products of two earlier nodes
+Index = Tensor | slice
+
+
+class Layer(NamedTuple):
+    """Nodes of equal depth, which one gather, product and segment sum compute together."""
+
+    nodes: slice
+    left: Index
+    right: Index | None  # None where every second factor is one
+    segments: Tensor | None  # None where every sum has one term
+
+
+class Circuit:
+    """Nodes are numbered: each value of each atom, zero, one, then sums in order of depth."""
+
+    def __init__(self, groundings: Sequence[Grounding], sizes: Sequence[int]) -> None:
+        first = starts(sizes).tolist()
+        self.inputs = first[-1]
+        zero, one = self.inputs, self.inputs + 1
+        known: dict[Products, int] = {}
+        depth = [0] * (one + 1)
+
+        def node(products: Products) -> int:
+            if not products:
+                return zero
+            if len(products) == 1 and products[0][1] == one:
+                return products[0][0]
+            if products not in known:
+                known[products] = len(depth)
+                depth.append(1 + max(max(depth[a], depth[b]) for a, b in products))
+            return known[products]
+
+        @cache
+        def literal(atom: int, values: tuple[int, ...]) -> int:
+            return node(tuple((first[atom] + value, one) for value in values))
+
+        def branch(atom: int, edges: dict[int, tuple[int, ...]], below: list[int]) -> int:
+            if len(edges) == 1:  # the atom does not matter here
+                return below[next(iter(edges))]
+            live = [(values, below[to]) for to, values in edges.items() if below[to] != zero]
+            return node(tuple((literal(atom, values), child) for values, child in live))
+
+        edges_of = cache(_edges)
+        roots = []
+        for grounding in groundings:
+            below = [one, zero]  # P(false) from the final states false and true
+            for atom, layer in zip(grounding.atoms[::-1], edges_of(grounding.diagram), strict=True):
+                below = [branch(atom, edges, below) for edges in layer]
+            roots.append(below[grounding.diagram.start])
+
+        self._sums = sorted(known.items(), key=lambda item: depth[item[1]])
+        self._depth = depth
+        self._number = np.argsort(np.argsort(depth, kind="stable"))
+        self._roots = self._number[roots]
+        self._placed: dict[torch.device, tuple[list[Layer], Index]] = {}
+        self.nodes = len(depth)
+        self.cost = self.nodes + len(roots)  # working memory for one row
+
+    def __call__(self, probs: Sequence[Tensor]) -> Tensor:
+        """From blocks of value probabilities, together (inputs, rows), to (groundings, rows)."""
+        like = probs[0]
+        layers, roots = self._placed.get(like.device) or self._place(like.device)
+        table = like.new_empty(self.nodes, like.shape[1])
+        row = 0
+        for block in probs:
+            table[row : row + len(block)] = block
+            row += len(block)
+        table[row], table[row + 1] = 0, 1
+
+        def take(index: Index) -> Tensor:
+            if isinstance(index, Tensor):
+                return table.index_select(0, index)
+            # Autograd keeps the factors of a product, and the table goes on changing.
+            return table[index].clone() if table.requires_grad else table[index]
+
+        for layer in layers:
+            terms = take(layer.left)
+            if layer.right is not None:
+                terms = terms * take(layer.right)
+            if layer.segments is not None:
+                each = torch.arange(len(terms), device=terms.device)
+                terms = embedding_bag(each, terms, layer.segments, mode="sum")
+            table[layer.nodes] = terms
+        return take(roots)
+
+    def _place(self, device: torch.device) -> tuple[list[Layer], Index]:
+        def index(nodes: np.ndarray) -> Index:
+            if len(nodes) and (np.diff(nodes) == 1).all():
+                return slice(int(nodes[0]), int(nodes[-1]) + 1)
+            return constant(nodes, device)
+
+        layers, one = [], self.inputs + 1
+        start = one + 1
+        for _, items in groupby(self._sums, key=lambda item: self._depth[item[1]]):
+            sums = [products for products, _ in items]
+            left, right = self._number[np.array([pair for each in sums for pair in each])].T
+            segments = starts([len(each) for each in sums])[:-1]
+            layers.append(
+                Layer(
+                    slice(start, start + len(sums)),
+                    index(left.copy()),
+                    None if (right == one).all() else index(right.copy()),
+                    None if len(left) == len(sums) else constant(segments, device),
+                )
+            )
+            start += len(sums)
+        self._placed[device] = layers, index(self._roots)
+        return self._placed[device]
+
+
+def _edges(diagram: Diagram) -> list[list[dict[int, tuple[int, ...]]]]:
+    """Last layer first: for each state, the values that lead to each next state."""
+
+    def group(row: list[int]) -> dict[int, tuple[int, ...]]:
+        edges: dict[int, list[int]] = {}
+        for value, to in enumerate(row):
+            edges.setdefault(to, []).append(value)
+        return {to: tuple(values) for to, values in edges.items()}
+
+    return [[group(row) for row in layer.tolist()] for layer in reversed(diagram.layers)]

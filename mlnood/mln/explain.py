@@ -1,0 +1,276 @@
+"""Why a row scores as it does: each rule's exact term, the values behind it, and a repair."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mlnood.display import Records, Tabular
+from mlnood.logic import Rules
+from mlnood.logic.program import Atom, Diagram, Grounding
+from mlnood.mln.evidence import Evidence
+from mlnood.mln.readings import Scorer
+from mlnood.schema import Value
+
+_SHOWN = 3  # groundings in a rule's reason
+_NEGLIGIBLE = 1e-3  # of the largest term: smaller ones are summed into one line when printed
+
+
+@dataclass(frozen=True)
+class Term:
+    rule: int
+    label: str
+    weight: float  # as scored, so finite for a hard rule
+    violations: float
+    contribution: float
+    objects: list[dict[str, Value]]  # the bindings of its most broken groundings
+    reason: str
+
+
+@dataclass(frozen=True)
+class Change:
+    atom: str
+    old: Value
+    new: Value
+    probability: float  # that the networks give the new value
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The most plausible change to what the networks saw. It is false if there is none."""
+
+    changes: list[Change]
+    satisfies: bool  # whether every rule of positive weight then holds
+    sentence: str
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+class Findings(NamedTuple):
+    """Arrays for a batch of rows, which come last."""
+
+    false: np.ndarray  # of each grounding, under the reading
+    probs: np.ndarray
+    missing: np.ndarray
+    seen: np.ndarray  # the most probable world
+    counted: np.ndarray  # the world that `hard` and `map` count in
+    repaired: np.ndarray
+    false_seen: np.ndarray
+    false_repaired: np.ndarray
+    repair_cost: np.ndarray
+
+
+@torch.no_grad()
+def explain(
+    rules: Rules, scorer: Scorer, evidence: Evidence, reading: str
+) -> list["RuleExplanation"]:
+    network = scorer.network
+    seen, (gaps, best), missing = evidence.world(), evidence.log_probs(), evidence.missing()
+    repaired = scorer.repair(seen, gaps)
+    if reading == "map":
+        false, cost = network.false_in(repaired), scorer.price(repaired, gaps) - best
+    else:
+        false, cost = scorer.false_groundings(evidence, reading), torch.zeros_like(best)
+    if missing is None:
+        missing = torch.zeros_like(seen, dtype=torch.bool)
+    seen = torch.where(missing, repaired, seen)
+    counted = repaired.clone() if reading == "map" else seen
+    # Very confident networks outweigh the rules, and the minimiser keeps what they saw. The
+    # useful repair is then the most plausible change that the rules alone would want.
+    false_seen = network.false_in(seen)
+    stuck = (repaired == seen).all(0) & false_seen[scorer.weights > 0].any(0).bool()
+    if stuck.any():
+        repaired[:, stuck] = scorer.repair(seen[:, stuck], 1e-5 * gaps[:, stuck].clamp_min(-1e3))
+    probs = torch.cat(evidence.probs())
+    false_repaired = network.false_in(repaired)
+    arrays = false, probs, missing, seen, counted, repaired, false_seen, false_repaired, cost
+    found = Findings(*(array.numpy(force=True) for array in arrays))
+    return [RuleExplanation(rules, scorer, reading, found, row) for row in range(evidence.rows)]
+
+
+class RuleExplanation(Tabular):
+    """One row. The terms' contributions and `repair_cost` sum to `score`, except when `strict`.
+
+    The words are composed only when they are asked for, so explaining many rows stays cheap.
+    """
+
+    def __init__(
+        self, rules: Rules, scorer: Scorer, reading: str, batch: Findings, row: int
+    ) -> None:
+        self.reading = reading
+        self._rules, self._scorer, self._batch, self._row = rules, scorer, batch, row
+
+    @cached_property
+    def _found(self) -> Findings:
+        return Findings(*(array[..., self._row] for array in self._batch))
+
+    @cached_property
+    def violations(self) -> np.ndarray:
+        """False groundings of every rule, in the file's order."""
+        return np.bincount(self._scorer.network.rule_of, self._found.false, len(self._rules))
+
+    @property
+    def contributions(self) -> np.ndarray:
+        return self._scorer.rule_weights * self.violations
+
+    @property
+    def repair_cost(self) -> float:
+        """−log q of the minimising world under `map`; otherwise zero."""
+        return float(self._found.repair_cost)
+
+    @property
+    def score(self) -> float:
+        if self.reading == "strict":
+            return float((self._found.false > 0.5).any())
+        return float(self.contributions.sum()) + self.repair_cost
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the repair, and a `map` score, come from local search."""
+        return not self._scorer.network.map_is_exact
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """Every rule that is broken at all, largest contribution first."""
+        order = np.argsort(-self.contributions, kind="stable")
+        return [self._term(rule) for rule in order[self.violations[order] > 0].tolist()]
+
+    def _term(self, rule: int) -> Term:
+        network, false = self._scorer.network, self._found.false
+        start, stop = np.searchsorted(network.rule_of, [rule, rule + 1])
+        order = start + np.argsort(-false[start:stop], kind="stable")
+        order = order[false[order] > false[order[0]] / 10]
+        shown = [network.program.groundings[index] for index in order[:_SHOWN]]
+        reasons = [self._reason(grounding) for grounding in shown]
+        if len(order) > _SHOWN:
+            reasons.append(f"and {len(order) - _SHOWN} more")
+        weight, violations = float(self._scorer.rule_weights[rule]), float(self.violations[rule])
+        return Term(
+            rule,
+            self._rules[rule].label,
+            weight,
+            violations,
+            weight * violations,
+            [dict(network.program.groundings[index].binding) for index in order],
+            "; ".join(reasons),
+        )
+
+    def _reason(self, grounding: Grounding) -> str:
+        """The values that break a grounding, each with the networks' probability for it."""
+        network, found, atoms = self._scorer.network, self._found, list(grounding.atoms)
+        probs = [found.probs[network.first[atom] : network.first[atom + 1]] for atom in atoms]
+        if self.reading == "expected" or found.missing[atoms].any():
+            # Missing atoms may take any value; their filler says nothing.
+            options = [p + found.missing[atom] for p, atom in zip(probs, atoms, strict=True)]
+            values = _likeliest_failure(grounding.diagram, options)
+        else:
+            values = found.counted[atoms].tolist()
+        layers = _culprits(grounding.diagram, values) if len(atoms) > 4 else range(len(atoms))
+        facts = [
+            f"{_fact(network.program.atoms[atoms[at]], values[at])} "
+            + ("(missing)" if found.missing[atoms[at]] else f"({probs[at][values[at]]:.2g})")
+            for at in layers
+            if atoms[at] < network.modelled
+        ]
+        binding = ", ".join(f"{variable} = {each}" for variable, each in grounding.binding)
+        return f"for {binding}: " * bool(binding) + (", ".join(facts) or "never true")
+
+    @cached_property
+    def repair(self) -> Repair:
+        network, found = self._scorer.network, self._found
+        atoms, positive = network.program.atoms, self._scorer.rule_weights[network.rule_of] > 0
+        changed = np.flatnonzero(found.repaired != found.seen).tolist()
+        satisfies = not found.false_repaired[positive].any()
+        if not changed:
+            sentence = "No change is needed." if satisfies else "No change satisfies the rules."
+            return Repair([], satisfies, sentence)
+        changes = [
+            Change(
+                str(atoms[atom]),
+                atoms[atom].concept.values[found.seen[atom]],
+                atoms[atom].concept.values[found.repaired[atom]],
+                float(found.probs[network.first[atom] + found.repaired[atom]]),
+            )
+            for atom in changed
+        ]
+        mended = np.flatnonzero(positive & (found.false_seen > found.false_repaired))
+        read = (atom for index in mended for atom in network.program.groundings[index].atoms)
+        context = [a for a in dict.fromkeys(read) if a not in changed and a < network.modelled]
+
+        def facts(which: list[int], world: np.ndarray) -> str:
+            return " and ".join(_fact(atoms[atom], world[atom]) for atom in which)
+
+        but = f"{facts(context, found.seen)}, but " if 0 < len(context) <= 3 else ""
+        outcome = "satisfy the rules" if satisfies and len(mended) else "fit the rules better"
+        sentence = f"{but}{facts(changed, found.seen)}: {facts(changed, found.repaired)}"
+        return Repair(changes, satisfies, f"{sentence} would {outcome}.")
+
+    def records(self) -> Records:
+        """The terms that matter, then the rest in one line, so that the column still adds up."""
+        sizes = np.abs(self.contributions)
+        large = (sizes >= _NEGLIGIBLE * sizes.max(initial=0)) & (self.violations > 0)
+        order = np.argsort(-self.contributions, kind="stable")
+        records: list[dict[str, Any]] = [
+            {"rule": term.label, "contribution": term.contribution, "because": term.reason}
+            for term in map(self._term, order[large[order]].tolist())
+        ]
+        if rest := float(self.contributions[~large].sum()):
+            records.append({"rule": "(other rules)", "contribution": rest})
+        if self.reading == "map":
+            records.append({"rule": "(-log q of the repair)", "contribution": self.repair_cost})
+        return records
+
+    def notes(self) -> list[str]:
+        search = " (found by local search)" * self.approximate
+        return [f"Repair{search}: {self.repair}"] if self.repair else []
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "reading": self.reading,
+            "score": self.score,
+            "terms": [asdict(term) for term in self.terms],
+            "repair": asdict(self.repair),
+            "repair_cost": self.repair_cost,
+            "approximate": self.approximate,
+        }
+
+
+def _fact(atom: Atom, value: int) -> str:
+    if atom.concept.boolean:
+        return str(atom) if value else f"not {atom}"
+    return f"{atom} = {atom.concept.values[value]}"
+
+
+def _likeliest_failure(diagram: Diagram, probs: list[np.ndarray]) -> list[int]:
+    """The most probable values on which the diagram is false (Viterbi)."""
+    best, choices = np.array([0, -np.inf]), []
+    for layer, prob in zip(diagram.layers[::-1], probs[::-1], strict=True):
+        options = np.log(prob.astype(float) + 1e-300) + best[layer]
+        best = options.max(1)
+        choices.append(options.argmax(1))
+    state, values = diagram.start, []
+    for layer, choice in zip(diagram.layers, choices[::-1], strict=True):
+        values.append(int(choice[state]))
+        state = layer[state, values[-1]]
+    return values
+
+
+def _culprits(diagram: Diagram, values: list[int]) -> list[int]:
+    """A minimal set of layers whose values make the diagram false, whatever the others are."""
+    truth = [np.array([0, 1])]
+    for layer, value in zip(diagram.layers[::-1], values[::-1], strict=True):
+        truth.append(truth[-1][layer[:, value]])
+    states, needed = np.array([diagram.start]), []
+    for at, (layer, after) in enumerate(zip(diagram.layers, truth[-2::-1], strict=True)):
+        options = layer[states]
+        if after[options].any():
+            needed.append(at)
+            options = options[:, values[at]]
+        states = np.unique(options)
+    return needed
