@@ -105,7 +105,7 @@ class Rules(Tabular):
         return Rules(self._vocabulary, [self._rules[index] for index in indices])
 
     def with_weights(self, weights: Any) -> "Rules":
-        """The same rules with fixed weights: infinity makes one hard, and None leaves it to learn."""
+        """The same rules with fixed weights. Infinity is hard, and None is left to learn."""
         given = weights.tolist() if hasattr(weights, "tolist") else list(weights)
         if len(given) != len(self):
             raise SettingError(f"there are {len(self)} rules but {len(given)} weights")

@@ -162,7 +162,7 @@ def _quoted(name: str) -> str:
 
 
 def _real(number: float) -> str:
-    return repr(number).removesuffix(".0")
+    return repr(number + 0.0).removesuffix(".0")  # adding 0.0 turns -0.0 into 0.0
 
 
 def show_weight(weight: float | None, prior: Prior | None) -> str:
