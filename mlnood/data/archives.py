@@ -12,8 +12,9 @@ import torch
 from numpy.lib import format as npy
 from safetensors import safe_open
 
+from mlnood.data.arrays import length
 from mlnood.data.source import Read, Source
-from mlnood.data.table import Table, length
+from mlnood.data.table import Table
 from mlnood.errors import DataError, FileError
 
 # A file may hold this many bytes in any case, and more while it expands less than so many times.

@@ -52,7 +52,8 @@ def numbers(value: Any) -> Tensor:
         try:
             parsed[index] = math.nan if text(cell).casefold() in BLANKS else float(cell)
         except (ValueError, TypeError, OverflowError):
-            raise Fault(f"{text(cell)[:60]!r} is not a number", index) from None
+            hint = "; use one decimal mark and no thousands separators" * ("," in text(cell))
+            raise Fault(f"{text(cell)[:60]!r} is not a number{hint}", index) from None
     return torch.from_numpy(parsed)
 
 
@@ -92,7 +93,7 @@ def _array(value: Any) -> np.ndarray:
     if isinstance(value, Mapping):
         raise Fault(f"expected an array, not a mapping; pass one of its entries: {list(value)}")
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(np.float64).filled(np.nan)
+        return np.ma.filled(value.astype(np.float64), np.nan)
     if type(value).__module__.startswith("polars") and hasattr(value, "dtype"):
         from mlnood.data.frames import series_array
 
@@ -143,3 +144,35 @@ def refuse(bad: Tensor, tensor: Tensor, cause: str) -> None:
         if math.isnan(value):
             raise Fault("the cell is empty or NaN", index)
         raise Fault(cause.replace("{}", f"{value:.6g}", 1), index)
+
+
+def cut(column: Any, rows: range | np.ndarray) -> Any:
+    """Some rows of a column of any kind: a view for a range, a copy for indices."""
+    if isinstance(rows, range):
+        return getattr(column, "iloc", column)[rows.start : rows.stop]
+    if isinstance(column, list | tuple):
+        return [column[row] for row in rows]
+    return getattr(column, "iloc", column)[rows]
+
+
+def entry(column: Any) -> Any:
+    """A column as users get it."""
+    try:
+        return cells(column)
+    except Fault:  # dates, say: of no use here, and no reason for `dict(table)` to fail
+        return column
+
+
+def length(column: Any) -> int:
+    """The number of rows, or -1 for something that has none."""
+    try:
+        return -1 if isinstance(column, (str, bytes, dict)) else len(column)
+    except TypeError:
+        return -1
+
+
+def stack(parts: list[Any], device: torch.device) -> Any:
+    """Flat columns side by side, (n, columns)."""
+    if all(isinstance(part, Tensor) for part in parts):
+        return torch.stack([part.to(device) for part in parts]).T.contiguous()
+    return np.array([part.tolist() for part in parts], dtype=object).T

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlnood.data.arrays import BLANKS, text
-from mlnood.data.layout import INTEGER, NUMERIC, PREDICTED, fold, loose, suffixes
+from mlnood.data.layout import INTEGER, PREDICTED, fold, is_ours, loose, suffixes
 from mlnood.errors import DataError
 from mlnood.schema import BOOLEAN, Concept, Domain, Value
 
@@ -72,7 +72,7 @@ def _domains(axes: Axes, masks: list[Domain]) -> tuple[Domain, ...]:
 
 
 def _observed(table: "Table", name: str, masks: list[Domain]) -> Concept | None:
-    if NUMERIC.fullmatch(name) or "_mask" in name or "_labels" in name or name in ("", "id"):
+    if is_ours(name) or name in ("", "id"):
         return None
     column = table[name]
     column = column if isinstance(column, np.ndarray) else column.cpu()

@@ -12,6 +12,7 @@ from mlnood.schema import Concept, Value
 
 PREDICTED = re.compile(r"(.+?)_(logits|probs)(?:_(.+))?", re.DOTALL)
 NUMERIC = re.compile(r".+_(logits|probs)(_.+)?|features(_\d+)?|.+_score", re.DOTALL)
+_ANNOTATION = re.compile(r".+_(labels|mask)(_.+)?", re.DOTALL)
 INTEGER = re.compile(r"[+-]?\d{1,18}(?:\.0*)?")
 
 _TRUTH = {
@@ -22,6 +23,19 @@ _TRUTH = {
 
 def fold(name: Any) -> str:
     return str(name).strip().casefold()
+
+
+def column_name(key: Any) -> str:
+    """Case-folded; a heading in words, such as `Color Logits Red`, gets its underscores."""
+    name = fold(key)
+    if " " in name and not is_ours(name) and is_ours(joined := name.replace(" ", "_")):
+        return joined
+    return name
+
+
+def is_ours(name: str) -> bool:
+    """Whether a name has one of the layout's suffixes."""
+    return bool(NUMERIC.fullmatch(name) or _ANNOTATION.fullmatch(name))
 
 
 def loose(name: Any) -> str:
@@ -89,7 +103,7 @@ def _match(
     objects = [_namings(domain.objects) for domain in concept.domains]
     layouts = [objects] if objects and (concept.boolean or not predicted) else []
     if predicted:
-        truths = [("false", "true"), ("no", "yes"), (0, 1)]
+        truths: list[Sequence[Value]] = [("false", "true"), ("no", "yes"), (0, 1)]
         layouts.append([*objects, truths if concept.boolean else _namings(concept.values)])
     closest: tuple[list[str], list[str]] | None = None
     for spell in (fold, loose):

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from mlnood.data.archives import Archive
-from mlnood.data.arrays import Fault, cells
+from mlnood.data.arrays import Fault, cells, cut
 from mlnood.data.layout import PREDICTED
 from mlnood.data.source import Batch, Source
-from mlnood.data.table import CHUNK, Lazy, Table
+from mlnood.data.table import CHUNK, Lazy, Rows, Table
 from mlnood.errors import DataError, Error, FileError, did_you_mean
 from mlnood.files import PathLike
 from mlnood.schema import Concept
@@ -132,39 +132,23 @@ class Shards(Table):
         return super().concepts()
 
     def stored(self, names: Sequence[str]) -> list[Any]:
-        return self._joined(names, Batch.stored)
+        return _joined(names, [(part, part.stored(names)) for part in self._parts])
 
     def _fetch(self, names: Sequence[str]) -> list[Any]:
         if unread := [name for name in names if name not in self._loaded]:
-            self._loaded.update(zip(unread, self._joined(unread, Batch._fetch), strict=True))
+            columns = _joined(unread, [(part, part._fetch(unread)) for part in self._parts])
+            self._loaded.update(zip(unread, columns, strict=True))
         return [self._loaded[name] for name in names]
 
-    def _joined(self, names: Sequence[str], get: Callable[..., list[Any]]) -> list[Any]:
-        by_part = [get(part, names) for part in self._parts]
-        if len(by_part) == 1:
-            return by_part[0]
-        return list(map(self._join, names, zip(*by_part, strict=True)))
-
-    def _join(self, name: str, columns: Sequence[Any]) -> Any:
-        arrays: list[Any] = []
-        for part, column in zip(self._parts, columns, strict=True):
-            try:
-                arrays.append(cells(column))
-                shape, first = tuple(arrays[-1].shape[1:]), tuple(arrays[0].shape[1:])
-                if shape != first:
-                    raise Fault(f"its rows have shape {shape}, but {first} in the first shard")
-            except Fault as fault:
-                raise part._blame(fault, (name,), None) from None
-        if all(isinstance(array, torch.Tensor) for array in arrays):
-            return torch.cat(arrays)
-        return np.concatenate([np.array(array.tolist(), dtype=object) for array in arrays])
+    def _scattered(self, picked: np.ndarray) -> Table:
+        return Rows(self, picked) if self._small or not len(picked) else _Sample(self, picked)
 
     def place(self, row: int) -> str:
-        for part in self._parts:
-            if row < part.rows:
+        for chunk in self.chunks():
+            if row < chunk.rows:
                 break
-            row -= part.rows
-        return part.place(row)
+            row -= chunk.rows
+        return chunk.place(row)
 
     def _error(self, message: str) -> DataError:
         more = f" and {len(self.paths) - 1} more" * (len(self.paths) > 1)
@@ -177,3 +161,56 @@ class Shards(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shards, ([source.path for source in self.sources],)
+
+
+class _Sample(Rows):
+    """Scattered rows of large files, gathered in a pass that keeps nothing else."""
+
+    _source: Shards
+
+    def __init__(self, source: Shards, picked: np.ndarray) -> None:
+        super().__init__(source, picked)
+        self._loaded: dict[str, Any] = {}
+
+    def _fetch(self, names: Sequence[str]) -> list[Any]:
+        if unread := [name for name in names if name not in self._loaded]:
+            if self._source.known_rows is None:  # text: each pass parses every column anyway
+                sources = self._source.sources
+                usable = set(self).intersection(*(s.keys.keys() - s.repeated for s in sources))
+                unread = list(usable.union(unread))
+            wanted, order = np.unique(self._picked, return_inverse=True)
+            pieces: list[tuple[Table, list[Any]]] = []
+            start = 0
+            for chunk in self._source.chunks():
+                low, high = np.searchsorted(wanted, [start, start + chunk.rows])
+                if low < high:
+                    columns = chunk.take(wanted[low:high] - start)._fetch(unread)
+                    pieces.append((Rows(self._source, wanted[low:high]), columns))
+                if high == len(wanted):
+                    break
+                start += chunk.rows
+            for name, column in zip(unread, _joined(unread, pieces), strict=True):
+                self._loaded[name] = cut(column, order)
+        return [self._loaded[name] for name in names]
+
+
+def _joined(names: Sequence[str], pieces: Sequence[tuple[Table, list[Any]]]) -> list[Any]:
+    """Columns end to end. Each piece comes with the table to blame for a fault in it."""
+    if len(pieces) == 1:
+        return pieces[0][1]
+    joined: list[Any] = []
+    for at, name in enumerate(names):
+        arrays: list[Any] = []
+        for part, columns in pieces:
+            try:
+                arrays.append(cells(columns[at]))
+                shape, first = tuple(arrays[-1].shape[1:]), tuple(arrays[0].shape[1:])
+                if shape != first:
+                    raise Fault(f"its rows have shape {shape}, but {first} in the first shard")
+            except Fault as fault:
+                raise part._blame(fault, (name,), None) from None
+        if all(isinstance(array, torch.Tensor) for array in arrays):
+            joined.append(torch.cat(arrays))
+        else:
+            joined.append(np.concatenate([np.array(a.tolist(), dtype=object) for a in arrays]))
+    return joined

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlnood.data.layout import fold
+from mlnood.data.layout import column_name
 from mlnood.data.table import Lazy, Table
 from mlnood.errors import DataError, Error, FileError
 
@@ -47,9 +47,9 @@ class Source:
 
     def name_columns(self, keys: Iterable[tuple[Any, Any]]) -> None:
         for name, key in keys:
-            if fold(name) in self.keys:
-                self.repeated.add(fold(name))
-            self.keys[fold(name)] = key
+            if column_name(name) in self.keys:
+                self.repeated.add(column_name(name))
+            self.keys[column_name(name)] = key
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mlnood.data import implied, layout
-from mlnood.data.arrays import Fault, cells, check_finite, numbers
-from mlnood.data.layout import fold, listing
+from mlnood.data.arrays import Fault, cells, check_finite, cut, entry, length, numbers, stack
+from mlnood.data.layout import column_name, listing
 from mlnood.data.output import Kind, Output, observed, predicted
 from mlnood.errors import DataError, SettingError, did_you_mean
 from mlnood.schema import Concept, Domain
@@ -42,7 +42,7 @@ class Table(Mapping[str, Any]):
         self._columns = folded = {}
         lengths = {}
         for key, column in columns.items():
-            name = fold(key)
+            name = column_name(key)
             if name in folded:
                 raise DataError(f"two columns are named '{name}', if case and spaces are ignored")
             folded[name] = column
@@ -61,11 +61,7 @@ class Table(Mapping[str, Any]):
         distinct = set(lengths.values())
         if len(distinct) == 1 and (rows := distinct.pop()) > 0:
             return rows
-        ours = {
-            name: length
-            for name, length in lengths.items()
-            if layout.NUMERIC.fullmatch(name) or name.endswith(("_labels", "_mask"))
-        }
+        ours = {name: length for name, length in lengths.items() if layout.is_ours(name)}
         counts = Counter(length for length in (ours or lengths).values() if length >= 0)
         if not counts and lengths:
             raise self._error(
@@ -119,14 +115,14 @@ class Table(Mapping[str, Any]):
         return len(self._columns)
 
     def __contains__(self, key: object) -> bool:
-        name = fold(key)
+        name = column_name(key)
         return name in self._columns or bool(layout.numbered(name, self._columns))
 
     def __getitem__(self, key: str) -> Any:
         """A column; numbered flat columns also come as one array, as `features` does."""
         if key not in self:
             raise KeyError(key)
-        return self._vector(fold(key), _entry)
+        return self._vector(column_name(key), entry)
 
     def __repr__(self) -> str:
         return f"<Table of {self.rows} rows: {listing(self)}>"
@@ -135,12 +131,16 @@ class Table(Mapping[str, Any]):
         """Some rows, by a slice, indices or a Boolean mask. Messages keep their first numbers."""
         if isinstance(rows, slice):
             picked: Any = range(self.rows)[rows]
-            return _Rows(self, picked if picked.step == 1 else np.asarray(picked, dtype=np.int64))
+            return Rows(self, picked if picked.step == 1 else np.asarray(picked, dtype=np.int64))
         rows = np.atleast_1d(rows.cpu() if isinstance(rows, Tensor) else rows)
         try:
-            return _Rows(self, np.arange(self.rows)[rows if rows.size else rows.astype(int)])
+            picked = np.arange(self.rows)[rows if rows.size else rows.astype(int)]
         except IndexError as error:
             raise DataError(f"cannot take these rows of {self.rows}: {error}") from None
+        return self._scattered(picked)
+
+    def _scattered(self, picked: np.ndarray) -> "Table":
+        return Rows(self, picked)
 
     def chunks(self, rows: int = CHUNK) -> Iterator["Table"]:
         """Consecutive tables of at most `rows` rows. Files are streamed."""
@@ -159,7 +159,7 @@ class Table(Mapping[str, Any]):
         `fn` must not rely on side effects, and for a cluster it and its results must pickle.
         Progress, under `label`, appears on a terminal once the job has taken a second.
         """
-        if self.client is None and type(self) in (Table, _Rows) and self.rows <= rows:
+        if self.client is None and not self.paths and self.rows <= rows:
             return iter([fn(self)])
         from mlnood.data.mapping import mapped
 
@@ -218,7 +218,7 @@ class Table(Mapping[str, Any]):
             check_finite(x)
             return x.reshape(-1).double()
 
-        return self._vector(f"{fold(name)}_score", check)
+        return self._vector(column_name(f"{name}_score"), check)
 
     def concepts(self) -> tuple[Concept, ...]:
         """The concepts that the columns imply."""
@@ -296,7 +296,7 @@ class Table(Mapping[str, Any]):
             parts = [cells(part) for part in self._fetch(names)]
             if any(part.ndim != 1 for part in parts):
                 raise Fault("a flat column needs one entry in each cell")
-            column = _stack(parts, self.device).reshape(self.rows, *shape)
+            column = stack(parts, self.device).reshape(self.rows, *shape)
         return column.to(self.device) if isinstance(column, Tensor) else column
 
     def _fetch(self, names: Sequence[str]) -> list[Any]:
@@ -333,27 +333,19 @@ class Table(Mapping[str, Any]):
         return self.rows
 
 
-class _Rows(Table):
+class Rows(Table):
     """Some rows of another table. A column is cut when it is used."""
 
     def __init__(self, source: Table, picked: range | np.ndarray) -> None:
         self._source, self._picked = source, picked
         self.rows, self.device, self._uneven = len(picked), source.device, source._uneven
-        self._columns = Lazy(source._columns, lambda name: self._cut(source._columns[name]))
+        self._columns = Lazy(source._columns, lambda name: self._fetch([name])[0])
 
     def _fetch(self, names: Sequence[str]) -> list[Any]:
-        return list(map(self._cut, self._source._fetch(names)))
+        return [cut(column, self._picked) for column in self._source._fetch(names)]
 
     def stored(self, names: Sequence[str]) -> list[Any]:
-        return list(map(self._cut, self._source.stored(names)))
-
-    def _cut(self, column: Any) -> Any:
-        picked = self._picked
-        if isinstance(picked, range):
-            return getattr(column, "iloc", column)[picked.start : picked.stop]
-        if isinstance(column, list | tuple):
-            return [column[row] for row in picked]
-        return getattr(column, "iloc", column)[picked]
+        return [cut(column, self._picked) for column in self._source.stored(names)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only these rows travel; a view of a tensor would take all of its storage along.
@@ -388,24 +380,3 @@ class Lazy(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-def _entry(column: Any) -> Any:
-    try:
-        return cells(column)
-    except Fault:  # dates, say: of no use here, and no reason for `dict(table)` to fail
-        return column
-
-
-def length(column: Any) -> int:
-    """The number of rows, or -1 for something that has none."""
-    try:
-        return -1 if isinstance(column, (str, bytes, dict)) else len(column)
-    except TypeError:
-        return -1
-
-
-def _stack(parts: list[Any], device: torch.device) -> Any:
-    if all(isinstance(part, Tensor) for part in parts):
-        return torch.stack([part.to(device) for part in parts]).T.contiguous()
-    return np.array([part.tolist() for part in parts], dtype=object).T

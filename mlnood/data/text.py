@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from mlnood.data.layout import NUMERIC, fold
+from mlnood.data.layout import NUMERIC, column_name, is_ours
 from mlnood.data.source import Batch, Read, Source
 from mlnood.errors import DataError, FileError
 
@@ -20,6 +20,7 @@ CELLS = 1 << 21  # in one batch: every column of a text file is parsed, whether 
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?\s*", re.IGNORECASE)
 # A comma that cannot be a thousands separator, as it can in 1,234.
 _DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+([eE][+-]?\d+)?\s*")
+_THOUSANDS_POINT = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
 
 
 class _Header(NamedTuple):
@@ -47,11 +48,11 @@ class Csv(Source):
         header = max(headers, key=lambda h: (h.known, h.width > 1, h.above, h.width))
         self._header = header
         self._newline = "\r" if lines[-header.above - 1].endswith("\r") else "\n"
-        self._decimal_comma = header.separator == ";" or any(
-            _DECIMAL_COMMA.fullmatch(cell) for row in header.below for cell in row
-        )
         names = [header.names[0].removeprefix("# "), *header.names[1:]]  # as numpy.savetxt writes
         self.name_columns((name, str(at)) for at, name in enumerate(names) if name.strip())
+        numeric = [int(key) for name, key in self.keys.items() if NUMERIC.fullmatch(name)]
+        seen = (row[at] for row in header.below for at in numeric if at < len(row))
+        self._commas_seen = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in seen)
 
     def batches(self, rows: int | None) -> Iterator[Batch]:
         width = len(self._header.names)
@@ -109,11 +110,18 @@ class Csv(Source):
             integers = column.cast(pl.Int64, strict=False)
             if integers.null_count() == column.null_count():
                 return integers
+        elif self._commas_seen:
+            for cell in column.filter(column.str.contains(_THOUSANDS_POINT)).head(1):
+                raise DataError(
+                    f"{self.shown}, column '{name}': beside decimal commas, the point in {cell} "
+                    "may mark thousands; use one decimal mark and no thousands separators"
+                )
         numbers = column.cast(pl.Float64, strict=False)
         if numbers.null_count() == column.null_count():
             return numbers
         tidy = column.str.strip_chars().str.replace_all("−", "-", literal=True)
-        if self._decimal_comma and not tidy.str.contains(".", literal=True).any():
+        commas = self._commas_seen or self._header.separator == ";"
+        if commas and not tidy.str.contains(".", literal=True).any():
             tidy = tidy.str.replace(r"^([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)$", "${1}.${2}")
         numbers = tidy.cast(pl.Float64, strict=False)
         if numbers.null_count() == column.null_count():
@@ -140,7 +148,7 @@ def _header(lines: Sequence[str], separator: str) -> _Header | None:
     headers = []
     for at, (line, row) in enumerate(rows):
         words = [cell for cell in row if cell.strip() and not _NUMBER.fullmatch(cell)]
-        known = sum(bool(NUMERIC.fullmatch(fold(word))) for word in words)
+        known = sum(is_ours(column_name(word)) for word in words)
         unnamed_index = bool(words) and not row[0].strip()
         full = len(row) >= width and len(words) + unnamed_index > width / 2
         if known or full:
@@ -178,7 +186,7 @@ class JsonLines(Source):
                     record = dict(_flat(record))
                 keys = tuple(record)
                 if keys not in names:
-                    names = {keys: list(map(fold, keys))}
+                    names = {keys: list(map(column_name, keys))}
                     if len(set(names[keys])) < len(keys):
                         raise DataError(f"{self.shown}, line {line}: two keys differ only in case")
                 yield line, dict(zip(names[keys], record.values(), strict=True))
@@ -190,7 +198,7 @@ class JsonLines(Source):
             while some := list(islice(records, size)):
                 lines, objects = zip(*some, strict=True)
                 for name in set().union(*objects) - self.keys.keys():
-                    if NUMERIC.fullmatch(name) or "_mask" in name:
+                    if is_ours(name):
                         line = next(line for line, record in some if name in record)
                         raise DataError(
                             f"{self.shown}, line {line}: '{name}' is not in the first lines"

@@ -19,7 +19,7 @@ import torch
 from numpy.lib import format as npy
 
 from mlnood.data.arrays import Fault, cells
-from mlnood.data.layout import fold, listing
+from mlnood.data.layout import column_name, listing
 from mlnood.data.table import Table
 from mlnood.display import printable
 from mlnood.errors import DataError, FileError, did_you_mean
@@ -37,11 +37,11 @@ def carried(table: Table, names: Sequence[str]) -> dict[str, Any]:
     """Columns to copy to an output, as they were stored: an id 007 in a CSV file stays 007."""
     columns = {}
     for name in names:
-        if fold(name) not in table._columns:
-            table._check_even(fold(name), table)
-            hint = did_you_mean(fold(name), table)
+        if column_name(name) not in table._columns:
+            table._check_even(column_name(name), table)
+            hint = did_you_mean(column_name(name), table)
             raise table._error(f"no column '{name}' to keep; found {listing(table)}{hint}")
-        columns[name] = column = table.stored([fold(name)])[0]
+        columns[name] = column = table.stored([column_name(name)])[0]
         if str(getattr(column, "dtype", "")) == "String":
             for row in column.str.contains("\ufffd", literal=True).arg_true()[:1]:
                 raise DataError(f"{table.place(row)}, column '{name}': the text is not UTF-8")

@@ -66,6 +66,7 @@ def check(source):
     table = load(source)
     torch.testing.assert_close(torch.cat(list(table.map(reading, rows=5))), EXPECTED)
     torch.testing.assert_close(reading(table), EXPECTED)
+    torch.testing.assert_close(reading(table.take([20, 2, -3])), EXPECTED[[20, 2, -3]])
     assert table.rows == ROWS
     assert table["features"].shape == (ROWS, 11)
 
@@ -151,6 +152,7 @@ VARIANTS = {
     "separator line": "sep=;\n" + CSV.replace(",", ";"),
     "empty rows": "\n" + CSV.replace("\n", "\n\n,,,\n  \n"),
     "another order": pl.DataFrame(dict(reversed(FLAT.items()))).write_csv(),
+    "headings in words": header(lambda h: h.replace("_", " ").title()),
     "upper case": CSV.upper(),
     "stray spaces": CSV.replace(",", " , ").replace("\n", " \n "),
     "extra columns": header(lambda h: h + ",note,Note,")
@@ -197,6 +199,7 @@ def with_cell(column, row, text):
         (with_cell("young", 12, "maybe"), "row 12.*not a Boolean"),
         (with_cell("digit_probs_1_2", 8, "-3.5"), "row 8.*'digit_probs_1_2'.*if these are logits"),
         (CSV.replace(".", ","), "line 2: more cells"),
+        (VARIANTS["semicolons and decimal commas"].rpartition(";")[0] + ";1.234", "thousands"),
         (CSV[:-40], "row 22.*empty"),
         (CSV.replace("white", "green"), "missing: color_logits_white; not declared: .*_green"),
         (CSV.replace("features_4", "other"), "'features_4' is missing"),
