@@ -38,8 +38,7 @@ class Factors:
         self._links: list[tuple[Scope, int, np.ndarray]] = []  # (variables read, table, layer)
         for index, grounding in enumerate(groundings):
             diagram, read = grounding.diagram, grounding.atoms
-            # A chain saves little on three atoms, however many values they have.
-            chained = prod(sizes[atom] for atom in read) > (1 << 20 if len(read) <= 3 else 1 << 12)
+            chained = _needs_chain([sizes[atom] for atom in read])
             if chained:
                 read = self._chain(grounding)
             if read or not diagram.start:
@@ -108,6 +107,11 @@ class Factors:
             cells += [locate(read, table, false) for read, table, _ in uses]
             groundings.append(np.repeat([index for *_, index in uses], false.shape[1]))
         return base, np.concatenate(cells), np.concatenate(groundings)
+
+
+def _needs_chain(shape: list[int]) -> bool:
+    # A chain saves little on three atoms, however many values they have.
+    return len(shape) > 1 and prod(shape) > (1 << 20 if len(shape) <= 3 else 1 << 12)
 
 
 def _false_cells(diagram: Diagram) -> np.ndarray:

@@ -13,6 +13,8 @@ from mlnood.mln.counts import Counts, distinct
 from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.network import Network
 
+_ENUMERATED = 1 << 20  # worlds × circuit size, up to which every world is listed
+
 
 class Likelihood(ABC):
     """A function of all the rules' weights, in the file's order. Hard rules' entries are ignored.
@@ -63,7 +65,7 @@ class _Differentiable(torch.autograd.Function):
 
 
 def exact_likelihood(network: Network, counts: Counts, hard: np.ndarray) -> Likelihood:
-    if not counts.masked and prod(network.sizes) * network.circuit.cost <= 1 << 20:
+    if not counts.masked and prod(network.sizes) * network.circuit.cost <= _ENUMERATED:
         return _Enumerated(network, counts, hard)
     return _Eliminated(network, counts, hard)
 

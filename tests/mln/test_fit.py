@@ -1,0 +1,143 @@
+import math
+import pickle
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import brentq
+from scipy.special import expit
+
+import mlnood
+from mlnood import MLN, Error, Rules
+
+RULES = Rules.parse("""
+domain person: {a, b, c}
+concept smokes(person)
+concept cancer(person)
+concept friends(person, person)
+concept city: {north, south, east}
+smokes(p) -> cancer(p)
+friends(p, q) -> (smokes(p) <-> smokes(q))
+friends(p, q)
+city = north -> count(smokes(p) for p in person) <= 1
+""")
+PLANTED = [1.5, 1.1, -0.7, 2.0]
+
+
+@pytest.fixture(scope="module")
+def worlds():
+    return MLN(RULES.with_weights(PLANTED)).sample(20_000, seed=1)
+
+
+@pytest.mark.parametrize("method", ["exact", "pseudo"])
+def test_planted_weights_are_recovered(worlds, method, device):
+    mln = MLN(RULES).fit({name: column.to(device) for name, column in worlds.items()}, method)
+    assert (mln.fit_result.method, mln.fit_result.converged) == (method, True)
+    hessian = mln.likelihood(mln.count(worlds), "exact").hessian(mln.weights)
+    standard_errors = torch.linalg.inv(-hessian).diag().sqrt()
+    assert ((mln.weights - torch.tensor(PLANTED)).abs() < 4 * standard_errors).all()
+
+
+def test_both_optimisers_reach_the_same_weights(worlds):
+    newton = MLN(RULES).fit(worlds)
+    with patch("mlnood.mln.fit._MAX_HESSIAN_COST", 0):
+        quasi_newton = MLN(RULES).fit(worlds)
+    assert quasi_newton.fit_result.converged
+    assert quasi_newton.weights.tolist() == pytest.approx(newton.weights.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("prior", "pull"),
+    [
+        ("", lambda w: w / 25),
+        ("@ normal(1, 0.5)", lambda w: (w - 1) / 0.25),
+        ("@ laplace(0, 2)", lambda w: 1 / 2),
+    ],
+)
+def test_a_rule_that_is_never_broken_is_held_by_its_prior(prior, pull):
+    mln = MLN(Rules.parse(f"concept a\na {prior}")).fit({"a": [True] * 100})
+    answer = brentq(lambda w: 100 * expit(-w) - pull(w), 0.01, 20)
+    assert mln.fit_result.converged
+    assert mln.weights.item() == pytest.approx(answer, abs=1e-4)
+
+
+def test_a_laplace_prior_can_switch_a_rule_off():
+    mln = MLN(Rules.parse("concept a\na @ laplace(0, 0.1)")).fit({"a": [1] * 55 + [0] * 45})
+    assert mln.weights.item() == pytest.approx(0, abs=1e-5)
+
+
+def test_fixed_and_hard_rules_stay_and_impossible_rows_are_reported():
+    rules = Rules.parse("concept a\nconcept b\na -> b @ hard\nb @ 0.5\na")
+    mln = MLN(rules).fit({"a": [1, 1, 0, 0, 1], "b": [1, 0, 1, 0, 1]})
+    assert mln.weights[:2].tolist() == [math.inf, 0.5]
+    assert (mln.fit_result.rows, mln.fit_result.excluded) == (4, 1)
+    assert "Left out 1" in str(mln.fit_result)
+    with pytest.raises(Error, match="every row breaks a hard rule"):
+        mln.fit({"a": [1], "b": [0]})
+
+
+def test_rules_too_wide_for_exact_likelihood_use_pseudo_likelihood():
+    names = [f"c{i}" for i in range(30)]
+    text = "".join(f"concept {name}\n" for name in names)
+    text += "".join(f"{a} <-> {b}\n" for i, a in enumerate(names) for b in names[:i])
+    rng = np.random.default_rng(0)
+    data = {name: rng.random(1500) < 0.5 for name in names}
+    data["c1"] = data["c0"] ^ (rng.random(1500) < expit(-2))
+    mln = MLN(Rules.parse(text)).fit(data)
+    assert mln.fit_result.converged
+    assert "pseudo-likelihood" in str(mln.fit_result)
+    assert mln.weights[0] == pytest.approx(2, abs=0.3)
+    assert mln.weights[1:].abs().max() < 0.4
+    with pytest.raises(Error, match="cannot be computed exactly"):
+        mln.fit(data, method="exact")
+
+
+@pytest.mark.parametrize("method", ["exact", "pseudo"])
+def test_counts_of_parts_add_up_to_the_whole(worlds, method):
+    mln, table = MLN(RULES), mlnood.data.Table.of(worlds)
+    first, second = (mln.count(chunk, method) for chunk in table.chunks(12_000))
+    counts = pickle.loads(pickle.dumps(second + first))
+    assert torch.equal(mln.fit(counts, method).weights, MLN(RULES).fit(worlds, method).weights)
+
+
+def test_absent_objects_do_not_bias_the_fit():
+    rng = np.random.default_rng(0)
+    mask = rng.random((3000, 4)) < 0.5
+    data = {"on": (rng.random(mask.shape) < expit(1.2)) & mask, "slot_mask": mask}
+    for method in ("exact", "pseudo"):
+        mln = MLN(Rules.parse("domain slot: 0..3\nconcept on(slot)\non(s)")).fit(data, method)
+        assert mln.weights.item() == pytest.approx(1.2, abs=0.1)
+
+
+def test_fitting_works_in_inference_mode_and_leaves_the_caller_alone(worlds):
+    before, state = {name: column.clone() for name, column in worlds.items()}, torch.get_rng_state()
+    with torch.inference_mode():
+        mln = MLN(RULES).fit(worlds)
+        assert 0 < mln.marginals()["smokes"][0] < 0.5
+        mln.sample(3)
+    assert torch.equal(mln.weights, MLN(RULES).fit(worlds).weights)
+    assert all(torch.equal(before[name], worlds[name]) for name in worlds)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_fitted_model_survives_saving_and_pickling(worlds):
+    mln = MLN(RULES).fit(worlds)
+    for copy in (MLN.from_state(mln.state()), pickle.loads(pickle.dumps(mln))):
+        assert torch.equal(copy.score(worlds), mln.score(worlds))
+        assert copy.fit_result == mln.fit_result
+
+
+def test_unfitted_weights_are_an_error_except_where_none_are_needed(worlds):
+    with pytest.raises(Error, match="call fit"):
+        MLN(RULES).score(worlds)
+    broken = MLN(RULES).violations(worlds, "hard").any(1)
+    assert torch.equal(MLN(RULES).score(worlds, "strict"), broken.double())
+
+
+def test_rules_alone_on_real_traffic_signs(shared_data):
+    folder = shared_data / "gtsrb"
+    mln = MLN(Rules.shipped("gtsrb")).fit(mlnood.load(folder / "val.npz"))
+    inliers = mln.score(mlnood.load(folder / "test.npz"))
+    sets = [mln.score(mlnood.load(path)) for path in folder.glob("ood-*.npz")]
+    assert np.mean([mlnood.evaluate(inliers, outliers).auroc for outliers in sets]) >= 0.984

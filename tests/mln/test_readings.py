@@ -1,0 +1,125 @@
+import json
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from mlnood import MLN, Error, Rules
+
+SIGNS = MLN(
+    Rules.parse("""
+concept class: {stop, ahead}
+concept color: {red, blue}
+stop_is_red: class = stop -> color = red @ 4
+class = ahead -> color = blue @ 4
+""")
+)
+
+
+def logits(*shape, seed=0):
+    return torch.randn(*shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("reading", ["hard", "expected", "map"])
+@pytest.mark.parametrize("confidence", [2.0, 15.0])
+def test_the_repair_changes_what_the_networks_are_least_sure_of(reading, confidence):
+    data = {"class_logits": [[20.0, 0.0]], "color_logits": [[0.0, confidence]]}
+    (row,) = SIGNS.explain(data, reading)
+    assert str(row.repair) == "class = stop, but color = blue: color = red would satisfy the rules."
+    if reading != "map" or confidence > 4:
+        assert row.terms[0].label == "stop_is_red"
+        assert row.terms[0].reason.startswith("class = stop (1), color = blue (")
+    assert json.loads(row.to_json())["repair"]["changes"][0]["new"] == "red"
+
+
+def test_a_row_that_breaks_nothing_needs_no_repair():
+    (row,) = SIGNS.explain({"class": ["stop"], "color": ["red"]})
+    assert (row.terms, bool(row.repair), row.score) == ([], False, 0)
+
+
+def test_an_explanation_names_the_objects_that_break_a_rule():
+    mln = MLN(
+        Rules.parse("""
+domain person: {anna, bob, carl, dora, emil}
+concept smokes(person)
+concept cancer(person)
+concept clean_air
+smokes(p) -> cancer(p) @ 1
+clean_air -> (forall p: not smokes(p)) @ 2
+""")
+    )
+    data = {"smokes": [[0, 0, 1, 0, 0]], "cancer": [[0] * 5], "clean_air": [1]}
+    inner, leading = mln.explain(data, "hard")[0].terms
+    assert leading.objects == [{"p": "carl"}]
+    assert leading.reason == "for p = carl: smokes(carl) (1), not cancer(carl) (1)"
+    assert inner.reason == "clean_air (1), smokes(carl) (1)"
+
+
+def test_the_expected_reading_is_differentiable(device):
+    mln = MLN(
+        Rules.parse("""
+domain slot: 0..2
+concept digit(slot): 0..3
+concept odd
+odd <-> sum(digit(s) for s in slot) % 2 = 1 @ 2
+digit(s) < 3 @ 0.5
+""")
+    )
+    with torch.inference_mode():  # what is compiled here must still serve training later
+        mln.score({"digit": torch.zeros(1, 3, device=device), "odd": torch.ones(1, device=device)})
+    inputs = [x.to(device).requires_grad_() for x in (logits(2, 3, 4), logits(2))]
+    assert torch.autograd.gradcheck(
+        lambda digit, odd: mln.score({"digit_logits": digit, "odd_logits": odd}),
+        inputs,
+        nondet_tol=1e-12,
+    )
+
+
+@pytest.mark.parametrize("reading", ["hard", "expected", "map", "strict"])
+def test_scores_do_not_depend_on_batching(reading):
+    data = {"class_logits": logits(150_000, 2), "color_logits": logits(150_000, 2, seed=1)}
+    some = [0, 65_535, 65_536, 149_999]
+    alone = [SIGNS.score({k: v[i : i + 1] for k, v in data.items()}, reading) for i in some]
+    torch.testing.assert_close(SIGNS.score(data, reading)[some], torch.cat(alone))
+
+
+def test_local_search_is_marked_and_lies_between_the_optimum_and_the_start(device):
+    rng = np.random.default_rng(0)
+    text = "".join(f"concept c{i}\n" for i in range(8))
+    text += "".join(f"c{i} -> c{j} @ {rng.normal():.2f}\n" for i in range(8) for j in range(i))
+    data = {f"c{i}_logits": 2 * logits(200, seed=i).to(device) for i in range(8)}
+    mln = MLN(Rules.parse(text))
+    exact = mln.score(data, "map")
+    start = mln.score(data, "hard") - sum(x.abs().sigmoid().log() for x in data.values())
+    with patch("mlnood.mln.network.Network.map_is_exact", False):
+        found, rows = mln.score(data, "map"), mln.explain(data, "map")
+        assert "local search" in str(next(row for row in rows if row.repair))
+    assert ((exact - 1e-9 <= found) & (found <= start + 1e-9)).all()
+    assert torch.isclose(found, exact).double().mean() > 0.9
+    assert [row.score for row in rows] == pytest.approx(found.tolist())
+
+
+def test_a_missing_concept_is_refused_unless_marginalised():
+    data = {"class_logits": [[9.0, 0.0]]}
+    with pytest.raises(Error, match="no column for concept 'color'"):
+        SIGNS.score(data)
+    blue = 1 / (1 + np.exp(4))
+    assert SIGNS.score(data, "hard", missing="marginalise").item() == pytest.approx(4 * blue)
+    stop = 1 / (1 + np.exp(-9))
+    answer = 4 * (stop * blue + (1 - stop) * (1 - blue))
+    assert SIGNS.score(data, missing="marginalise").item() == pytest.approx(answer)
+
+
+def test_changed_weights_take_effect():
+    mln, data = MLN(SIGNS.rules), {"class": ["stop"], "color": ["blue"]}
+    assert mln.score(data, "hard").item() == 4
+    mln.weights[0] = 7
+    assert mln.score(data, "hard").item() == 7
+    with pytest.raises(Error, match="2 numbers"):
+        mln.weights = [1.0]
+
+
+def test_an_unknown_reading_lists_the_known_ones():
+    with pytest.raises(Error, match="expected, hard, map, strict"):
+        SIGNS.score({"class": [0], "color": [0]}, reading="soft")
