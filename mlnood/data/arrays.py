@@ -132,8 +132,15 @@ def all_finite(tensor: Tensor) -> bool:
         tensor = tensor.detach()
     if tensor.element_size() > 2 or not tensor.numel():
         return math.isfinite(tensor.sum().item())
-    low, high = tensor.aminmax()  # a sum in half precision would overflow
-    return math.isfinite(low.item() + high.item())
+    return math.isfinite(sum(bounds(tensor)))  # a sum in half precision would overflow
+
+
+def bounds(tensor: Tensor) -> tuple[float, float]:
+    """The least and the greatest entry, or NaN if there is one."""
+    if tensor.numel() == 1:
+        return (value := tensor.item()), value
+    low, high = tensor.aminmax()
+    return low.item(), high.item()
 
 
 def refuse(bad: Tensor, tensor: Tensor, cause: str) -> None:

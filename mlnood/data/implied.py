@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlnood.data.arrays import BLANKS, text
-from mlnood.data.layout import INTEGER, PREDICTED, fold, is_ours, loose, suffixes
+from mlnood.data.layout import INTEGER, PREDICTED, fold, is_ours, loose
 from mlnood.errors import DataError
 from mlnood.schema import BOOLEAN, Concept, Domain, Value
 
@@ -37,9 +37,9 @@ def concepts(table: "Table") -> tuple[Concept, ...]:
 
 
 def _axes(table: "Table", stem: str) -> Axes:
-    if stem in list(table):
+    if stem in table._columns:
         return [tuple(range(size)) for size in table[stem].shape[1:]]
-    ends = suffixes(stem, table)
+    ends = table._endings(stem)
     # Names may hold underscores, so only leading numbers can be told apart as further axes.
     parts = [end.split("_") for end in ends]
     if len(set(map(len, parts))) == 1 and all(p.isdecimal() for ps in parts for p in ps[:-1]):

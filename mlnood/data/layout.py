@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -71,35 +71,31 @@ def index_of(word: str, concept: Concept) -> int | None:
     return spellings.get(fold(word), spellings.get(loose(word)))
 
 
-def suffixes(stem: str, names: Iterable[str]) -> list[str]:
-    """What follows `stem_` in each name that starts so."""
-    prefix = stem + "_"
-    return [name[len(prefix) :] for name in names if name.startswith(prefix)]
+def families(names: Iterable[str]) -> dict[str, list[str]]:
+    """For each stem that some name extends with an underscore, the endings that follow it."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        at = name.find("_")
+        while at >= 0:
+            found.setdefault(name[:at], []).append(name[at + 1 :])
+            at = name.find("_", at + 1)
+    return found
 
 
-def numbered(stem: str, names: Iterable[str]) -> list[str]:
+def numbered(stem: str, ends: Iterable[str]) -> list[str]:
     """`features_0`, `features_1`, ... in the order of their numbers, which may start at 1."""
-    found = sorted((int(end), f"{stem}_{end}") for end in suffixes(stem, names) if end.isdecimal())
+    found = sorted((int(end), f"{stem}_{end}") for end in ends if end.isdecimal())
     for expected, (number, _) in enumerate(found, min(found[0][0], 1) if found else 0):
         if number != expected:
             raise DataError(f"column '{stem}_{expected}' is missing, but there is one for {number}")
     return [name for _, name in found]
 
 
-def flat(
-    stem: str, concept: Concept, predicted: bool, names: Collection[str]
-) -> tuple[tuple[str, ...], tuple[int, ...]] | None:
-    """The flat columns that make up array `stem`, in its order, and its shape past the rows."""
-    if not predicted and not concept.domains:
-        return None
-    ends = suffixes(stem, names)
-    return _match(stem, concept, predicted, tuple(ends)) if ends else None
-
-
 @lru_cache(maxsize=4096)
-def _match(
+def flat(
     stem: str, concept: Concept, predicted: bool, ends: tuple[str, ...]
 ) -> tuple[tuple[str, ...], tuple[int, ...]] | None:
+    """The flat columns that make up array `stem`, in its order, and its shape past the rows."""
     objects = [_namings(domain.objects) for domain in concept.domains]
     layouts = [objects] if objects and (concept.boolean or not predicted) else []
     if predicted:

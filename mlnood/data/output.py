@@ -5,6 +5,7 @@ Each check is one pass over the data. Only when it fails do we look for the cell
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from mlnood.data.arrays import BLANKS, Fault, all_finite, cells, numbers, refuse, text
+from mlnood.data.arrays import BLANKS, Fault, all_finite, bounds, cells, numbers, refuse, text
 from mlnood.data.layout import index_of, listing
 from mlnood.errors import did_you_mean
-from mlnood.schema import Concept
+from mlnood.schema import Concept, Value
 
 Kind = Literal["logits", "probs", "values"]
 
@@ -118,15 +119,16 @@ def _check_probs(x: Tensor, wide: bool) -> Tensor:
     if not x.numel():
         return x
     plain = x.detach()
-    low, high = plain.aminmax()
-    if not (low.item() >= 0 and high.item() <= 1):
+    low, high = bounds(plain)
+    if not (low >= 0 and high <= 1):
         cause = "{} is not a probability; if these are logits, end the column's name in _logits"
         refuse(~((plain >= -1e-6) & (plain <= 1 + 1e-6)), plain, cause)
         x = x.clamp(0, 1)
     if wide:
-        sums = plain.sum(-1).float()
-        low, high = sums.aminmax()
-        if low.item() < 1 - SLACK or high.item() > 1 + SLACK:
+        # A product is several times faster than a sum over a short axis.
+        sums = (plain @ plain.new_ones(x.shape[-1])).float()
+        low, high = bounds(sums)
+        if low < 1 - SLACK or high > 1 + SLACK:
             # A row rounded to few decimals may be off by half a step for each of its values.
             slack = torch.full_like(sums, SLACK)
             for steps in (10_000, 1_000, 100):
@@ -140,7 +142,7 @@ def _check_probs(x: Tensor, wide: bool) -> Tensor:
 def observed(concept: Concept, column: Any, absent: Tensor | None, missing: bool) -> Output:
     """Check observed values, and turn them into indices."""
     x, empty = _shaped(cells(column), concept.shape, concept), None
-    values = _numbering(concept)
+    values = range(2) if concept.boolean else _numbering(concept.values)
     if isinstance(x, np.ndarray):
         x, values = _named(x, concept, absent), range(len(values))
     if missing:
@@ -152,10 +154,10 @@ def observed(concept: Concept, column: Any, absent: Tensor | None, missing: bool
     return Output(concept, "values", _indices(x, values, concept), _reported(empty, absent))
 
 
-def _numbering(concept: Concept) -> Sequence[int | None]:
+@lru_cache(maxsize=4096)
+def _numbering(values: tuple[Value, ...]) -> Sequence[int | None]:
     """The number that stands for each value: its index, unless some values are numbers."""
-    values = concept.values
-    if concept.boolean or int not in map(type, values) or values == tuple(range(len(values))):
+    if int not in map(type, values) or values == tuple(range(len(values))):
         return range(len(values))
     return [value if isinstance(value, int) else None for value in values]
 
@@ -166,8 +168,8 @@ def _indices(x: Tensor, values: Sequence[int | None], concept: Concept) -> Tenso
     if x.dtype == torch.bool:
         raise Fault(f"it holds Booleans, but the values are {listing(concept.values)}")
     if isinstance(values, range) and not x.is_floating_point():
-        low, high = x.aminmax()
-        if low.item() >= 0 and high.item() < len(values):
+        low, high = bounds(x)
+        if low >= 0 and high < len(values):
             return x
     x = x.detach().double()
     if concept.boolean:

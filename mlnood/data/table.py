@@ -35,6 +35,7 @@ class Table(Mapping[str, Any]):
     device = CPU
     rows: int
     _columns: Mapping[str, Any]
+    _families: dict[str, list[str]] | None = None
     _numbers: Any = None  # of the rows in the table that they were taken from
     _uneven: Mapping[str, int] = {}  # entries of another length: an error only if they are used
 
@@ -116,7 +117,7 @@ class Table(Mapping[str, Any]):
 
     def __contains__(self, key: object) -> bool:
         name = column_name(key)
-        return name in self._columns or bool(layout.numbered(name, self._columns))
+        return name in self._columns or bool(layout.numbered(name, self._endings(name)))
 
     def __getitem__(self, key: str) -> Any:
         """A column; numbered flat columns also come as one array, as `features` does."""
@@ -238,11 +239,20 @@ class Table(Mapping[str, Any]):
             return kind, (stem,), None
         if self._uneven:
             self._check_even(stem, self)
+        ends = self._endings(stem)
+        if not ends or (kind == "values" and not concept.domains):
+            return None
         try:
-            found = layout.flat(stem, concept, kind != "values", self._columns)
+            found = layout.flat(stem, concept, kind != "values", tuple(ends))
         except DataError as error:
             raise self._error(str(error)) from None
         return found and (kind, *found)
+
+    def _endings(self, stem: str) -> Sequence[str]:
+        """What follows `stem_` in the names that start so."""
+        if self._families is None:
+            self._families = layout.families(self._columns)
+        return self._families.get(stem, ())
 
     def _output(
         self, concept: Concept, kind: Kind, names: tuple[str, ...], shape: Any, missing: bool
@@ -274,7 +284,7 @@ class Table(Mapping[str, Any]):
     def _vector(self, stem: str, convert: Callable[[Any], T]) -> T:
         names, shape = [stem], None
         if stem not in self._columns:
-            names = layout.numbered(stem, self._columns)
+            names = layout.numbered(stem, self._endings(stem))
             shape = (len(names),)
         if not names:
             raise self._error(
