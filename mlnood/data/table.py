@@ -150,7 +150,7 @@ class Table(Mapping[str, Any]):
         return self._chunks(rows)
 
     def _chunks(self, rows: int) -> Iterator["Table"]:
-        if self.rows <= rows:
+        if self.rows <= rows and self.client is None:  # a chunk is worked on where it is
             return iter([self])
         return (self.take(slice(start, start + rows)) for start in range(0, self.rows, rows))
 
