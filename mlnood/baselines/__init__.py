@@ -10,7 +10,16 @@ from typing import Any
 from mlnood.baselines.base import Base
 from mlnood.baselines.batch import Batch, Layout
 from mlnood.baselines.classic import GMM, LOF, IsolationForest
-from mlnood.baselines.features import DICE, KNN, SHE, Mahalanobis, ReAct, UnitMahalanobis, ViM
+from mlnood.baselines.features import (
+    DICE,
+    KNN,
+    SHE,
+    Mahalanobis,
+    Pattern,
+    ReAct,
+    UnitMahalanobis,
+    ViM,
+)
 from mlnood.baselines.live import Live
 from mlnood.baselines.logits import KL, MSP, ODIN, Energy, Ensemble, Entropy, GradNorm, MaxLogit
 from mlnood.baselines.own import Column, Own
@@ -19,6 +28,7 @@ from mlnood.errors import SettingError
 _KINDS: tuple[type[Base], ...] = (
     *(MSP, Ensemble, ODIN, Energy, MaxLogit, Entropy, KL, GradNorm),
     *(Mahalanobis, UnitMahalanobis, ViM, SHE, DICE, ReAct, KNN, IsolationForest, LOF, GMM),
+    Pattern,
 )
 BASES = {kind.name: kind for kind in _KINDS}
 
@@ -45,6 +55,7 @@ __all__ = [
     "Mahalanobis",
     "MaxLogit",
     "Own",
+    "Pattern",
     "ReAct",
     "UnitMahalanobis",
     "ViM",

@@ -20,6 +20,7 @@ class Layout:
     """What the columns meant at fit time. `target` is None if no one concept has most values."""
 
     concepts: tuple[Concept, ...]
+    predicted: tuple[Concept, ...]  # those that come as logits or probabilities
     target: Concept | None
     width: int | None  # of the features
     head: tuple[Tensor, Tensor] | None  # weight and bias
@@ -32,6 +33,7 @@ class Layout:
         target: str | None = None,
         head: Any = None,
     ) -> "Layout":
+        first = next(table.chunks(64))
         last = None if head is None else Head.of(head)
         concepts = tuple(table.concepts() if concepts is None else concepts)
         if not concepts and last is not None:
@@ -43,8 +45,11 @@ class Layout:
             check_choice("target", str(target).casefold(), [concept.name for concept in concepts])
             candidates = [concept for concept in concepts if concept.name == target.casefold()]
         chosen = candidates[0] if len(candidates) == 1 else None
-        width = next(table.chunks(1)).features().shape[1] if "features" in table else None
-        return cls(concepts, chosen, width, last and _checked_head(last, chosen, width))
+        width = first.features().shape[1] if "features" in table else None
+        predicted = [c for c in concepts if first.output(c, missing=True).kind != "values"]
+        return cls(
+            concepts, tuple(predicted), chosen, width, last and _checked_head(last, chosen, width)
+        )
 
     @property
     def chunk_rows(self) -> int:
@@ -58,6 +63,7 @@ class Layout:
                 [c.name, list(c.values), [[d.name, list(d.objects)] for d in c.domains]]
                 for c in self.concepts
             ],
+            "predicted": [self.concepts.index(concept) for concept in self.predicted],
             "target": self.target and self.concepts.index(self.target),
             "width": self.width,
             "head": self.head and list(self.head),
@@ -70,7 +76,10 @@ class Layout:
             for name, values, domains in state["concepts"]
         )
         target = None if state["target"] is None else concepts[state["target"]]
-        return cls(concepts, target, state["width"], state["head"] and tuple(state["head"]))
+        predicted = tuple(concepts[index] for index in state["predicted"])
+        return cls(
+            concepts, predicted, target, state["width"], state["head"] and tuple(state["head"])
+        )
 
 
 def _checked_head(head: Head, target: Concept | None, width: int | None) -> tuple[Tensor, Tensor]:
@@ -192,12 +201,6 @@ class Batch:
     @property
     def classes(self) -> int:
         return len(self.target.values) if self._has_classes else 1
-
-    @cached_property
-    def predicted_concepts(self) -> list[Concept]:
-        """Those that come with a confidence."""
-        present = filter(self.table.has, self.layout.concepts)
-        return [concept for concept in present if self.output(concept).kind != "values"]
 
     @property
     def _has_classes(self) -> bool:

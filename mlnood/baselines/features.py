@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear
+from torch.nn.functional import linear, normalize
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch, in_blocks
 from mlnood.baselines.logits import energy
+from mlnood.errors import DataError
 from mlnood.testtime.batch import product
 
 
@@ -73,6 +74,35 @@ class UnitMahalanobis(Mahalanobis):
 
     def _points(self, batch: Batch) -> Tensor:
         return batch.unit
+
+
+@dataclass(eq=False)
+class Pattern(Mahalanobis):
+    """Mahalanobis on the direction of all the concepts' logits, side by side.
+
+    A hard inlier has a weak copy of its class's usual logits, and an outlier has unusual ones.
+    Concepts with arguments are left out, since the order of objects may mean nothing.
+    """
+
+    name = "pattern"
+
+    def _points(self, batch: Batch) -> Tensor:
+        blocks = []
+        for concept in (c for c in batch.layout.predicted if not c.domains):
+            logits = batch.logits_of(concept).float()
+            if not logits.sum().isfinite():  # a probability of 0
+                logits = logits.maximum(logits.amax(1, keepdim=True) - 30)
+            centred = logits - logits.mean(1, keepdim=True)
+            blocks.append(2 * centred[:, 1:] if concept.boolean else centred)
+        if not blocks:
+            raise DataError("'pattern' needs a concept with a '_logits' or '_probs' column")
+        return normalize(torch.cat(blocks, dim=1))
+
+    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+        scores = super()._score(batch, fitted)
+        for concept in (c for c in batch.layout.predicted if not c.domains):
+            scores = batch.pool(concept, scores)  # NaN where the concept is missing
+        return scores
 
 
 @dataclass(eq=False)

@@ -39,9 +39,9 @@ class Ensemble(Base):
     name = "ensemble"
 
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        if not batch.predicted_concepts:
+        if not batch.layout.predicted:
             raise DataError("'ensemble' needs a concept with a '_logits' or '_probs' column")
-        scores = [batch.pool(c, doubt(batch.logits_of(c))) for c in batch.predicted_concepts]
+        scores = [batch.pool(c, doubt(batch.logits_of(c))) for c in batch.layout.predicted]
         return torch.stack(scores).nanmean(0)
 
 

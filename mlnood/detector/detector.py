@@ -1,0 +1,282 @@
+"""Rules and base detectors as one score, with p-values, decisions and explanations."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood import storage
+from mlnood.baselines import Base, Column, Layout, Own, resolve
+from mlnood.data import Table
+from mlnood.detector import fitting
+from mlnood.detector.calibration import Calibration, Drift, Ranks
+from mlnood.detector.comparison import FUSION, Comparison, contenders
+from mlnood.detector.explanation import Explanations
+from mlnood.detector.fitting import Fitted
+from mlnood.detector.fusion import RULES, Fusion
+from mlnood.display import printable
+from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.files import PathLike
+from mlnood.logic import Rules
+from mlnood.mln import MLN, READINGS
+from mlnood.mln.model import MISSING
+
+METHODS = ("default", "paper")
+
+
+class Verdict(NamedTuple):
+    """One entry for each row. A row is an outlier if its p-value is at most `alpha`."""
+
+    score: Tensor
+    p_value: Tensor
+    outlier: Tensor
+
+
+class Detector:
+    """Scores rows by how far they break the rules and how odd base detectors find them.
+
+    rules: `Rules`; an `MLN`, whose weights are kept if it has them; or None for bases alone.
+    base: "auto" for what the data offers; None for the rules alone; or names, objects and
+        functions, as a list or a dictionary. An unknown name means the column `<name>_score`.
+    reading: "expected", "map", "hard" or "strict", as for `MLN.score`; see `fit` for the default.
+    target: the concept that bases read; by default the one with the most values.
+    method: "default" adds calibrated surprisals; "paper" is the hard reading with a GEV tail.
+    missing: "marginalise" accepts rows that lack a concept.
+    """
+
+    def __init__(
+        self,
+        rules: Rules | MLN | None = None,
+        base: Any = "auto",
+        *,
+        reading: str | None = None,
+        target: str | None = None,
+        method: str = "default",
+        missing: str = "error",
+    ) -> None:
+        check_choice("method", method, METHODS)
+        check_choice("setting for missing", missing, MISSING)
+        if reading is not None:
+            check_choice("reading", reading, READINGS)
+        self._mln = (
+            None if rules is None else copy.copy(rules) if isinstance(rules, MLN) else MLN(rules)
+        )
+        self._bases = (
+            None
+            if isinstance(base, str) and base == "auto"
+            else resolve([] if base is None else base)
+        )
+        if {RULES, FUSION} & set(self._bases or ()):
+            raise SettingError(f"a base may not be called '{RULES}' or '{FUSION}'")
+        if self._bases == {} and not self.rules:
+            raise SettingError("a detector needs at least one rule or one base")
+        self.reading, self.target, self.method, self.missing = reading, target, method, missing
+        self._fitted: Fitted | None = None
+
+    def fit(self, data: Any, *, train: Any = None, head: Any = None) -> Self:
+        """Learn the weights and calibrate, on in-distribution rows that the networks never saw.
+
+        Feature detectors learn from `train`; without it they are cross-fitted on `data`. `head`
+        is the last layer of the target's classifier. The default reading is `map` where that is
+        exact and some predicted concept is categorical, and otherwise `expected`.
+        """
+        table, rules, mln = Table.of(data), self.rules, self._mln if self.rules else None
+        layout = Layout.of(table, None if rules is None else rules.concepts, self.target, head)
+        reading = self.reading or fitting.default_reading(mln, layout, self.method)
+        fusion = Fusion(layout, self._bases or {}, mln, reading, self.missing, self.method)
+        source = None if train is None else Table.of(train)
+        self._fitted = fitting.fit(fusion, table, source, auto=self._bases is None)
+        return self
+
+    def calibrate(self, data: Any) -> Self:
+        """Take p-values from these new in-distribution rows. Scores stay as they are."""
+        self._fitted = fitting.calibrate(self._state, Table.of(data))
+        return self
+
+    # What was fitted
+
+    @property
+    def _state(self) -> Fitted:
+        if self._fitted is None:
+            raise SettingError("this detector is not fitted: call fit(data) first")
+        return self._fitted
+
+    @property
+    def rules(self) -> Rules | None:
+        return None if self._mln is None else self._mln.rules
+
+    @property
+    def mln(self) -> MLN | None:
+        """The weighted rules; `mln.fit_result` is the table of their weights."""
+        return self._state.fusion.mln
+
+    @property
+    def bases(self) -> dict[str, Base]:
+        return dict(self._state.fusion.bases)
+
+    @property
+    def layout(self) -> Layout:
+        """The concepts, the target and the width of the features that it expects."""
+        return self._state.fusion.layout
+
+    def notes(self) -> list[str]:
+        """How the fit went, in plain sentences."""
+        fusion, rows = self._state.fusion, self._state.calibration.ranks.rows
+        parts = [f"{RULES} ({fusion.reading} reading)" if n == RULES else n for n in fusion.names]
+        notes = [f"Parts: {', '.join(parts)}.", *self._state.notes]
+        if fusion.mln is not None:
+            notes += fusion.mln.fit_result.notes() if fusion.mln.fit_result else []
+            if fusion.reading == "map" and not fusion.mln.map_is_exact:
+                notes.append(
+                    "The rules are too wide for an exact map reading: it is a local search."
+                )
+        return [*notes, f"Calibrated on {rows:,} rows; the least p-value is {1 / (rows + 1):.2g}."]
+
+    def __repr__(self) -> str:
+        return printable("\n".join(self.notes())) if self._fitted else "<Detector, not fitted>"
+
+    # Scores, as tensors on the data's device
+
+    def score(self, data: Any) -> Tensor:
+        """The sum of the parts' surprisals, (n,): higher is more out of distribution."""
+        return self._map(data, self._state.fusion.total)
+
+    def p_value(self, data: Any) -> Tensor:
+        """The conformal p-value: the chance that an in-distribution row scores as high."""
+        state = self._state
+        return self._map(data, lambda raw: state.calibration.ranks(state.fusion.total(raw)))
+
+    def predict(self, data: Any, alpha: float = 0.05) -> Tensor:
+        """True for outliers. At most `alpha` of rows like the calibration rows are flagged.
+
+        The strict reading flags every row that breaks a rule as well, whatever `alpha` is.
+        """
+        return self.assess(data, alpha).outlier
+
+    def assess(self, data: Any, alpha: float = 0.05) -> Verdict:
+        """`score`, `p_value` and `predict` in one pass."""
+        state = self._state
+        _check_alpha(alpha, state.calibration.ranks.rows)
+        scores = self._map(data, state.fusion.total)
+        return Verdict(scores, *state.decide(scores, alpha))
+
+    def parts(self, data: Any, calibrated: bool = False) -> dict[str, Tensor]:
+        """Each part's own score by name; if `calibrated`, its surprisal instead."""
+        fusion = self._state.fusion
+        found = self._map(data, fusion.surprisals if calibrated else lambda raw: raw)
+        return dict(zip(fusion.names, found, strict=True))
+
+    def _map(self, data: Any, finish: Callable[[Tensor], Tensor]) -> Tensor:
+        fusion = self._state.fusion
+        chunks = Table.of(data).map(
+            lambda c: finish(fusion.raw(c)), fusion.layout.chunk_rows, "scoring"
+        )
+        return torch.cat(list(chunks), dim=-1)
+
+    # Results to read
+
+    def explain(self, data: Any, rows: Any = None, top: int | None = None) -> Explanations:
+        """Explain every row, or those numbered in `rows`, or the `top` highest scores."""
+        table, state = Table.of(data), self._state
+        if top is not None:
+            if rows is not None or top < 1:
+                raise SettingError("pass either rows, or a top of at least 1")
+            scores = self.score(table)
+            rows = scores.topk(min(top, len(scores))).indices.tolist()
+        if rows is None:
+            return Explanations(state.fusion, table, range(table.rows), state.calibration.ranks)
+        picked = np.atleast_1d(rows.cpu() if isinstance(rows, Tensor) else rows)
+        picked = np.flatnonzero(picked) if picked.dtype == bool else picked
+        if (
+            picked.dtype.kind not in "iu"
+            or not picked.size
+            or not 0 <= picked.min() <= picked.max() < table.rows
+        ):
+            raise DataError(f"choose rows by their numbers, from 0 to {table.rows - 1}")
+        return Explanations(
+            state.fusion, table.take(picked), picked.tolist(), state.calibration.ranks
+        )
+
+    def drift(self, data: Any, alpha: float = 0.05) -> Drift:
+        """Has this batch left the calibration? The result is true if so, and names the parts."""
+        return self._drift(self._state.fusion.raw_on_cpu(Table.of(data), "scoring"), alpha)
+
+    def _drift(self, raw: Tensor, alpha: float) -> Drift:
+        state = self._state
+        _check_alpha(alpha, state.calibration.ranks.rows)
+        scores = state.fusion.total(raw)
+        before, now = (state.decide(x, alpha)[1] for x in (state.calibration.scores, scores))
+        return Drift.of(state.calibration, state.fusion.names, raw, scores, (before, now), alpha)
+
+    def compare(self, inliers: Any, outliers: Mapping[str, Any], alpha: float = 0.05) -> Comparison:
+        """Bases alone, rules alone and the fusion, on inliers against each named outlier set."""
+        if not isinstance(outliers, Mapping) or isinstance(outliers, Table) or not outliers:
+            raise SettingError("outliers must be a dictionary of data sets by name")
+        fusion = self._state.fusion
+        raw = fusion.raw_on_cpu(Table.of(inliers), "scoring")
+        sets = {
+            str(name): contenders(fusion, fusion.raw_on_cpu(Table.of(data), "scoring"))
+            for name, data in outliers.items()
+        }
+        return Comparison.of(contenders(fusion, raw), sets, self._drift(raw, alpha))
+
+    # Files
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that holds the rules and all that was fitted, and no code."""
+        storage.save(path, "detector", self.state())
+
+    @classmethod
+    def load(cls, path: PathLike, base: Mapping[str, Any] | None = None) -> Self:
+        """Open a saved detector.
+
+        A base of your own is read from the column `<name>_score`, unless `base` gives it again
+        by name, fitted as it was: `{"mine": detector.bases["mine"].detector}`.
+        """
+        with storage.opened(path, "detector") as state:
+            loaded = cls.from_state(state)
+        fusion = loaded._state.fusion
+        for label, own in (base or {}).items():
+            check_choice(
+                "base of your own",
+                label,
+                [k for k, b in fusion.bases.items() if isinstance(b, Column)],
+            )
+            fusion.bases[label] = own if isinstance(own, Own) else Own(label, own)
+        return loaded
+
+    def state(self) -> dict[str, Any]:
+        fitted = self._state
+        return {
+            "fusion": fitted.fusion.state(),
+            "calibration": asdict(fitted.calibration),
+            "seen": fitted.seen,
+            "notes": fitted.notes,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        fusion, kept = Fusion.from_state(state["fusion"]), state["calibration"]
+        target = fusion.layout.target and fusion.layout.target.name
+        settings = {"reading": fusion.reading, "method": fusion.method, "missing": fusion.missing}
+        detector = cls(fusion.mln, fusion.bases, target=target, **settings)
+        calibration = Calibration(**kept | {"ranks": Ranks(**kept["ranks"])})
+        detector._fitted = Fitted(fusion, calibration, state["seen"], state["notes"])
+        return detector
+
+
+def _check_alpha(alpha: float, rows: int) -> None:
+    if not (isinstance(alpha, Real) and 0 < alpha < 1):
+        raise SettingError(f"alpha is a false-alarm rate between 0 and 1, not {alpha!r}")
+    if alpha * (rows + 1) < 1:
+        warnings.warn(
+            f"no p-value from {rows:,} calibration rows can reach alpha = {alpha:g}; "
+            f"calibrate on at least {int(np.ceil(1 / alpha)) - 1:,}",
+            stacklevel=3,
+        )

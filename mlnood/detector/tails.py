@@ -1,0 +1,138 @@
+"""From a raw score to its surprisal: −log of the share of in-distribution rows that score as high.
+
+Both tails here rise with the score, stay finite, and are the same at any scale of the scores.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TAIL = 0.05  # the share of rows that the exponential tail is fitted to
+STEEP = 1e3  # past this surprisal, growth is logarithmic, so no score can overflow
+_ROUNDING = 1e-12  # scores this close, in proportion, differ only by the order of a sum
+
+
+def tamed(surprisal: Tensor) -> Tensor:
+    """The same order, with every value below a million."""
+    if not (surprisal > STEEP).any():
+        return surprisal
+    return surprisal.where(
+        surprisal <= STEEP, STEEP * (1 + (surprisal.clamp(max=1e300) / STEEP).log())
+    )
+
+
+@dataclass(frozen=True)
+class Empirical:
+    """Interpolates the observed shares, and continues them with an exponential tail."""
+
+    knots: Tensor
+    heights: Tensor
+    slopes: Tensor  # from each knot onwards
+
+    @classmethod
+    def fit(cls, scores: np.ndarray) -> Self:
+        scores = np.sort(scores)
+        n = len(scores)
+
+        def above(value: Any, side: int) -> Any:
+            return scores.searchsorted(
+                value + side * _ROUNDING * np.abs(value), "left" if side < 0 else "right"
+            )
+
+        edge = scores[max(n - 1 - max(int(n * TAIL), 3), 0)]
+        body = scores[(n * (1 - np.geomspace(1, TAIL, 128))).astype(int)]
+        tail = scores[above(edge, 1) :]
+        knots = np.append(body[body < edge], edge)
+        knots = np.unique(scores[above(knots, -1)])
+        # With nothing above the edge, the tail starts just past it, at the share of one row.
+        scale = np.mean(tail - edge) if len(tail) else (edge - scores[0] or abs(edge) or 1.0)
+        start = tail[0] if len(tail) else edge + max(1e-6 * scale, 1e3 * _ROUNDING * abs(edge))
+        heights = np.log((n + 2) / (1 + n - np.append(above(knots, -1), n - len(tail))))
+        knots = np.append(knots, start)
+        slopes = np.append(np.diff(heights) / np.diff(knots).clip(1e-300), 1 / max(scale, 1e-300))
+        return cls(*map(torch.from_numpy, (knots, heights, slopes)))
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        knots, heights, slopes = (
+            t.to(scores.device) for t in (self.knots, self.heights, self.slopes)
+        )
+        at = torch.searchsorted(knots[1:], scores, right=True)
+        gap = scores - knots.take(at)
+        surprisal = heights.take(at).addcmul_(slopes.take(at), gap)
+        if (gap < 0).any():  # below every calibration row: on towards 0, keeping the order
+            surprisal = surprisal.where(gap >= 0, heights[0] / (1 - gap / (knots[-1] - knots[0])))
+        return tamed(surprisal)
+
+
+@dataclass(frozen=True)
+class GEV:
+    """The paper's generalised extreme value law. A positive shape is a heavy tail."""
+
+    shape: float
+    location: float
+    scale: float
+
+    @classmethod
+    def fit(cls, scores: np.ndarray) -> Self:
+        """Maximum likelihood of the counts between quantiles, which ties cannot make infinite."""
+        from scipy.optimize import minimize
+
+        scores = np.sort(scores)
+        edges = np.unique(
+            np.quantile(scores, np.sin(np.linspace(0, np.pi / 2, 130)[1:-1]) ** 2, method="lower")
+        )
+        edges = edges[edges < scores[-1]]
+        centre = float(np.median(scores))
+        apart = np.abs(scores - centre)
+        spread = float(np.median(apart[apart > 0])) if apart.any() else abs(centre) or 1.0
+        if len(edges) < 3:  # too few distinct scores for three parameters
+            return cls(0.0, centre, spread)
+        shares = np.diff(scores.searchsorted(edges, "right"), prepend=0, append=len(scores)) / len(
+            scores
+        )
+        edges = (edges - centre) / spread
+
+        def loss(x: np.ndarray) -> float:
+            z = x[0] * (edges - x[1]) / math.exp(x[2])
+            if not -1 < x[0] < 10 or x[0] == 0 or z.min() <= -1:
+                return math.inf
+            below = np.exp(-np.exp(np.minimum(-np.log1p(z) / x[0], 500)))
+            return float(-shares @ np.log(np.diff(below, prepend=0, append=1).clip(1e-300)))
+
+        def start(shape: float) -> list[float]:
+            """Near the median, and wide enough that every edge is in the law's support."""
+            location = edges[0] + 0.8 * (0 - edges[0]) if shape > 0 else -0.3
+            return [shape, location, math.log(1.5 * max(np.max(-shape * (edges - location)), 0.3))]
+
+        fits = [minimize(loss, start(shape), method="Nelder-Mead") for shape in (-0.1, 0.3, 1.5)]
+        shape, location, log_scale = min(fits, key=lambda fit: fit.fun).x.tolist()
+        return cls(shape, centre + spread * location, spread * math.exp(log_scale))
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        z = (scores - self.location) / self.scale
+        if self.shape > 0:
+            z = (self.shape * z).clamp_(min=-1).log1p_() / self.shape
+        elif self.shape < 0:
+            # A bounded law gives p = 0 past its end, so from p = 10⁻⁶ on we follow its tangent.
+            last = 1e-6**-self.shape
+            inside = (1 + self.shape * z).clamp_(min=last)
+            z = (inside.log() + (1 + self.shape * z - inside) / last) / self.shape
+        return tamed(z.where(z > 30, -(-(-(-z).exp()).expm1()).log()))
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """No calibration: the paper adds the rules' score as it is."""
+
+    factor: float = 1.0
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return scores * self.factor
+
+
+Tail = Empirical | GEV | Scaled
+TAILS = {kind.__name__: kind for kind in (Empirical, GEV, Scaled)}
