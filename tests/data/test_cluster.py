@@ -7,18 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from mlnood import MLN, Rules
-from mlnood.data import load, write
+from mlnood import MLN, Detector
+from mlnood.data import load
 from mlnood.errors import DataError
 
 distributed = pytest.importorskip("distributed")
-
-RULES = Rules.parse("""
-    concept color: {red, blue, white}
-    concept stop
-    stop -> color = red
-    color != white
-""")
 
 
 @pytest.fixture(scope="module")
@@ -36,27 +29,8 @@ def client():
         yield client
 
 
-@pytest.fixture(scope="module")
-def data():
-    random = np.random.default_rng(0)
-    return {
-        "color_logits": random.normal(size=(1200, 3)) + np.array([2, 0, 0]),
-        "stop_logits": random.normal(size=1200),
-        "features": random.normal(size=(1200, 4)),
-        "id": np.arange(1200),
-    }
-
-
-@pytest.fixture(scope="module")
-def folder(data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shards")
-    for at, chunk in enumerate(load(data).chunks(100)):
-        write(folder / f"part-{at}.npz", chunk)
-    return folder
-
-
-def test_rules_fit_and_score(client, folder, data):
-    alone, spread = MLN(RULES).fit(data), MLN(RULES).fit(load(folder, client))
+def test_rules_fit_and_score(client, rules, folder, data):
+    alone, spread = MLN(rules).fit(data), MLN(rules).fit(load(folder, client))
     torch.testing.assert_close(spread.weights, alone.weights)
     for source in (folder, data):
         torch.testing.assert_close(alone.score(load(source, client)), alone.score(data))
@@ -66,22 +40,33 @@ def test_work_runs_on_the_workers(client, folder):
     assert os.getpid() not in set(load(folder, client).map(lambda chunk: os.getpid()))
 
 
-def test_a_bad_row_is_reported_from_a_worker(client, data):
+def test_a_bad_row_is_reported_from_a_worker(client, rules, data):
     logits = np.where(data["id"] == 777, np.nan, data["stop_logits"])
     table = load({"stop_logits": logits}, client)
     with pytest.raises(DataError, match="row 777, column 'stop_logits'"):
-        list(table.map(lambda chunk: chunk.output(RULES.concept("stop")).values(), rows=100))
+        list(table.map(lambda chunk: chunk.output(rules.concept("stop")).values(), rows=100))
 
 
-def test_a_worker_killed_part_way(client, folder, data, tmp_path):
-    mln, killed = MLN(RULES).fit(data), tmp_path / "killed"
+def test_a_detector_fits(client, rules, folder, detector, data):
+    spread = Detector(rules).fit(load(folder, client))
+    torch.testing.assert_close(spread.assess(data), detector.assess(data))
+
+
+def test_the_score_command(client, cli, model, folder):
+    spread = cli("score", model, folder, "--keep", "id", "--scheduler", client.scheduler.address)
+    assert spread.status == 0
+    assert spread.out == cli("score", model, folder, "--keep", "id").out
+
+
+def test_a_worker_killed_part_way(client, folder, detector, data, tmp_path):
+    killed = tmp_path / "killed"
 
     def score(chunk):
         if chunk["id"][0] == 600 and not killed.exists():
             killed.touch()
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-        return mln.score(chunk)
+        return detector.score(chunk)
 
     scores = torch.cat(list(load(folder, client).map(score)))
     assert killed.exists()
-    torch.testing.assert_close(scores, mln.score(data))
+    torch.testing.assert_close(scores, detector.score(data))

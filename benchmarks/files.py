@@ -1,0 +1,91 @@
+"""`mlnood score` on Parquet: its time beside reading the file, and its memory as rows grow.
+
+The rows are synthetic logits for the 52 values of the traffic-sign concepts, as flat columns.
+Ten million of them take 2 GB in the temporary folder. `--rows` sets the smaller size.
+"""
+
+import argparse
+import subprocess
+import sys
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import polars as pl
+from common import seconds, show
+
+from mlnood import MLN, Detector, Rules
+from mlnood.cli import main
+
+RULES = Rules.shipped("gtsrb")
+
+# A small process starts the command, since a child's peak counts the memory of its parent.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "mlnood", *sys.argv[1:]], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def logits(rows, seed):
+    """Confident outputs for signs that obey the rules."""
+    random = np.random.default_rng(seed)
+    worlds = MLN(RULES.with_weights([10.0] * len(RULES))).sample(10_000, seed)
+    picks, columns = random.integers(10_000, size=rows), {}
+    for concept in RULES.concepts:
+        truth = np.asarray(worlds[concept.name])[picks]
+        for index, value in enumerate(concept.values):
+            noise = random.standard_normal(rows, dtype=np.float32)
+            columns[f"{concept.name}_logits_{value}"] = 2 * noise + np.float32(10) * (
+                truth == index
+            )
+    return pl.DataFrame(columns)
+
+
+def score(*words):
+    with redirect_stderr(StringIO()) as messages:
+        if main(["score", *map(str, words)]):
+            sys.exit(messages.getvalue())
+
+
+def peak_megabytes(*words):
+    printed = subprocess.check_output([sys.executable, "-c", PEAK, "score", *words])
+    return int(printed) / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def run(folder, rows):
+    small, large, model = folder / "small.parquet", folder / "large.parquet", folder / "model"
+    frame = logits(rows, seed=0)
+    frame.write_parquet(small)
+    Detector(RULES).fit(logits(5_000, seed=1)).save(model)
+
+    read, records = seconds(lambda: pl.read_parquet(small)), []
+    for output in ("scores.parquet", "scores.csv"):
+        ours = seconds(lambda output=output: score(model, small, "-o", folder / output), repeats=3)
+        records.append(
+            {
+                "output": output,
+                "score (s)": ours,
+                "read (s)": read,
+                "ratio": ours / read,
+                "target": "at most 2",
+            }
+        )
+    show(f"mlnood score on {rows:,} rows, past start-up, beside polars.read_parquet", records)
+
+    pl.concat([frame.lazy()] * 10).sink_parquet(large)
+    low, high = (
+        peak_megabytes(model, data, "-o", folder / "scores.parquet") for data in (small, large)
+    )
+    record = {f"{rows:,} rows (MB)": low, f"{10 * rows:,} rows (MB)": high}
+    show("Peak memory of mlnood score", [record | {"ratio": high / low, "target": "at most 1.5"}])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    rows = parser.parse_args().rows
+    with TemporaryDirectory() as scratch:
+        run(Path(scratch), rows)
