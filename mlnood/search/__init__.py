@@ -1,0 +1,13 @@
+"""Constraint discovery: which rules tell inliers from outliers, or describe the inliers?
+
+candidates, sets     the rules to try, and the rows to try them on
+paper                the published greedy pass, with every refit of a batch done at once
+stepwise             best first, with removals and swaps, for either of these two models:
+contrast, density    logistic weights against outliers; pseudo-likelihood without them
+run, result          `discover`, and what it returns
+"""
+
+from mlnood.search.result import Discovery, Finding, Step, Trace
+from mlnood.search.run import discover
+
+__all__ = ["Discovery", "Finding", "Step", "Trace", "discover"]

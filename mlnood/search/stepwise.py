@@ -1,0 +1,212 @@
+"""Best first, with removals and swaps, to maximise log-likelihood less a cost for each rule.
+
+Refitting with every candidate would be slow. But one parabola at the present fit prices every
+addition (the score test), removal (Wald's) and swap at once, so only the best few are refitted.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm import tqdm
+
+from mlnood.mln.fit import PRIOR_SCALE, Objective, newton
+
+PRECISION = PRIOR_SCALE**-2  # of the prior on each weight
+POOL = 256  # the candidates that are priced at every step, between scans of them all
+_TRIES = 3  # refits for each kind of move
+_WORTHWHILE = 0.01  # nats
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Clock:
+    """Shows progress, and ends a search at its time limit or on Ctrl-C, keeping what it has."""
+
+    def __init__(self, limit: float | None) -> None:
+        self.start, self.limit = time.monotonic(), limit
+        self.stopped: str | None = None
+
+    @contextmanager
+    def running(self, label: str, unit: str, total: int | None = None) -> Iterator[None]:
+        self._bar = tqdm(desc=label, unit=unit, total=total, disable=None, delay=1, leave=False)
+        try:
+            with self._bar:
+                yield
+        except KeyboardInterrupt:
+            self.stopped = "interrupted"
+        except _OutOfTime:
+            self.stopped = self.stopped or "time limit"
+
+    def tick(self, done: int = 0) -> None:
+        self._bar.update(done)
+        if self.stopped or (self.limit is not None and self.elapsed > self.limit):
+            raise _OutOfTime
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+
+@dataclass(frozen=True)
+class Fit:
+    chosen: tuple[int, ...]
+    weights: np.ndarray  # of what the model always holds, then of the chosen rules
+    value: float  # log-likelihood and log-prior
+    merit: float  # the value, less the rules' costs
+    covariance: np.ndarray
+
+    @property
+    def own(self) -> slice:
+        """Where the chosen rules' weights are."""
+        return slice(len(self.weights) - len(self.chosen), None)
+
+
+class Model(ABC):
+    """A concave log-likelihood in which candidates may have positive weights."""
+
+    ids: np.ndarray  # of the candidates
+    costs: np.ndarray  # in nats, by id
+    start: np.ndarray  # for the weights that it always holds
+
+    @abstractmethod
+    def problem(
+        self, chosen: tuple[int, ...]
+    ) -> tuple[Objective, Callable[[np.ndarray], np.ndarray]]:
+        """Minus the log-posterior with its gradient, and its Hessian."""
+
+    @abstractmethod
+    def slopes(self, fit: Fit, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """At weight zero: each candidate's gradient, its curvature, and that with each weight."""
+
+    @abstractmethod
+    def scan(self, fit: Fit, clock: Clock) -> np.ndarray:
+        """A rough estimate of the gain from adding each of `ids`."""
+
+    def fit(self, chosen: tuple[int, ...], start: np.ndarray) -> Fit:
+        objective, curvature = self.problem(chosen)
+        weights = newton(objective, curvature, start)[0] if len(start) else start
+        value = -float(objective(weights)[0])
+        merit = value - self.costs[list(chosen)].sum()
+        return Fit(chosen, weights, value, merit, np.linalg.inv(curvature(weights)))
+
+    def moved(self, fit: Fit, out: int | None = None, into: int | None = None) -> Fit:
+        """The refit without one rule and with another; and without those that turn negative."""
+        chosen, start = fit.chosen, fit.weights
+        if out is not None:
+            start = np.delete(start, fit.own.start + chosen.index(out))
+            chosen = tuple(index for index in chosen if index != out)
+        if into is not None:
+            chosen, start = (*chosen, into), np.append(start, 0)
+        return self.fit(chosen, start)
+
+    def positive(self, fit: Fit) -> Fit:
+        """Without the rules whose weights are not positive."""
+        while fit.chosen and fit.weights[fit.own].min() <= 0:
+            fit = self.moved(fit, out=fit.chosen[fit.weights[fit.own].argmin()])
+        return fit
+
+
+def costs(lengths: np.ndarray, ids: np.ndarray, rows: float) -> np.ndarray:
+    """The extended BIC (Chen and Chen, 2008): ½ log n for a weight, and the log of the number of
+    candidates that are no longer, since the best of that many gains as much by chance."""
+    rivals = np.bincount(lengths[ids], minlength=lengths.max(initial=0) + 1).cumsum()
+    return np.log(max(rows, 8)) / 2 + np.log(rivals[lengths].clip(1))
+
+
+def gains(gradient: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    """The height of a parabola over positive weights."""
+    return gradient.clip(0) ** 2 / (2 * (curvature.clip(0) + PRECISION))
+
+
+def losses(fit: Fit) -> np.ndarray:
+    """By the parabola, what removing each rule would lose."""
+    return fit.weights[fit.own] ** 2 / (2 * np.diag(fit.covariance)[fit.own])
+
+
+def search(model: Model, most: float, clock: Clock, label: str = "searching") -> list[Fit]:
+    """The best fit found with no rule, one, two, and so on up to the best of all."""
+    best = {0: model.fit((), model.start)}
+
+    def record(fit: Fit) -> Fit:
+        if len(fit.chosen) not in best or fit.merit > best[len(fit.chosen)].merit:
+            best[len(fit.chosen)] = fit
+        return fit
+
+    with clock.running(label, " moves"):
+        fit, scanned = best[0], None
+        while fit is not scanned and most:
+            scanned, failed = fit, set[tuple[int | None, int | None]]()
+            promise = model.scan(fit, clock) / model.costs[model.ids]
+            pool = np.sort(model.ids[np.argsort(-promise, kind="stable")[:POOL]])
+            # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
+            while len(fit.chosen) <= 2 * len(scanned.chosen):
+                if (better := _improve(model, fit, pool, most, failed, clock)) is None:
+                    break
+                fit = record(better)
+            if fit is scanned:
+                fit = record(_prune(model, fit, clock))
+        while fit.chosen:  # what was learned late may improve the shorter lists
+            clock.tick()
+            fit = record(model.positive(model.moved(fit, out=fit.chosen[losses(fit).argmin()])))
+    path = [best[0]]
+    for size in range(1, len(max(best.values(), key=lambda fit: fit.merit).chosen) + 1):
+        path.append(best.get(size, path[-1]))
+    return path
+
+
+def _improve(
+    model: Model,
+    fit: Fit,
+    pool: np.ndarray,
+    most: float,
+    failed: set[tuple[int | None, int | None]],
+    clock: Clock,
+) -> Fit | None:
+    """The best refit of the first kind of move that helps: a removal or swap, else an addition."""
+    gradient, curvature, cross = model.slopes(fit, pool)
+    shift = fit.covariance @ cross  # how the present weights give way to each candidate
+    curvature = curvature - (shift * cross).sum(0)
+    cost = np.where(np.isin(pool, fit.chosen), np.inf, model.costs[pool])
+    weights, variances = fit.weights[fit.own, None], np.diag(fit.covariance)[fit.own, None]
+    shift = shift[fit.own]
+    removals = (model.costs[list(fit.chosen)] - losses(fit))[:, None]
+    swaps = gains(gradient + shift * weights / variances, curvature + shift**2 / variances)
+    exchanges = np.c_[removals, removals + swaps - cost]
+    # The parabola halves the gain of a rule that is never broken, so near misses are tried too.
+    additions = (3 * gains(gradient, curvature) - cost)[None]
+    kinds = [(exchanges, fit.chosen, [None, *pool.tolist()]), (additions, [None], pool.tolist())]
+    for promise, outs, intos in kinds[: 1 + (len(fit.chosen) < most)]:
+        trials = []
+        hopeful = np.flatnonzero(promise > _WORTHWHILE)
+        for at in hopeful[np.argsort(-promise.flat[hopeful], kind="stable")]:
+            move = outs[at // len(intos)], intos[at % len(intos)]
+            if move in failed:
+                continue
+            clock.tick()
+            trial = model.positive(model.moved(fit, *move))
+            trials.append(trial)
+            if trial.merit <= fit.merit + _WORTHWHILE:
+                failed.add(move)
+            if len(trials) == _TRIES:
+                break
+        top = max(trials, key=lambda trial: trial.merit, default=fit)
+        if top.merit > fit.merit + _WORTHWHILE:
+            clock.tick(1)
+            return top
+    return None
+
+
+def _prune(model: Model, fit: Fit, clock: Clock) -> Fit:
+    """Try each removal in earnest, since the parabola is poor for a weight that is large."""
+    for index in fit.chosen:
+        clock.tick()
+        if index in fit.chosen:
+            trial = model.positive(model.moved(fit, out=index))
+            fit = trial if trial.merit > fit.merit + _WORTHWHILE else fit
+    return fit
