@@ -1,7 +1,7 @@
 """Whatever users hold their numbers in, as tensors: without a copy where one can be avoided."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -94,7 +94,7 @@ def _array(value: Any) -> np.ndarray:
         raise Fault(f"expected an array, not a mapping; pass one of its entries: {list(value)}")
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(np.float64), np.nan)
-    if type(value).__module__.startswith("polars") and hasattr(value, "dtype"):
+    if _is_series(value):
         from mlnood.data.frames import series_array
 
         value = series_array(value)
@@ -112,6 +112,11 @@ def _array(value: Any) -> np.ndarray:
     rows = [blank if row is None or isinstance(row, float) else _array(row) for row in array]
     _check_even(rows)
     return np.stack(rows)
+
+
+def _is_series(value: Any) -> bool:
+    """Whether it is a polars column, without importing polars to find out."""
+    return type(value).__module__.startswith("polars.series")
 
 
 def _check_even(rows: Any) -> None:
@@ -180,6 +185,33 @@ def length(column: Any) -> int:
 
 def stack(parts: list[Any], device: torch.device) -> Any:
     """Flat columns side by side, (n, columns)."""
+    if all(map(_is_series, parts)):
+        from mlnood.data.frames import side_by_side
+
+        if (block := side_by_side(parts)) is not None:
+            return cells(block)
+    parts = [cells(part) for part in parts]
+    if any(part.ndim != 1 for part in parts):
+        raise Fault("a flat column needs one entry in each cell")
     if all(isinstance(part, Tensor) for part in parts):
         return torch.stack([part.to(device) for part in parts]).T.contiguous()
     return np.array([part.tolist() for part in parts], dtype=object).T
+
+
+class Lazy(Mapping[str, Any]):
+    """Columns that are made on first use."""
+
+    def __init__(self, names: Mapping[str, Any], make: Callable[[str], Any]) -> None:
+        self._names, self._make = names, make
+
+    def __getitem__(self, name: str) -> Any:
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from mlnood.data.archives import Archive
-from mlnood.data.arrays import Fault, cells, cut
+from mlnood.data.arrays import Fault, Lazy, cells, cut
 from mlnood.data.layout import PREDICTED
 from mlnood.data.source import Batch, Source
-from mlnood.data.table import CHUNK, Lazy, Rows, Table
+from mlnood.data.table import CHUNK, Rows, Table
 from mlnood.errors import DataError, Error, FileError, did_you_mean
 from mlnood.files import PathLike
 from mlnood.schema import Concept

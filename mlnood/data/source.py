@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mlnood.data.arrays import Lazy
 from mlnood.data.layout import column_name
-from mlnood.data.table import Lazy, Table
+from mlnood.data.table import Table
 from mlnood.errors import DataError, Error, FileError
 
 Read = Callable[[Sequence[str], int, int], list[Any]]  # columns by name, from row to row
@@ -42,7 +43,7 @@ class Source:
             yield Batch(self, read, range(start, min(start + rows, total)))
 
     def convert(self, name: str, column: Any) -> Any:
-        """A stored column as its numbers, where the format stores only text."""
+        """A stored column in the form in which it is used, made once for each batch."""
         return column
 
     def name_columns(self, keys: Iterable[tuple[Any, Any]]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data import implied, layout
-from mlnood.data.arrays import Fault, cells, check_finite, cut, entry, length, numbers, stack
+from mlnood.data.arrays import Fault, Lazy, cells, check_finite, cut, entry, length, numbers, stack
 from mlnood.data.layout import column_name, listing
 from mlnood.data.output import Kind, Output, observed, predicted
 from mlnood.errors import DataError, SettingError, did_you_mean
@@ -36,6 +36,7 @@ class Table(Mapping[str, Any]):
     rows: int
     _columns: Mapping[str, Any]
     _families: dict[str, list[str]] | None = None
+    _stacked: dict[tuple[str, ...], Any] | None = None
     _numbers: Any = None  # of the rows in the table that they were taken from
     _uneven: Mapping[str, int] = {}  # entries of another length: an error only if they are used
 
@@ -299,15 +300,15 @@ class Table(Mapping[str, Any]):
         """One column, or flat ones as one array; numbers are on the table's device."""
         if shape is None:
             column = self._columns[names[0]]
-            if self.device is CPU:
-                return column
-            column = cells(column)
         else:
-            parts = [cells(part) for part in self._fetch(names)]
-            if any(part.ndim != 1 for part in parts):
-                raise Fault("a flat column needs one entry in each cell")
-            column = stack(parts, self.device).reshape(self.rows, *shape)
-        return column.to(self.device) if isinstance(column, Tensor) else column
+            if self._stacked is None:
+                self._stacked = {}
+            if names not in self._stacked:  # kept, since rules and bases read the same columns
+                self._stacked[names] = stack(self._fetch(names), self.device)
+            column = self._stacked[names].reshape(self.rows, *shape)
+        if self.device is not CPU and isinstance(column := cells(column), Tensor):
+            return column.to(self.device)
+        return column
 
     def _fetch(self, names: Sequence[str]) -> list[Any]:
         return [self._columns[name] for name in names]
@@ -371,22 +372,3 @@ class Rows(Table):
     @property
     def _whole(self) -> int:
         return self._source._whole
-
-
-class Lazy(Mapping[str, Any]):
-    """Columns that are made on first use."""
-
-    def __init__(self, names: Mapping[str, Any], make: Callable[[str], Any]) -> None:
-        self._names, self._make = names, make
-
-    def __getitem__(self, name: str) -> Any:
-        return self._make(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

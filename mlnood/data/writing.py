@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import TextIOWrapper
-from itertools import islice
 from json import dumps
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -27,6 +26,8 @@ from mlnood.files import PathLike, atomic
 
 if TYPE_CHECKING:
     import polars as pl
+
+HELD = 16 << 20  # bytes of Parquet output that are kept in memory
 
 Columns = Mapping[str, Any]
 Batches = Iterable[Columns]
@@ -147,18 +148,24 @@ def _json(file: IO[bytes], batches: Batches) -> None:
 
 
 def _parquet(file: IO[bytes], batches: Batches) -> None:
-    """Polars cannot append to a Parquet file, so batches wait on disk beside it."""
+    """Polars cannot append to a Parquet file, so what exceeds `HELD` waits on disk beside it."""
     import polars as pl
 
-    frames = map(_frame, batches)
-    head = list(islice(frames, 2))
     with TemporaryDirectory(".partial", ".", Path(file.name).parent) as folder:
-        parts = [frame.lazy() for frame in head]
-        for at, frame in enumerate(frames):
-            Path(folder, str(at)).write_bytes(frame.write_ipc(None).getvalue())
-            parts.append(pl.scan_ipc(Path(folder, str(at)), glob=False))
+        parts, held, size = [], [], 0.0
+        for frame in map(_frame, batches):
+            held.append(frame)
+            size += frame.estimated_size()
+            if size > HELD:
+                path = Path(folder, str(len(parts)))
+                path.write_bytes(pl.concat(held, how="vertical_relaxed").write_ipc(None).getvalue())
+                parts.append(pl.scan_ipc(path, glob=False))
+                held, size = [], 0
+        if held:
+            parts.append(pl.concat(held, how="vertical_relaxed").lazy())
         try:
-            pl.concat(parts, how="vertical_relaxed").sink_parquet(file)
+            # Scores hardly compress, so the quick codec costs little space.
+            pl.concat(parts, how="vertical_relaxed").sink_parquet(file, compression="snappy")
         except pl.exceptions.PolarsError as error:  # a full disk, among others
             raise OSError(str(error).partition("\n")[0]) from error
 

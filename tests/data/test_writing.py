@@ -16,6 +16,11 @@ from mlnood.errors import DataError, FileError
 SUFFIXES = [".csv", ".parquet", ".jsonl", ".npz"]
 
 
+@pytest.fixture(autouse=True)
+def spill_early(monkeypatch):
+    monkeypatch.setattr("mlnood.data.writing.HELD", 100)
+
+
 def batches(count, rows=3):
     for at in range(count):
         score = torch.arange(rows, dtype=torch.float64) + at * rows + 1 / 3
