@@ -2,6 +2,20 @@
 
 from mlnood.testtime.gram import Gram, Linear
 from mlnood.testtime.linear import ShiftFit, rtl, rtl_plus, rtl_plus_fit
+from mlnood.testtime.methods import METHODS, Refined, apply
 from mlnood.testtime.online import OnlineRTL
+from mlnood.testtime.smoothing import refine
 
-__all__ = ["Gram", "Linear", "OnlineRTL", "ShiftFit", "rtl", "rtl_plus", "rtl_plus_fit"]
+__all__ = [
+    "METHODS",
+    "Gram",
+    "Linear",
+    "OnlineRTL",
+    "Refined",
+    "ShiftFit",
+    "apply",
+    "refine",
+    "rtl",
+    "rtl_plus",
+    "rtl_plus_fit",
+]

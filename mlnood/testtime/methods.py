@@ -1,0 +1,71 @@
+"""Any refinement by name, with the rows that keep p-values valid afterwards."""
+
+from collections.abc import Callable
+from inspect import signature
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlnood.errors import SettingError, check_choice
+from mlnood.testtime.batch import checked
+from mlnood.testtime.linear import rtl, rtl_plus
+from mlnood.testtime.online import OnlineRTL
+from mlnood.testtime.smoothing import pooled, refine
+
+
+def _online(
+    features: Tensor, scores: Tensor, batch_size: int = 256, half_life: float | None = None
+) -> Tensor:
+    check_batch_size(batch_size)
+    update = OnlineRTL(half_life).update
+    return torch.cat(list(map(update, features.split(batch_size), scores.split(batch_size))))
+
+
+METHODS: dict[str, Callable[..., Tensor]] = {
+    "refine": refine,
+    "rtl": rtl,
+    "rtl_plus": rtl_plus,
+    "online": _online,
+}
+
+
+class Refined(NamedTuple):
+    scores: Tensor
+    calibration: Tensor | None  # the calibration rows' refined scores, if p-values can rest on them
+
+
+def apply(
+    method: str,
+    features: Any,
+    scores: Any,
+    reference: tuple[Any, Any] | None = None,
+    calibration: tuple[Any, Any] | None = None,
+    **options: Any,
+) -> Refined:
+    """Refine a batch by the method of that name.
+
+    `reference` and `calibration` are (features, scores) of separate in-distribution rows. Only
+    "refine" uses a reference. Calibration rows join the batch unlabelled: the methods are blind to
+    row order, so they stay exchangeable with the batch's inliers, and ranking a refined score among
+    theirs gives a valid conformal p-value. "online" depends on order, and so returns none.
+    """
+    check_choice("refinement method", method, METHODS)
+    z, s = checked(features, scores)
+    rows, calibrated = len(z), calibration is not None and method != "online"
+    if calibrated:
+        z, s = pooled(z, s, calibration, "calibration")
+    if method == "refine":
+        options["reference"] = reference
+    try:
+        signature(METHODS[method]).bind(z, s, **options)
+    except TypeError as error:
+        raise SettingError(f"the method {method!r} {error}") from None
+    refined = METHODS[method](z, s, **options)
+    return Refined(refined[:rows], refined[rows:] if calibrated else None)
+
+
+def check_batch_size(size: int) -> None:
+    if not (isinstance(size, Integral) and size >= 1):
+        raise SettingError(f"the batch size must be a whole number, at least 1, not {size!r}")
