@@ -120,13 +120,13 @@ def _any(shapes: Iterable[Shape]) -> Shape:
 
 
 def _parity(shapes: Iterable[Shape]) -> Shape:
-    constants, kept = _sort(shapes)
+    constants, kept = _apart(shapes)
     shape = _node("xor", kept, False)
     return shape if sum(constants) % 2 == 0 else ("not", shape) if kept else True
 
 
 def _sum(shapes: Iterable[Shape]) -> Shape:
-    constants, kept = _sort(shapes)
+    constants, kept = _apart(shapes)
     return _node("+", [sum(constants), *kept] if any(constants) else kept, 0)
 
 
@@ -143,7 +143,8 @@ def _product(shapes: Iterable[Shape]) -> Shape:
     return _node("*", kept if factor == 1 else [factor, *kept], 1)
 
 
-def _sort(shapes: Iterable[Shape]) -> tuple[list[int], list[Shape]]:
+def _apart(shapes: Iterable[Shape]) -> tuple[list[int], list[Shape]]:
+    """The constants, and the shapes that read atoms."""
     listed = list(shapes)
     return [x for x in listed if type(x) is not tuple], [x for x in listed if type(x) is tuple]
 

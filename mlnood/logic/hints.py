@@ -1,10 +1,132 @@
-"""Plain words for syntax errors."""
+"""Plain words for syntax errors: what the writer probably meant, and how to write it."""
+
+from collections.abc import Collection
 
 from lark import Token
 
+from mlnood.errors import did_you_mean
+from mlnood.logic.syntax import KEYWORDS
 
-def diagnose(words: list[Token], culprit: Token, expected: set[str]) -> tuple[int, str]:
+OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
+CLOSERS = set(OPENERS.values())
+_WORDS = {"NAME", "STRING", "NUMBER"}
+_STATEMENTS = ["concept", "domain", "define", "include", "each", "forall", "exists", "not"]
+_OTHER_SPELLINGS = {"implies": "->", "then": "->", "iff": "<->", "v": "or", "is": "=", "mod": "%"}
+_STRAYS = dict.fromkeys("\"'“”„‘’", "this quote is never closed") | {
+    ";": "write one statement on each line, and commas between the values of a list",
+    "/": "there is no division, and a comment starts with '#'",
+    "\\": "LaTeX is not read; write ->, and, or, not, forall, or the symbols themselves",
+}
+
+
+def diagnose(words: list[Token], culprit: Token, expected: Collection[str]) -> tuple[int, str]:
     """Where to point and what to say, when the parser stops at `culprit` among `words`."""
-    if culprit.type == "$END":
-        return words[-1].end_pos, "the statement is not finished"
-    return culprit.start_pos, f"unexpected '{culprit}'"
+    ended = culprit.type == "$END"
+    index = len(words) if ended else next(i for i, word in enumerate(words) if word is culprit)
+    if found := bracket(words[:index], culprit) or _opening(words, index):
+        return found[0].start_pos or 0, found[1]
+    if ended:
+        return words[-1].end_pos or 0, _unfinished(words)
+    return culprit.start_pos or 0, _unexpected(words, index, expected)
+
+
+def bracket(before: list[Token], culprit: Token) -> tuple[Token, str] | None:
+    """The bracket to blame, if any, and what to say of it."""
+    opened = []
+    for word in before:
+        if word.type in OPENERS:
+            opened.append(word)
+        elif word.type in CLOSERS:
+            opened.pop()
+    if culprit.type in CLOSERS and not opened:
+        return culprit, "this bracket was never opened"
+    if culprit.type in CLOSERS and culprit.type != OPENERS[opened[-1].type]:
+        return culprit, f"this bracket does not match the '{opened[-1]}' before it"
+    if opened and culprit.type in ("$END", "AT"):
+        return opened[-1], "this bracket is never closed"
+    return None
+
+
+def _opening(words: list[Token], index: int) -> tuple[Token, str] | None:
+    """A mistake at the start of a line, which the parser may only notice later."""
+    first, second = words[0], words[1].type if words[1:] else None
+    if first.type == "_IF":
+        return first, "write 'if a then b' as 'a -> b'"
+    for word in words[: index + 1]:
+        if word.type == "MODULO" and word.column == 1:
+            return word, "a comment starts with '#'"
+    if index == 1 and first.type == "NUMBER" and second == "COLON":
+        return first, "a name that reads as a number needs quotes"
+    if index == 1 and first.type == "NUMBER" and second:
+        return first, f"a weight goes after its rule, as in '... @ {first}'"
+    is_word_pair = index == 1 and first.type == "NAME" and second in _WORDS
+    if is_word_pair and (hint := did_you_mean(first.lower(), _STATEMENTS)):
+        return first, f"'{first}' is not a keyword{hint}"
+    return None
+
+
+def _unfinished(words: list[Token]) -> str:
+    kinds = [word.type for word in words]
+    if kinds[-1] == "AT":
+        return "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
+    if kinds[0] == "_DOMAIN":
+        return "a domain lists its objects, as in 'domain person: {anna, bob}'"
+    if kinds[0] == "_DEFINE" and "EQ" not in kinds:
+        return "a definition reads 'define NAME = FORMULA'"
+    return f"something must follow '{words[-1]}'"
+
+
+def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> str:
+    culprit, kinds = words[index], [word.type for word in words]
+    kind, last = culprit.type, kinds[index - 1] if index else None
+    if kind == "STRAY":
+        return _STRAYS.get(culprit, f"'{culprit}' means nothing here; a name with it needs quotes")
+    if kinds[0] == "_INCLUDE":
+        return 'include takes one file name in quotes, as in: include "signs.rules"'
+    if kind == "DOT" and index == len(words) - 1:
+        return "a rule ends without a full stop; write '@ hard' to make it hard"
+    if "AT" in kinds[:index] and last in ("NUMBER", "RPAR", "NAME"):
+        if kind == "COMMA" and last == "NUMBER" and "LPAR" not in kinds[kinds.index("AT") :]:
+            return "write decimals with a point, as in 1.5"
+        return "a rule ends with one weight: a number, hard, or a prior such as normal(0, 1)"
+    starts_over = index and culprit.line != words[index - 1].line and kind.startswith("_")
+    if starts_over:
+        return f"the statement above this line is not finished, or '{culprit}' needs quotes"
+    if culprit.lower() in KEYWORDS and "NAME" in expected and "LPAR" not in expected:
+        return f"'{culprit}' is a keyword; as a name it needs quotes: \"{culprit}\""
+    if last == "LBRACE" and kind == "RBRACE":
+        return "a list needs at least one value"
+    if "RBRACE" in expected and kinds[:index].count("LBRACE") > kinds[:index].count("RBRACE"):
+        return "values are separated by commas, and one with spaces or signs in it needs quotes"
+    if kinds[0] in ("_CONCEPT", "_DOMAIN"):
+        return _declaration(words, index)
+    if kind == "LBRACE" and last in ("EQ", "NE"):
+        return "test for one of several values with 'in' or 'not in'"
+    if kind in _WORDS and last in _WORDS | CLOSERS:
+        if spelling := _OTHER_SPELLINGS.get(culprit.lower()):
+            return f"'{culprit}' is not an operator; did you mean '{spelling}'?"
+        if index >= 3 and kinds[index - 3] in ("FORALL", "EXISTS") and kinds[index - 2] == "NAME":
+            return "the variables of a quantifier are separated by commas"
+        hint = did_you_mean(culprit.lower(), ["and", "or", "xor", "in", "for"])
+        return f"an operator is missing before '{culprit}'{hint or ', or a name needs quotes'}"
+    if kind == "COMMA":
+        return "a comma cannot join formulas; write 'and', or put each rule on its own line"
+    if "LPAR" in expected and "NAME" in expected:
+        quoted = ", which as a name needs quotes" * (culprit.lower() in KEYWORDS)
+        return f"a formula or value is missing before '{culprit}'{quoted}"
+    if "NAME" in expected:
+        return f"a name is missing before '{culprit}'"
+    return f"'{culprit}' cannot follow '{words[index - 1]}'"
+
+
+def _declaration(words: list[Token], index: int) -> str:
+    kind, kinds = words[index].type, [word.type for word in words[:index]]
+    if index == 1 and kind == "NUMBER":
+        return "a name that reads as a number needs quotes"
+    if index == 2 and kind == "COMMA":
+        return "declare one name on each line"
+    if index == 2 and kind in ("NAME", "MINUS"):
+        return "a name with spaces or signs in it needs quotes"
+    if "COLON" not in kinds and kind in ("EQ", "LBRACE", "NUMBER", "IN"):
+        return "put ':' before the values, as in 'concept color: {red, blue}'"
+    return "values are a list in braces, such as {red, blue}, or a range, such as 0..9"

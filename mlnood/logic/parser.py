@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
 
 from lark import Lark, Token, Transformer
 from lark.exceptions import UnexpectedToken
@@ -14,34 +15,42 @@ from mlnood.errors import did_you_mean
 from mlnood.files import shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.hints import diagnose
+from mlnood.logic.hints import CLOSERS, OPENERS, diagnose
 from mlnood.logic.source import Mistake, Mistakes, Source
+
+Diagnose = Callable[[list[Token], Token, Collection[str]], tuple[int, str]]
 
 BINARY = {"IFF": "<->", "IMPLIES": "->", "OR": "or", "XOR": "xor", "AND": "and", "IN": "in"}
 BINARY |= {"EQ": "=", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "NOT_IN": "not in"}
 BINARY |= {"PLUS": "+", "MINUS": "-", "TIMES": "*", "MODULO": "%"}
 SPELLING = BINARY | {"NOT": "not", "FORALL": "forall", "EXISTS": "exists"}
-OPENERS = {"LPAR", "LSQB", "LBRACE"}
-CLOSERS = {"RPAR", "RSQB", "RBRACE"}
 _DECLARATIONS = {"_CONCEPT", "_DOMAIN", "_DEFINE"}
-_CONTINUES = {*BINARY, "AT", "COLON"}
+_SPACE = re.compile(r"\s")
+_CONTINUES = {*BINARY, "AT", "COLON", "COMMA"}
 
 
-class _Invalid(Exception):
+class Invalid(Exception):
     """A place and a message, from the tree builder, which does not know its source."""
 
 
-class _Builder(Transformer):
+class _Weight(NamedTuple):
+    weight: float | None
+    prior: s.Prior | None
+    at: int
+
+
+class Builder(Transformer):
     """Makes each node as the parser reduces it. Methods are named after the grammar's rules."""
 
     def name(self, children: list[Any]) -> s.Name:
         (token,) = children
         if token.type == "NAME":
             return s.Name(s.fold(token.value), token.start_pos)
-        text = re.sub(r'\\(["\\])|\\u([0-9a-f]{4})', _unescape, token[1:-1]).casefold()
+        typed = token[1:-1].replace("\u00a0", " ")  # a no-break space, from a word processor
+        text = re.sub(r'\\(["\\])|\\u(?!d[89a-f])([0-9a-f]{4})', _unescape, typed)
         if not text.strip():
-            raise _Invalid(token.start_pos, "a name cannot be empty")
-        return s.Name(text, token.start_pos, True)
+            raise Invalid(token.start_pos, "a name cannot be empty")
+        return s.Name(text.casefold(), token.start_pos, True)
 
     def number(self, children: list[Any]) -> s.Number:
         digits, at = children[-1].replace("−", "-"), children[0].start_pos
@@ -49,7 +58,7 @@ class _Builder(Transformer):
         if digits.isdigit() and len(digits) <= limits.DIGITS:
             return s.Number(sign * int(digits), at)
         if math.isinf(float(digits)):
-            raise _Invalid(at, "this number is too large")
+            raise Invalid(at, "this number is too large")
         return s.Number(sign * float(digits), at)
 
     def chain(self, children: list[Any]) -> s.Node:
@@ -80,7 +89,7 @@ class _Builder(Transformer):
         name, body, *groups, condition = children
         if name.text not in ("count", "sum"):
             hint = did_you_mean(name.text, ["count", "sum"])
-            raise _Invalid(name.at, f"'for' belongs in count(...) or sum(...){hint}")
+            raise Invalid(name.at, f"'for' belongs in count(...) or sum(...){hint}")
         binders = tuple(binder for group in groups for binder in group)
         return s.Quantified(name.text, binders, body, condition, name.at)
 
@@ -104,7 +113,7 @@ class _Builder(Transformer):
 
     each = title
 
-    def weight(self, children: list[Any]) -> "_Weight":
+    def weight(self, children: list[Any]) -> _Weight:
         first, *numbers = children
         if isinstance(first, s.Number):
             return _Weight(float(first.value), None, first.at)
@@ -113,12 +122,12 @@ class _Builder(Transformer):
         if first.text in ("normal", "laplace") and numbers[0]:
             loc, scale = numbers
             if scale.value <= 0:
-                raise _Invalid(scale.at, "the scale of a prior must be above 0")
+                raise Invalid(scale.at, "the scale of a prior must be above 0")
             prior = s.Prior(first.text, float(loc.value), float(scale.value))
             return _Weight(None, prior, first.at)
         message = "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
         others = {"hard", "normal", "laplace"} - {first.text}
-        raise _Invalid(first.at, message + did_you_mean(first.text, others))
+        raise Invalid(first.at, message + did_you_mean(first.text, others))
 
     def rule(self, children: list[Any]) -> s.RuleLine:
         weights = [child for child in children if isinstance(child, _Weight)]
@@ -126,9 +135,9 @@ class _Builder(Transformer):
         names = [prefix for prefix in prefixes if isinstance(prefix, s.Name)]
         each = tuple(b for prefix in prefixes if not isinstance(prefix, s.Name) for b in prefix)
         if names[1:]:
-            raise _Invalid(names[1].at, "a rule has one name")
+            raise Invalid(names[1].at, "a rule has one name")
         if weights[1:]:
-            raise _Invalid(weights[1].at, "a rule takes one of a weight, hard or a prior, not two")
+            raise Invalid(weights[1].at, "a rule takes one of a weight, hard or a prior, not two")
         weight, prior = (weights[0].weight, weights[0].prior) if weights else (None, None)
         return s.RuleLine(names[0] if names else None, each, formula, weight, prior, formula.at)
 
@@ -145,11 +154,6 @@ class _Builder(Transformer):
         return s.IncludeLine(children[0][1:-1].replace("\\", "/"), children[0].start_pos)
 
 
-class _Weight:
-    def __init__(self, weight: float | None, prior: s.Prior | None, at: int) -> None:
-        self.weight, self.prior, self.at = weight, prior, at
-
-
 def _unescape(match: re.Match[str]) -> str:
     return match[1] or chr(int(match[2], 16))
 
@@ -163,17 +167,42 @@ class _KeepLayout(PostLex):
         return stream
 
 
-@cache
-def _lark() -> Lark:
-    grammar = (shipped("grammars") / "rules.lark").read_text(encoding="utf-8")
-    return Lark(
-        grammar, parser="lalr", lexer="basic", transformer=_Builder(), postlex=_KeepLayout()
-    )
+class Grammar:
+    """One of the shipped grammars, each of which reads a single statement."""
+
+    def __init__(self, name: str, builder: Transformer, diagnose: Diagnose) -> None:
+        self.name, self.builder, self.diagnose = name, builder, diagnose
+
+    @cached_property
+    def lark(self) -> Lark:
+        text = (shipped("grammars") / f"{self.name}.lark").read_text(encoding="utf-8")
+        options = {"transformer": self.builder, "postlex": _KeepLayout()}
+        return Lark(text, parser="lalr", lexer="basic", **options)
+
+    def tokens(self, source: Source) -> list[Token]:
+        """Everything but spaces: comments, line ends and stray characters too."""
+        return list(self.lark.parse_interactive(source.text).lexer_thread.lex(None))
+
+    def statement(self, source: Source, words: list[Token]) -> Any:
+        parser = self.lark.parse_interactive("")
+        feed = parser.parser_state.feed_token
+        try:
+            for word in words:
+                feed(word)
+            statement = parser.feed_eof(words[-1])
+        except UnexpectedToken as error:
+            raise Mistake(source, *self.diagnose(words, error.token, error.expected)) from None
+        except Invalid as error:
+            raise Mistake(source, *error.args) from None
+        if len(words) > limits.NESTING and isinstance(statement, s.RuleLine | s.DefineLine):
+            formula = statement.body if isinstance(statement, s.DefineLine) else statement.formula
+            for deep in islice(s.levels(formula), limits.NESTING + 1, None):
+                message = f"this formula nests deeper than the limit of {limits.NESTING} levels"
+                raise Mistake(source, deep[0].at, message)
+        return statement
 
 
-def tokens(source: Source) -> list[Token]:
-    """Everything but spaces: comments, line ends and stray characters too."""
-    return list(_lark().parse_interactive(source.text).lexer_thread.lex(None))
+RULES = Grammar("rules", Builder(), diagnose)
 
 
 def split(source: Source, stream: list[Token]) -> Iterator[list[Token]]:
@@ -183,8 +212,8 @@ def split(source: Source, stream: list[Token]) -> Iterator[list[Token]]:
     depth, new_line = 0, False
     for token in stream:
         kind = token.type
-        if kind == "NEWLINE" or kind == "COMMENT":
-            new_line = True
+        if kind in ("NEWLINE", "COMMENT"):
+            new_line = new_line or kind == "NEWLINE"
             continue
         if new_line and statement and not depth and not _joins(source, statement[-1], token):
             yield statement
@@ -203,7 +232,7 @@ def _joins(source: Source, last: Token, first: Token) -> bool:
     """Whether a line that starts with `first` goes on from one that ends with `last`."""
     if first.type in _DECLARATIONS:
         return False
-    is_sign = first.type == "MINUS" and source.text[first.end_pos : first.end_pos + 1].strip()
+    is_sign = first.type == "MINUS" and not _SPACE.match(source.text, first.end_pos or 0)
     return last.type in _CONTINUES or (first.type in _CONTINUES and not is_sign)
 
 
@@ -221,31 +250,13 @@ def _unclosed(stream: list[Token]) -> set[int | None]:
 def parse(source: Source, mistakes: Mistakes) -> list[s.Statement]:
     """The statements that can be read. The others go to `mistakes`."""
     statements: list[s.Statement] = []
-    for words in split(source, tokens(source)):
+    for words in split(source, RULES.tokens(source)):
         with mistakes:
             try:
-                statements.append(_statement(source, words))
+                statements.append(RULES.statement(source, words))
             except Mistake:
-                if words[0].type in _DECLARATIONS and words[1:]:
+                # A misspelt keyword leaves a name undeclared too.
+                if words[0].type in {*_DECLARATIONS, "NAME"} and words[1:]:
                     statements.append(s.BrokenLine(s.Name(s.fold(words[1].strip('"')), 0)))
                 raise
     return statements
-
-
-def _statement(source: Source, words: list[Token]) -> s.Statement:
-    parser = _lark().parse_interactive("")
-    feed = parser.parser_state.feed_token
-    try:
-        for word in words:
-            feed(word)
-        statement = parser.feed_eof(words[-1])
-    except UnexpectedToken as error:
-        raise Mistake(source, *diagnose(words, error.token, error.expected)) from None
-    except _Invalid as error:
-        raise Mistake(source, *error.args) from None
-    if len(words) > limits.NESTING and isinstance(statement, s.RuleLine | s.DefineLine):
-        for depth, nodes in enumerate(s.levels(statement[2])):
-            if depth > limits.NESTING:
-                message = f"this formula nests deeper than the limit of {limits.NESTING} levels"
-                raise Mistake(source, nodes[0].at, message)
-    return statement

@@ -44,13 +44,13 @@ def read(
     for origin, line in lines:
         if isinstance(line, s.RuleLine):
             with mistakes:
-                for name, tree in _expand(origin, line, vocabulary, len(rules)):
+                for name, tree, to_come in _expand(origin, line, vocabulary, len(rules)):
                     formula = Resolver(vocabulary).rule(origin, tree)
                     rule = Rule(name, line.weight, line.prior, origin, tree, formula)
                     if name and line.name and names.setdefault(name, rule) is not rule:
                         message = f"the rule at {names[name].where} is already named '{name}'"
                         raise Mistake(origin, line.name.at, message)
-                    budget.admit(rule)
+                    budget.admit(rule, to_come)
                     rules.append(rule)
     mistakes.report()
     grounder = Grounder(vocabulary)
@@ -67,12 +67,14 @@ class Budget:
     def __init__(self) -> None:
         self.groundings = self.terms = 0
 
-    def admit(self, rule: Rule) -> None:
+    def admit(self, rule: Rule, to_come: int = 0) -> None:
+        """Refuse `rule` if it is too much, with the rest of its template still `to_come`."""
         groundings, terms = bindings(rule.formula.variables), size(rule.formula.body)
+        ahead = groundings * (1 + to_come)
         for amount, limit, what in [
-            (self.groundings + groundings, limits.GROUNDINGS, "the number of groundings"),
+            (self.groundings + ahead, limits.GROUNDINGS, "the number of groundings"),
             (terms, limits.FORMULA_SIZE, "the number of terms in one grounding"),
-            (self.terms + groundings * terms, limits.PROGRAM_SIZE, "the number of ground terms"),
+            (self.terms + ahead * terms, limits.PROGRAM_SIZE, "the number of ground terms"),
         ]:
             if amount > limit:
                 figure = f"{amount:,}" if amount < 10**18 else f"about 1e{math.log10(amount):.0f}"
@@ -140,10 +142,10 @@ def _declare(
 
 def _expand(
     source: Source, line: s.RuleLine, vocabulary: Vocabulary, earlier: int
-) -> Iterator[tuple[str | None, s.Node]]:
-    """The name and formula of each rule that a line stands for."""
+) -> Iterator[tuple[str | None, s.Node, int]]:
+    """The name and formula of each rule that a line stands for, and how many follow it."""
     distinct(source, (binder.name for binder in line.each))
-    ranges = []
+    ranges, copies = [], 1
     for variable, choices in line.each:
         if choices is None:
             advice = f"'each {variable.text} in CONCEPT:'"
@@ -158,18 +160,18 @@ def _expand(
                 for v in vocabulary.choices(source, choices)
             ]
         )
-        if earlier + math.prod(map(len, ranges)) > limits.RULES:
+        if (copies := copies * len(ranges[-1])) > limits.RULES:
             break
-    if earlier + math.prod(map(len, ranges)) > limits.RULES:
+    if earlier + copies > limits.RULES:
         raise Mistake(source, line.at, f"this makes more rules than the limit of {limits.RULES:,}")
     if not line.each:
-        yield line.name.text if line.name else None, line.formula
+        yield line.name.text if line.name else None, line.formula, 0
         return
     variables = [binder.name.text for binder in line.each]
-    for values in product(*ranges):
+    for done, values in enumerate(product(*ranges), 1):
         suffix = ", ".join(str(value[0]) for value in values)
         tree = s.substitute(line.formula, dict(zip(variables, values, strict=True)))
-        yield f"{line.name.text}[{suffix}]" if line.name else None, tree
+        yield f"{line.name.text}[{suffix}]" if line.name else None, tree, copies - done
 
 
 def _is_stray(name: str, vocabulary: Vocabulary) -> bool:

@@ -1,53 +1,36 @@
 """Name resolution: what each name in a formula means, and whether the formula makes sense."""
 
-from collections.abc import Callable, Collection
 from itertools import pairwise
-from typing import NamedTuple
 
-from mlnood.errors import did_you_mean
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
+from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source, listed
-from mlnood.logic.terms import Formula, Op, Read, Term, Variable, is_truth, op
+from mlnood.logic.terms import Formula, Op, Read, Term, Variable, is_truth, op, values_of
 from mlnood.logic.vocabulary import Vocabulary, distinct, value_of
-from mlnood.schema import Concept, Domain, Value
+from mlnood.schema import Concept, Value
 
 _ZERO = frozenset([0])
 
 
-class Scope(NamedTuple):
-    source: Source
-    # A definition's parameter stands for the caller's argument, which is resolved where it is used.
-    names: dict[str, "Variable | tuple[s.Node, Scope]"]
-    defines: tuple[str, ...] = ()  # being expanded
-
-    def error(self, node: s.Node | s.Listing, message: str) -> Mistake:
-        return Mistake(self.source, node.at, message)
-
-
 class Resolver:
-    """Resolves one formula. A variable's domain may show only late, so some checks wait."""
+    """Resolves one formula."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.free: dict[str, Variable] = {}
-        self.inputs: dict[Variable, tuple[s.Node, Scope]] = {}
-        self.compared: dict[Variable, tuple[s.Node, Scope]] = {}
-        self.equalities: list[tuple[Term, Term]] = []
-        self.named: dict[tuple[str, Value], None] = {}
-        self.checks: list[Callable[[], None]] = []
-        self.depth = self.expanded = 0
+        self.variables = Variables(vocabulary)
+        self.depth = self.terms = self.values = 0
 
     def rule(self, source: Source, node: s.Node) -> Formula:
         scope = Scope(source, {})
         leading: tuple[Variable, ...] = ()
         while isinstance(node, s.Quantified) and node.kind == "forall":
-            variables, scope = self._bind(node.binders, scope)
-            leading, node = leading + variables, node.body
+            bound, scope = self._bind(node.binders, scope)
+            leading, node = leading + bound, node.body
         body = self._formula(node, scope)
-        self._finish()
-        variables = tuple(v for v in (*leading, *self.free.values()) if v.values)
-        named = tuple((self.vocabulary.domains[domain], item) for domain, item in self.named)
+        self.variables.finish()
+        variables = tuple([v for v in (*leading, *self.variables.free.values()) if v.values])
+        named = tuple([(self.vocabulary.domains[d], item) for d, item in self.variables.named])
         return Formula(variables, body, named)
 
     def definition(self, source: Source, line: s.DefineLine) -> None:
@@ -55,30 +38,7 @@ class Resolver:
         parameters = {name.text: Variable(name.text) for name in line.parameters}
         self._term(line.body, Scope(source, {**parameters}, (line.name.text,)))
         if not parameters:
-            self._finish()
-
-    def _finish(self) -> None:
-        bound = [v for v in self.compared if not v.values and self.free.get(v.name) is not v]
-        for _ in bound:  # one that is no argument takes the range of what it is compared with
-            for first, second in self.equalities:
-                for this, other in (first, second), (second, first):
-                    if isinstance(this, Variable) and not this.values and this in bound:
-                        this.values = _values(other) or ()
-                        this.domain = other.domain if isinstance(other, Variable) else None
-        for variable, (node, scope) in self.inputs.items():
-            if variable.values:
-                message = f"this concept takes no object, but '{variable.name}' ranges over objects"
-                raise scope.error(node, f"{message}; leave it out, or declare the concept with one")
-            if variable.name != (first_name := next(iter(self.inputs)).name):
-                message = f"'{first_name}' and '{variable.name}' both stand for the one input"
-                raise scope.error(node, f"{message}; for several objects, declare a domain")
-        for variable, (node, scope) in self.compared.items():
-            if not variable.values:
-                name = variable.name
-                message = f"'{name}' is no known value, and nothing says what it ranges over"
-                raise scope.error(node, f"{message}; bind it, as in 'forall {name} in DOMAIN:'")
-        for check in self.checks:
-            check()
+            self.variables.finish()
 
     def _formula(self, node: s.Node, scope: Scope) -> Term:
         term = self._term(node, scope)
@@ -88,35 +48,36 @@ class Resolver:
         if isinstance(term, Read):
             advice = f"compare it, as in '{text} = {s.quote(term.concept.values[0])}'"
             raise scope.error(node, f"'{text}' is not Boolean; {advice}")
-        if isinstance(term, str) or (isinstance(term, Variable) and not term.values):
-            raise self._not_a_concept(s.Name(text, node.at), scope)
+        if isinstance(node, s.Name) and not isinstance(term, Op) and not scope.bound(node):
+            raise self._not_a_concept(node, scope)
         raise scope.error(node, f"'{text}' is neither true nor false; compare it with something")
 
-    def _number(self, node: s.Node, scope: Scope) -> Term:
+    def _number(self, node: s.Node, scope: Scope, unless_truth: str = "") -> Term:
         term = self._term(node, scope)
+        if unless_truth and is_truth(term):
+            message = f"'{s.show(node)[:60]}' is true or false, not a number; {unless_truth}"
+            raise scope.error(node, message)
         self._numeric(term, node, scope)
         return term
 
     def _numeric(self, term: Term, node: s.Node, scope: Scope) -> None:
         def check() -> None:
-            if any(isinstance(value, str) for value in _values(term) or [term]):
+            if any(isinstance(value, str) for value in values_of(term) or [term]):
                 message = f"'{s.show(node)[:60]}' is not a number"
                 raise scope.error(node, f"{message}, so it can only be compared with =, != or in")
 
-        self._eventually(check, term)
-
-    def _eventually(self, check: Callable[[], None], *terms: Term) -> None:
-        if any(isinstance(term, Variable) for term in terms):
-            self.checks.append(check)
-        else:
-            check()
+        self.variables.eventually(check, term)
 
     def _term(self, node: s.Node, scope: Scope) -> Term:
         self.depth += 1
-        self.expanded += bool(scope.defines)
-        if self.depth > limits.NESTING + 1 or self.expanded > limits.FORMULA_SIZE:
-            limit = f"{limits.NESTING} levels and {limits.FORMULA_SIZE:,} terms"
-            raise scope.error(node, f"with its definitions, this is past the limit of {limit}")
+        self.terms += 1
+        if self.depth > limits.NESTING + 1:
+            message = f"this nests deeper than the limit of {limits.NESTING} levels"
+            raise scope.error(node, f"with its definitions, {message}")
+        if self.terms > limits.FORMULA_SIZE or self.values > limits.ALL_VALUES:
+            limit = f"{limits.FORMULA_SIZE:,} terms, reading {limits.ALL_VALUES:,} values"
+            whole = f"the definition '{scope.defines[0]}'" if scope.defines else "this formula"
+            raise scope.error(node, f"written out, {whole} is past the limit of {limit}")
         term: Term
         match node:
             case s.Name():
@@ -130,7 +91,8 @@ class Resolver:
             case s.Number():
                 term = value_of(scope.source, node)
             case s.Unary(_, operand):
-                term = op("*", -1, self._number(operand, scope))
+                advice = "negate it with 'not', and write 'b -> a' for 'a <- b'"
+                term = op("*", -1, self._number(operand, scope, advice))
             case s.Member():
                 term = self._member(node, scope)
             case s.Quantified():
@@ -139,43 +101,35 @@ class Resolver:
         return term
 
     def _name(self, name: s.Name, scope: Scope) -> Term:
-        node, scope = _follow(name, scope)
+        node, scope = scope.follow(name)
         if not isinstance(node, s.Name):
             return self._term(node, scope)
         known = self.vocabulary
-        variable = _bound(node, scope)
-        if variable is None:
+        if not scope.bound(node):
             if node.text in known.concepts or node.text in known.defines:
                 return self._call(node, (), scope)
             if node.text in ("true", "false"):
                 return node.text == "true"
             if (value := value_of(scope.source, node)) in known.constants:
-                self.checks.append(lambda: self._not_also_free(node, scope))
+                self.variables.constant(node, scope)
                 return value
-            if node.text in known.broken or (variable := self._free(node, scope)) is None:
+            if node.text in known.broken:
                 raise self._not_a_concept(node, scope)
-        self.compared.setdefault(variable, (node, scope))
-        return variable
-
-    def _not_also_free(self, name: s.Name, scope: Scope) -> None:
-        if name.text in self.free and not name.quoted and not scope.defines:
-            message = f"'{name.text}' is both a declared value and a variable of this rule"
-            raise scope.error(name, f"{message}; rename the variable, or bind it with forall")
+        if variable := self.variables.find(node, scope):
+            self.variables.ranged.setdefault(variable, (node, scope))
+            return variable
+        raise self._not_a_concept(node, scope)
 
     def _not_a_concept(self, name: s.Name, scope: Scope) -> Mistake:
         known = self.vocabulary
-        for concept in known.concepts.values():
+        for concept in known.concepts.values() if name.text in known.constants else ():
             if name.text in concept.values:
                 advice = f"write '{s.quote(concept.name)} = {s.show(name)}'"
                 return scope.error(name, f"'{name.text}' is a value, not a concept; {advice}")
         advice = f"declare it with 'concept {s.show(name)}'"
-        names = [*known.concepts, *known.defines]
-        return known.unknown(scope.source, name, "concept", names, advice)
-
-    def _free(self, name: s.Name, scope: Scope) -> Variable | None:
-        if name.quoted or scope.defines or not s.VARIABLE.fullmatch(name.text):
-            return None
-        return self.free.setdefault(name.text, Variable(name.text))
+        objects = (item for domain in known.domains.values() for item in domain.objects)
+        names = [*known.concepts, *known.defines, *(x for x in objects if isinstance(x, str))]
+        return known.unknown(scope.source, name, "name", set(names) - {name.text}, advice)
 
     def _call(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
         known = self.vocabulary
@@ -189,56 +143,22 @@ class Resolver:
             raise scope.error(name, f"write {name.text}(... for p in DOMAIN), or add with '+'")
         else:
             raise self._not_a_concept(name, scope)
-        if len(arguments) == 1 and not wanted:
-            self._input(name, *_follow(arguments[0], scope))
-        elif len(arguments) != len(wanted):
+        given = [scope.follow(argument) for argument in arguments]
+        if len(given) == 1 and not wanted:
+            self.variables.input(*given.pop(), name)
+        elif len(given) != len(wanted):
             takes = f"the arguments ({listed(wanted)})" if wanted else "no arguments"
-            raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(arguments)}")
+            raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(given)}")
         if concept:
-            pairs = zip(arguments, concept.domains, strict=False)
-            objects = tuple([self._object(*_follow(node, scope), domain) for node, domain in pairs])
+            self.values += len(concept.values)
+            pairs = zip(given, concept.domains, strict=True)
+            objects = tuple([self.variables.argument(*item, domain) for item, domain in pairs])
             return Read(concept, objects, concept.values)
         if name.text in scope.defines:
             cycle = " -> ".join([*scope.defines, name.text])
             raise scope.error(name, f"'{name.text}' is defined in terms of itself: {cycle}")
-        names = {p: _follow(node, scope) for p, node in zip(wanted, arguments, strict=False)}
-        return self._term(line.body, Scope(source, {**names}, (*scope.defines, name.text)))
-
-    def _input(self, concept: s.Name, node: s.Node, scope: Scope) -> None:
-        if isinstance(node, s.Name):
-            if variable := _bound(node, scope) or self._free(node, scope):
-                self.inputs.setdefault(variable, (node, scope))
-                return
-            if scope.defines and s.VARIABLE.fullmatch(node.text):
-                return
-        message = f"'{concept.text}' takes no argument but a letter that stands for the input"
-        if (found := self.vocabulary.concepts.get(concept.text)) and not found.boolean:
-            message += f"; did you mean '{s.show(concept)} = {s.show(node)[:60]}'?"
-        raise scope.error(node, message)
-
-    def _object(self, node: s.Node, scope: Scope, domain: Domain) -> Variable | Value:
-        if not isinstance(node, s.Name | s.Number):
-            advice = "for the next slot, write 't = s + 1 -> ...'"
-            raise scope.error(node, f"an argument is an object or a variable; {advice}")
-        objects = self.vocabulary.positions[domain.name]
-        variable = _bound(node, scope)
-        if variable is None:
-            if (value := value_of(scope.source, node)) in objects:
-                self.named[domain.name, value] = None
-                return value
-            if isinstance(node, s.Number) or (variable := self._free(node, scope)) is None:
-                error = _outside(value, f"an object of {domain.name}", domain.objects)
-                if isinstance(value, str) and not error.endswith("?"):
-                    error += "; a free variable is one letter"
-                    error += ", and in a definition it must be a parameter" * bool(scope.defines)
-                raise scope.error(node, error)
-        if variable.domain is None and all(value in objects for value in variable.values):
-            variable.domain, variable.values = domain, variable.values or domain.objects
-        if variable.domain is None or variable.domain.name != domain.name:
-            over = variable.domain.name if variable.domain else f"{{{listed(variable.values)}}}"
-            message = f"'{variable.name}' ranges over {over}, but here must be in {domain.name}"
-            raise scope.error(node, message)
-        return variable
+        inner = Scope(source, dict(zip(wanted, given, strict=True)), (*scope.defines, name.text))
+        return self._term(line.body, inner)
 
     def _bind(
         self, binders: tuple[s.Binder, ...], scope: Scope
@@ -257,7 +177,12 @@ class Resolver:
             if isinstance(item, s.Name) and not item.quoted and item.text in scope.names:
                 message = f"'{item.text}' is a variable, and a list holds only values"
                 raise scope.error(item, f"{message}; compare with '=' instead")
-        return self.vocabulary.choices(scope.source, choices)
+        values = self.vocabulary.choices(scope.source, choices)
+        self.values += len(values)
+        if self.values > limits.ALL_VALUES:
+            limit = f"the limit of {limits.ALL_VALUES:,} values"
+            raise scope.error(choices, f"this formula's lists are past {limit}")
+        return values
 
     def _quantified(self, node: s.Quantified, scope: Scope) -> Term:
         variables, inner = self._bind(node.binders, scope)
@@ -267,7 +192,7 @@ class Resolver:
         kind = "sum" if node.kind == "count" else node.kind
         if kind == "sum":
             for variable, binder in zip(variables, node.binders, strict=True):
-                self.compared.setdefault(variable, (binder.name, scope))
+                self.variables.ranged.setdefault(variable, (binder.name, scope))
         return Op(kind, (body,), variables, False)  # never static: a mask may hide objects
 
     def _chain(self, node: s.Chain, scope: Scope) -> Term:
@@ -299,7 +224,8 @@ class Resolver:
         if operator in ("=", "!="):
             equal = self._equal(left, right, scope)
             return equal if operator == "=" else op("not", equal)
-        low, high = self._number(left, scope), self._number(right, scope)
+        # Between truths, '>' or '>=' is a damaged arrow, and would mean its reverse.
+        low, high = (self._number(x, scope, "did you mean '->'?") for x in (left, right))
         if operator[0] == ">":
             low, high = op("*", -1, low), op("*", -1, high)
         return op("<=0", op("+", low, op("*", -1, high), int("=" not in operator)))
@@ -307,22 +233,22 @@ class Resolver:
     def _equal(self, left: s.Node, right: s.Node, scope: Scope) -> Term:
         for subject, other in (left, right), (right, left):
             # Beside a concept, a name is first of all one of that concept's values.
-            concept = self._concept(*_follow(subject, scope))
-            node, home = _follow(other, scope)
-            if concept and isinstance(node, s.Name | s.Number) and not _bound(node, home):
+            concept = self._concept(*scope.follow(subject))
+            node, home = scope.follow(other)
+            if concept and isinstance(node, s.Name | s.Number) and not home.bound(node):
                 value = value_of(home.source, node)
                 if value in concept.values:
                     return _test(self._term(subject, scope), frozenset([value]))
                 if not self._means_more(node, home):
-                    message = _outside(value, f"a value of {concept.name}", concept.values)
+                    message = outside(value, f"a value of {concept.name}", concept.values)
                     raise home.error(node, message)
         first, second = self._term(left, scope), self._term(right, scope)
-        if isinstance(first, Op) or isinstance(second, Op) or is_truth(first) or is_truth(second):
+        if any(isinstance(side, Op) or is_truth(side) for side in (first, second)):
             self._numeric(first, left, scope)
             self._numeric(second, right, scope)
             return op("in", op("+", first, op("*", -1, second)), detail=_ZERO)
-        self.equalities.append((first, second))
-        self._eventually(lambda: _comparable(first, second, right, scope), first, second)
+        self.variables.equalities.append((first, second))
+        self.variables.eventually(lambda: _comparable(first, second, right, scope), first, second)
         if isinstance(first, Read) and isinstance(second, Read):
             codes = {value: code for code, value in enumerate(first.table)}
             mine = first._replace(table=tuple(codes.values()))
@@ -333,7 +259,7 @@ class Resolver:
     def _concept(self, node: s.Node, scope: Scope) -> Concept | None:
         """The concept with values that `node` reads, if that is all it does."""
         name = node.name if isinstance(node, s.Call) else node
-        if not isinstance(name, s.Name) or (name is node and _bound(name, scope)):
+        if not isinstance(name, s.Name) or scope.bound(node):
             return None
         concept = self.vocabulary.concepts.get(name.text)
         return None if concept is None or concept.boolean else concept
@@ -352,39 +278,20 @@ class Resolver:
         values = self._choices(node.choices, scope)
 
         def check() -> None:
-            possible = _values(term)
+            possible, what = dict.fromkeys(values_of(term)), s.show(node.operand)[:60]
             for item in node.choices.items if isinstance(node.choices, s.Listing) else ():
                 if isinstance(item, s.Span):
                     self._numeric(term, node.operand, scope)
                 elif possible and (value := value_of(scope.source, item)) not in possible:
-                    what = f"a value of {s.show(node.operand)[:60]}"
-                    raise scope.error(item, _outside(value, what, possible))
+                    raise scope.error(item, outside(value, f"a value of {what}", possible))
+            if possible and possible.keys().isdisjoint(values):
+                raise scope.error(node.choices, f"none of these is a value of {what}")
             if isinstance(term, Op) and any(isinstance(value, str) for value in values):
                 raise scope.error(node.choices, "a number can only be in a list of numbers")
 
-        self.checks.append(check)
+        self.variables.checks.append(check)
         test = _test(term, frozenset(values))
         return op("not", test) if node.negated else test
-
-
-def _follow(node: s.Node, scope: Scope) -> tuple[s.Node, Scope]:
-    """A parameter's argument with the scope that it was written in, or else `node` itself."""
-    if scope.defines and isinstance(node, s.Name) and not node.quoted:
-        meaning = scope.names.get(node.text)
-        if isinstance(meaning, tuple):
-            return meaning
-    return node, scope
-
-
-def _bound(node: s.Node, scope: Scope) -> Variable | None:
-    meaning = isinstance(node, s.Name) and not node.quoted and scope.names.get(node.text)
-    return meaning if isinstance(meaning, Variable) else None
-
-
-def _values(term: Term) -> tuple[Value, ...] | None:
-    if isinstance(term, Read):
-        return term.table
-    return term.values if isinstance(term, Variable) else None
 
 
 def _test(term: Term, values: frozenset[Value]) -> Term:
@@ -393,17 +300,12 @@ def _test(term: Term, values: frozenset[Value]) -> Term:
     return op("in", term, detail=values)
 
 
-def _outside(value: object, what: str, known: Collection[Value]) -> str:
-    hint = did_you_mean(value, map(str, known)) if isinstance(value, str) else ""
-    return f"'{value}' is not {what}{hint or f' ({listed(known)})'}"
-
-
 def _comparable(first: Term, second: Term, node: s.Node, scope: Scope) -> None:
     """Refuse an equality that can never hold, since it is sure to be a slip."""
-    mine, theirs = _values(first), _values(second)
+    mine, theirs = values_of(first), values_of(second)
     if mine and theirs:
         if mine is not theirs and set(mine).isdisjoint(theirs):
             values = f"{{{listed(mine)}}} and {{{listed(theirs)}}}"
             raise scope.error(node, f"the two sides have no value in common: {values}")
     elif (known := mine or theirs) and (value := second if mine else first) not in known:
-        raise scope.error(node, _outside(value, "one of the other side's values", known))
+        raise scope.error(node, outside(value, "one of the other side's values", known))

@@ -40,7 +40,7 @@ class Rule:
 
     @property
     def where(self) -> str:
-        return f"{self.source.name}:{self.source.line(self.tree.at)}"
+        return self.source.where(self.tree.at)
 
     def negated(self) -> str:
         """The opposite formula, inside any leading forall: with weight -w, the same model."""

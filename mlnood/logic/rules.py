@@ -9,6 +9,7 @@ from typing import Any, overload
 from mlnood.display import Records, Tabular
 from mlnood.errors import RuleError, SettingError, check_choice, did_you_mean
 from mlnood.files import PathLike, shipped
+from mlnood.logic import satisfy
 from mlnood.logic import syntax as s
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
@@ -16,7 +17,7 @@ from mlnood.logic.program import Grounding, Program
 from mlnood.logic.reader import Budget, locate, read
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule
-from mlnood.logic.source import Mistakes, Source
+from mlnood.logic.source import Mistake, Mistakes, Source, listed
 from mlnood.logic.terms import Formula, Op, bindings
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.schema import Concept, Domain
@@ -40,13 +41,13 @@ class Rules(Tabular):
     @classmethod
     def parse(cls, text: str, *, includes: bool = True) -> "Rules":
         """Rules from text. Included files are found from the working folder, or else refused."""
-        return cls._read(Source(text), Path() if includes else None)
+        return cls.of(Source(text), Path() if includes else None)
 
     @classmethod
     def load(cls, path: PathLike) -> "Rules":
         """Rules from a file. `rules/NAME.rules`, if there is no such path, is a shipped file."""
         found = locate(path)
-        return cls._read(Source.read(found), found.parent)
+        return cls.of(Source.read(found), found.parent)
 
     @classmethod
     def shipped(cls, name: str) -> "Rules":
@@ -56,8 +57,14 @@ class Rules(Tabular):
         return cls.load(files[name])
 
     @classmethod
-    def _read(cls, source: Source, folder: Path | None) -> "Rules":
-        return cls(*read(source, folder, Vocabulary()))
+    def of(cls, source: Source, folder: Path | None) -> "Rules":
+        """Rules from a named text, whose includes are found from `folder`."""
+        return cls(*read(source, folder, Vocabulary()))._consistent()
+
+    def _consistent(self) -> "Rules":
+        if conflict := self.conflict():
+            raise Mistake(conflict[-1].source, conflict[-1].tree.at, conflict_message(conflict))
+        return self
 
     @property
     def concepts(self) -> tuple[Concept, ...]:
@@ -72,6 +79,10 @@ class Rules(Tabular):
         if (key := str(name).casefold()) not in known:
             raise RuleError(f"the rules declare no concept '{name}'{did_you_mean(key, known)}")
         return known[key]
+
+    def declared_at(self, name: str) -> str:
+        """The "file:line" of a concept's declaration."""
+        return self._vocabulary.places[self.concept(name).name]
 
     def ground(self, masked: frozenset[str] = frozenset()) -> Program:
         """The compiled rules. Objects of the `masked` domains may be absent from an input."""
@@ -123,11 +134,17 @@ class Rules(Tabular):
 
     def extend(self, text: str) -> "Rules":
         """These rules, followed by those in `text`."""
-        return Rules(*read(Source(text), Path(), self._vocabulary, self._rules))
+        longer = Rules(*read(Source(text), Path(), self._vocabulary, self._rules))
+        return longer._consistent() if any(rule.hard for rule in longer[len(self) :]) else longer
 
     def conflict(self) -> list[Rule]:
         """Hard rules that cannot all hold, none of them spare; empty if there are none."""
-        return []
+        hard = [(index, rule) for index, rule in enumerate(self) if rule.hard]
+        if not hard:
+            return []
+        grounder = Grounder(self._vocabulary)
+        found = satisfy.conflict([rule.ground(grounder, index) for index, rule in hard])
+        return [hard[position][1] for position in found]
 
     def __len__(self) -> int:
         return len(self._rules)
@@ -164,3 +181,22 @@ class Rules(Tabular):
             }
             for rule in self
         ]
+
+    def notes(self) -> list[str]:
+        concepts = self.concepts
+        digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in concepts)
+        worlds = f"{round(10**digits):,}" if digits < 9 else f"about 1e{digits:.0f}"
+        names = f" ({listed(concept.name for concept in concepts)})" if concepts else ""
+        rules = counted(len(self), "rule")
+        return [f"{rules} over {counted(len(concepts), 'concept')}{names}; worlds: {worlds}"]
+
+
+def conflict_message(rules: list[Rule]) -> str:
+    if len(rules) == 1:
+        return f"the hard rule '{rules[0].label}' can never hold"
+    named = listed((f"'{rule.label}' ({rule.where})" for rule in rules), most=20)
+    return f"these {len(rules)} hard rules cannot all hold: {named}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -42,6 +42,9 @@ class Source:
     def line(self, at: int) -> int:
         return bisect_right(self._starts, at)
 
+    def where(self, at: int) -> str:
+        return f"{self.name}:{self.line(at)}"
+
     def point(self, at: int, message: str) -> str:
         """`message` with its file, line and column, then that line and a caret."""
         line = self.line(at)

@@ -195,7 +195,7 @@ def show(node: Node | Listing | Span, tightness: int = 0) -> str:
             level = PRECEDENCE["="]
             text = f"{show(operand, level + 1)} {'not in' if negated else 'in'} {show(choices)}"
         case Quantified(kind, binders, body, condition):
-            bound = ", ".join(show(n) + (f" in {show(c)}" if c else "") for n, c in binders)
+            bound = show_binders(binders)
             if kind in ("forall", "exists"):
                 level, text = 0, f"{kind} {bound}: {show(body)}"
             else:
@@ -207,6 +207,10 @@ def show(node: Node | Listing | Span, tightness: int = 0) -> str:
             text = ", ".join(map(show, items))
             text = text if len(items) == 1 and isinstance(items[0], Span) else f"{{{text}}}"
     return f"({text})" if level < tightness else text
+
+
+def show_binders(binders: tuple[Binder, ...]) -> str:
+    return ", ".join(show(name) + (f" in {show(c)}" if c else "") for name, c in binders)
 
 
 def children(node: Node) -> tuple[Node, ...]:

@@ -1,6 +1,7 @@
 """Formulas whose names are resolved, in the few operators that the rest reduce to."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +55,21 @@ def is_truth(term: Term) -> bool:
     return isinstance(term.table[0] if isinstance(term, Read) else term, bool)
 
 
+def values_of(term: Term) -> tuple[Value, ...]:
+    """What an atom or a variable can be; nothing for any other term."""
+    if isinstance(term, Read):
+        return term.table
+    return term.values if isinstance(term, Variable) else ()
+
+
+def reads(term: Term) -> Iterator[str]:
+    """The names of the concepts in `term`."""
+    if isinstance(term, Read):
+        yield term.concept.name
+    for operand in term.operands if isinstance(term, Op) else ():
+        yield from reads(operand)
+
+
 def op(kind: str, *operands: Term, detail: object = None) -> Op:
     """Static operands go first: they may settle the result before any atom is read."""
     static = [operand for operand in operands if is_static(operand)]
@@ -67,8 +83,10 @@ def bindings(variables: tuple[Variable, ...]) -> int:
 
 
 def size(term: Term) -> int:
-    """How many terms one grounding has, with its quantifiers written out."""
+    """The terms of one grounding with its quantifiers written out. Two values make a term."""
     if not isinstance(term, Op):
-        return 1
+        return (len(term.table) + 1) // 2 if isinstance(term, Read) else 1
     inside = sum(map(size, term.operands))
+    if isinstance(term.detail, frozenset):
+        return 1 + inside + len(term.detail) // 2
     return 1 + inside * (bindings(term.detail) if isinstance(term.detail, tuple) else 1)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -19,7 +18,7 @@ _WHOLE = re.compile(rf"0|-?[1-9][0-9]{{0,{limits.DIGITS - 1}}}")
 def value_of(source: Source, node: s.Name | s.Number) -> Value:
     """What reads as a whole number is one, even in quotes."""
     if isinstance(node, s.Name):
-        return int(node.text) if node.quoted and _WHOLE.fullmatch(node.text) else node.text
+        return int(node.text) if _WHOLE.fullmatch(node.text) else node.text
     if isinstance(node.value, float):
         message = f"only whole numbers of up to {limits.DIGITS} digits can stand here"
         raise Mistake(source, node.at, f"{message}; put a name in quotes, and a weight after '@'")
@@ -60,7 +59,9 @@ class Vocabulary:
     offsets: dict[str, int] = field(default_factory=dict)  # of a concept's first atom
     constants: set[Value] = field(default_factory=set)  # every object and value
     broken: set[str] = field(default_factory=set)  # names whose declarations have mistakes
+    places: dict[str, str] = field(default_factory=dict)  # "file:line" of each concept
     atoms: int = 0
+    listed: int = 0  # values and objects, over all declarations
 
     def lines(self) -> list[str]:
         return [
@@ -84,7 +85,7 @@ class Vocabulary:
             raise
 
     def _domain(self, source: Source, line: s.DomainLine) -> None:
-        domain = Domain(line.name.text, self.choices(source, line.objects))
+        domain = Domain(line.name.text, self._listed(source, line.objects))
         if self.domains.setdefault(domain.name, domain) != domain:
             message = f"domain '{domain.name}' is already declared with other objects"
             raise Mistake(source, line.name.at, message)
@@ -98,7 +99,7 @@ class Vocabulary:
                 advice = f"declare it with 'domain {s.show(domain)}: {{...}}'"
                 raise self.unknown(source, domain, "domain", self.domains, advice)
         domains = tuple(self.domains[domain.text] for domain in line.domains)
-        values = self.choices(source, line.values) if line.values else BOOLEAN
+        values = self._listed(source, line.values) if line.values else BOOLEAN
         concept = Concept(name.text, values, domains)
         if name.text.endswith("_mask") and name.text.removesuffix("_mask") in self.domains:
             message = f"'{name.text}' is the column that says which objects are present"
@@ -109,8 +110,17 @@ class Vocabulary:
             message = f"with '{name.text}' a world has more atoms than the limit"
             raise Mistake(source, name.at, f"{message} of {limits.ATOMS:,}")
         self.concepts[name.text], self.offsets[name.text] = concept, self.atoms
+        self.places[name.text] = source.where(name.at)
         self.atoms += math.prod(concept.shape)
         self.constants.update(() if concept.boolean else values)
+
+    def _listed(self, source: Source, node: s.Choices) -> tuple[Value, ...]:
+        values = self.choices(source, node)
+        self.listed += len(values)
+        if self.listed > limits.ALL_VALUES:
+            message = f"the declarations list more values than the limit of {limits.ALL_VALUES:,}"
+            raise Mistake(source, node.at, message)
+        return values
 
     def _is_new(self, source: Source, name: s.Name, declaration: str) -> bool:
         if name.text in self.concepts:
@@ -168,8 +178,8 @@ class Vocabulary:
 
 
 def distinct(source: Source, variables: Iterable[s.Name]) -> None:
-    seen: Counter[str] = Counter()
+    seen = set()
     for name in variables:
-        seen[name.text] += 1
-        if seen[name.text] > 1:
+        if name.text in seen:
             raise Mistake(source, name.at, f"the variable '{name.text}' is listed twice")
+        seen.add(name.text)

@@ -1,0 +1,82 @@
+"""`mlnood check RULES [DATA]`: mistakes in a rule file, and how its rules fare on data."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from mlnood.cli.common import add_json, show
+from mlnood.display import Records, Tabular
+from mlnood.logic.lint import Finding, idle, lint
+from mlnood.logic.reader import locate, read
+from mlnood.logic.rules import Rules, counted
+from mlnood.logic.source import Source
+from mlnood.logic.vocabulary import Vocabulary
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rules", metavar="RULES", help="a .rules file")
+    parser.add_argument(
+        "data", metavar="DATA", nargs="*", help="rows on which to count how often each rule breaks"
+    )
+    parser.add_argument("--data", dest="more", action="append", default=[], help=argparse.SUPPRESS)
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    path = locate(args.rules)
+    # Rules.load would stop at a conflict, which here is one finding among the others.
+    rules = Rules(*read(Source.read(path), path.parent, Vocabulary()))
+    findings = lint(rules)
+    failed = any(args.strict or finding.kind == "conflict" for finding in findings)
+    data = args.data + args.more
+    show(Checked(rules, findings, _usage(rules, data) if data and len(rules) else []), args)
+    return int(failed)
+
+
+@dataclass(repr=False)
+class Checked(Tabular):
+    rules: Rules
+    findings: list[Finding]
+    usage: Records
+
+    def records(self) -> Records:
+        return self.usage
+
+    def notes(self) -> list[str]:
+        lines = [f"{where}: {kind}: {message}" for where, kind, message in self.findings]
+        verdict = counted(len(lines), "finding") if lines else "no mistakes found"
+        return [*lines, *self.rules.notes(), verdict]
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [finding._asdict() for finding in self.findings]
+        return {"rules": len(self.rules), "findings": findings, "table": list(self.usage)}
+
+
+def _usage(rules: Rules, paths: list[str]) -> Records:
+    """The rows, at their most likely values, where each rule applies and where it is broken."""
+    from mlnood.data import Table, load
+    from mlnood.mln import MLN
+
+    size = len(rules)
+    soft = rules.with_weights([None] * size)
+    mln = MLN(soft.extend("\n".join(map(idle, rules))))
+
+    def count(chunk: Table) -> tuple[int, Any]:
+        return chunk.rows, (mln.violations(chunk, "hard") > 0).sum(0)
+
+    chunks = load(paths).map(count, rows=max(64, min(65536, 2**22 // size)), label="checking")
+    rows, tally = 0, 0
+    for more, counts in chunks:
+        rows, tally = rows + more, counts + tally
+    broken, applies = tally.view(2, size).tolist()  # type: ignore[attr-defined]
+    return [
+        {
+            "rule": rule.label,
+            "applies": applies[i],
+            "applies_%": 100 * applies[i] / rows,
+            "broken": broken[i],
+            "broken_%_of_applies": 100 * broken[i] / applies[i] if applies[i] else None,
+        }
+        for i, rule in enumerate(rules)
+    ]

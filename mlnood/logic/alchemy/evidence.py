@@ -1,0 +1,87 @@
+"""Alchemy's evidence as a data set: a row for each file, or for each input in it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mlnood.errors import DataError
+from mlnood.logic import limits
+from mlnood.logic import syntax as s
+from mlnood.logic.alchemy.model import Model, Predicate, bare
+from mlnood.logic.alchemy.parser import UNKNOWN
+from mlnood.logic.source import Mistake, Source
+from mlnood.schema import Value
+
+
+class Fact(NamedTuple):
+    predicate: Predicate
+    constants: tuple[Value, ...]
+    truth: bool | None  # None is unknown
+    source: Source
+    at: int
+
+
+def fact(model: Model, source: Source, line: s.DomainLine | s.RuleLine) -> Fact:
+    if isinstance(line, s.DomainLine):
+        raise Mistake(source, line.name.at, "types are declared in the .mln file")
+    if line.weight not in (None, UNKNOWN, math.inf):
+        raise Mistake(source, line.at, "the importer does not support soft evidence")
+    if not isinstance(atom := bare(line.formula), s.Call | s.Name):
+        raise Mistake(source, line.at, "a line of evidence is one atom, such as !Smokes(Anna)")
+    predicate = model.predicate(source, atom)
+    pairs = zip(predicate.types, s.children(atom), strict=True)
+    constants = tuple(model.constant(source, kind, node) for kind, node in pairs)
+    truth = None if line.weight == UNKNOWN else atom is line.formula
+    return Fact(predicate, constants, truth, source, atom.at)
+
+
+def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
+    """Unlisted atoms are false. Unknown ones are missing, as are values that are never given."""
+    inputs, placed = _rows(model, worlds)
+    place = {kind: {c: i for i, c in enumerate(known)} for kind, known in model.types.items()}
+    data: dict[str, np.ndarray] = {}
+    masks, cells = {}, 0
+    for predicate in model.predicates.values():
+        kinds = [predicate.types[i] for i in model.axes(predicate)]
+        shape = len(inputs), *(len(place[kind]) for kind in kinds)
+        if (cells := cells + math.prod(shape)) > limits.EVIDENCE:
+            raise DataError(f"the evidence has more cells than the limit of {limits.EVIDENCE:,}")
+        boolean = predicate.value is None
+        data[predicate.name] = np.zeros(shape, "f4") if boolean else np.full(shape, "", object)
+        for kind in set(kinds) - set(masks):
+            # A constant of the .mln file is in every world; any other, where the evidence has it.
+            masks[kind] = np.tile([c in model.declared[kind] for c in place[kind]], (shape[0], 1))
+    said: dict[object, object] = {}
+    for (predicate, constants, truth, source, at), rows in placed:
+        name, types, value = predicate
+        cell = tuple(place[types[i]][constants[i]] for i in model.axes(predicate))
+        for i, position in zip(model.axes(predicate), cell, strict=True):
+            masks[types[i]][rows, position] = True
+        claims: list[tuple[object, object]] = [((name, rows[0], constants), truth)]
+        if value is None:
+            data[name][rows, *cell] = math.nan if truth is None else truth
+        elif truth:
+            data[name][rows, *cell] = str(constants[value])
+            claims.append(((name, rows[0], cell), constants[value]))
+        if any(said.setdefault(atom, claim) != claim for atom, claim in claims):
+            raise Mistake(source, at, "this contradicts an earlier line")
+    data |= {f"{kind}_mask": masks[kind] for kind in sorted(masks) if not masks[kind].all()}
+    if model.input and model.input not in data and any(inputs):
+        data[model.input] = np.array(inputs)
+    return data
+
+
+def _rows(model: Model, worlds: list[list[Fact]]) -> tuple[list[str], list[tuple[Fact, list[int]]]]:
+    """The name of each row's input, and each fact with the rows that it is about."""
+    inputs: list[str] = []
+    placed = []
+    for facts in worlds:
+        about = [dict(zip(f.predicate.types, f.constants, strict=True)) for f in facts]
+        owners = [str(found.get(model.input or "", "")) for found in about]
+        names = list(dict.fromkeys(filter(None, owners))) or [""]
+        rows = {name: [row] for row, name in enumerate(names, len(inputs))}
+        rows[""] = list(range(len(inputs), len(inputs) + len(names)))  # about the whole file
+        placed += [(f, rows[owner]) for f, owner in zip(facts, owners, strict=True)]
+        inputs += names
+    return inputs, placed

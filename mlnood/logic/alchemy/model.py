@@ -1,0 +1,151 @@
+"""The types and predicates of an Alchemy model, and the declarations that they become."""
+
+from typing import NamedTuple
+
+from mlnood.errors import RuleError, check_choice, did_you_mean
+from mlnood.logic import limits
+from mlnood.logic import syntax as s
+from mlnood.logic.alchemy.parser import UNKNOWN
+from mlnood.logic.source import Mistake, Source
+from mlnood.logic.vocabulary import Vocabulary, show_values, value_of
+from mlnood.schema import Value
+
+_BUILT_IN = {"greaterThan", "lessThan", "greaterThanEq", "lessThanEq", "substr", "succ"}
+
+
+class Predicate(NamedTuple):
+    name: str
+    types: tuple[str, ...]
+    value: int | None  # which argument is marked "!", and so becomes the concept's value
+
+
+def is_variable(node: s.Node) -> bool:
+    return isinstance(node, s.Name) and not node.quoted and node.text[0].islower()
+
+
+def bare(node: s.Node) -> s.Node:
+    return node.operand if isinstance(node, s.Unary) else node
+
+
+class Model:
+    """The types and predicates met so far. A type gains every constant that is used as one."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, dict[Value, None]] = {}
+        self.declared: dict[str, set[Value]] = {}  # the constants in the .mln file
+        self.predicates: dict[str, Predicate] = {}
+        self.spellings: dict[tuple[str, str], str] = {}
+        self.listed = 0  # constants in ranges
+        self.input: str | None = None  # the type whose objects are the rows
+
+    def fold(self, source: Source, kind: str, name: s.Name) -> str:
+        key = name.text.casefold()
+        if (other := self.spellings.setdefault((kind, key), name.text)) != name.text:
+            message = f"'{name.text}' and '{other}' differ only in case, which rules ignore"
+            raise Mistake(source, name.at, message)
+        return key
+
+    def constant(self, source: Source, kind: str, node: s.Node) -> Value:
+        if isinstance(node, s.Name):
+            node = node._replace(text=self.fold(source, f"constant of {kind}", node))
+        if not isinstance(node, s.Name | s.Number):
+            raise Mistake(source, node.at, "a constant must stand here")
+        self.types[kind][value := value_of(source, node)] = None
+        return value
+
+    def statement(self, source: Source, line: s.DomainLine | s.RuleLine) -> s.RuleLine | None:
+        """Take in one statement of the .mln file, and hand it back if it is a formula."""
+        if isinstance(line, s.DomainLine):
+            self._list(source, line)
+            return None
+        if line.weight == UNKNOWN:
+            raise Mistake(source, line.at, "'?' marks unknown evidence, and belongs in a .db file")
+        atom = line.formula
+        name = atom.name if isinstance(atom, s.Call) else atom
+        if line.weight is None and isinstance(name, s.Name) and name.text not in self.predicates:
+            self._declare(source, name, s.children(atom))
+            return None
+        for node in (
+            node for level in s.levels(atom) for node in level if isinstance(node, s.Call)
+        ):
+            for kind, argument in zip(
+                self.predicate(source, node).types, node.arguments, strict=True
+            ):
+                if not is_variable(bare(argument)):
+                    self.constant(source, kind, argument)
+        return line
+
+    def _list(self, source: Source, line: s.DomainLine) -> None:
+        kind = self.fold(source, "type", line.name)
+        constants = self.types.setdefault(kind, {})
+        for item in line.objects.items if isinstance(line.objects, s.Listing) else ():
+            if isinstance(item, s.Span):
+                numbers = Vocabulary().choices(source, s.Listing((item,), 0))
+                constants.update(dict.fromkeys(numbers))
+                self.listed += len(numbers)
+            else:
+                self.constant(source, kind, item)
+            if self.listed > limits.ALL_VALUES:
+                message = f"the ranges hold more constants than the limit of {limits.ALL_VALUES:,}"
+                raise Mistake(source, line.name.at, message)
+
+    def _declare(self, source: Source, name: s.Name, arguments: tuple[s.Node, ...]) -> None:
+        marked = [i for i, node in enumerate(arguments) if isinstance(node, s.Unary)]
+        types = []
+        for node in arguments:
+            if not isinstance(kind := bare(node), s.Name) or node[0] == "+":
+                message = f"'{name.text}' is not declared yet, so its arguments must be types"
+                raise Mistake(source, node.at, message)
+            types.append(self.fold(source, "type", kind))
+            self.types.setdefault(types[-1], {})
+        if marked[1:]:
+            message = "the importer does not support more than one '!' in a predicate"
+            raise Mistake(source, arguments[marked[1]].at, message)
+        concept = self.fold(source, "predicate", name)
+        self.predicates[name.text] = Predicate(concept, tuple(types), marked[0] if marked else None)
+
+    def predicate(self, source: Source, atom: s.Call | s.Name) -> Predicate:
+        name = atom.name.text if isinstance(atom, s.Call) else atom.text
+        found, given = self.predicates.get(name), len(s.children(atom))
+        if found is None and name in _BUILT_IN:
+            message = f"the importer does not support built-in predicates such as {name}"
+        elif found is None:
+            message = f"the predicate '{name}' is not declared{did_you_mean(name, self.predicates)}"
+        elif given != len(found.types):
+            message = f"'{name}' takes ({', '.join(found.types)}), but is given {given} arguments"
+        else:
+            return found
+        raise Mistake(source, atom.at, message)
+
+    def choose_input(self, rows: str | None) -> None:
+        """Without `rows`, a type that has no constants at all can only be the input."""
+        if rows is not None:
+            check_choice("type", rows.casefold(), self.types)
+        empty = [kind for kind, constants in self.types.items() if not constants]
+        self.input = rows.casefold() if rows else empty[0] if len(empty) == 1 else None
+        for name, types, value in self.predicates.values():
+            for index, kind in enumerate(types):
+                is_row = kind == self.input and types.count(kind) == 1 and index != value
+                if not is_row and kind in empty:
+                    advice = f"list them, as in '{kind} = {{A, B}}', or give evidence"
+                    raise RuleError(f"the type '{kind}' has no constants; {advice}")
+                if not is_row and kind == self.input:
+                    raise RuleError(f"'{kind}' cannot give the rows, since '{name}' relates them")
+
+    def axes(self, predicate: Predicate) -> list[int]:
+        """The arguments that stay arguments: neither the input nor the value."""
+        types, value = predicate.types, predicate.value
+        return [i for i, kind in enumerate(types) if kind != self.input and i != value]
+
+    def declarations(self) -> list[str]:
+        lines = [
+            f"domain {s.quote(kind)}: {show_values(tuple(constants))}"
+            for kind, constants in self.types.items()
+            if constants and kind != self.input
+        ]
+        for predicate in self.predicates.values():
+            name, types, value = predicate
+            domains = ", ".join(s.quote(types[i]) for i in self.axes(predicate))
+            values = "" if value is None else f": {s.quote(types[value])}"
+            lines.append(f"concept {s.quote(name)}{domains and f'({domains})'}{values}")
+        return lines

@@ -1,0 +1,98 @@
+"""Alchemy's formulas in the rule language."""
+
+from itertools import count
+
+from mlnood.logic import syntax as s
+from mlnood.logic.alchemy.model import Model, bare, is_variable
+from mlnood.logic.source import Mistake, Source
+
+
+class Translation:
+    """One formula in the rule language."""
+
+    def __init__(self, model: Model, source: Source) -> None:
+        self.model, self.source = model, source
+        self.names: dict[str, str] = {}  # of the variables
+        self.free: dict[str, str | None] = {}  # with their types, where a predicate shows them
+        self.templates: dict[str, None] = {}
+
+    def rule(self, formula: s.Node) -> str:
+        body = self._node(formula, self.free, set())
+        each = self._binders({name: self.free[name] for name in self.templates})
+        rest = self._binders({k: v for k, v in self.free.items() if k not in self.templates})
+        # A free variable must be one letter and an argument; any other needs its forall.
+        values = {p.types[p.value] for p in self.model.predicates.values() if p.value is not None}
+        if any(not s.VARIABLE.fullmatch(n.text) or (c and c[0] in values) for n, c in rest):
+            body = s.Quantified("forall", rest, body, None, 0)
+        return (f"each {s.show_binders(each)}: " if each else "") + s.show(body)
+
+    def _binders(self, types: dict[str, str | None]) -> tuple[s.Binder, ...]:
+        return tuple(
+            s.Binder(s.Name(self._variable(name), 0), s.Name(kind, 0) if kind else None)
+            for name, kind in types.items()
+            if kind is None or kind != self.model.input
+        )
+
+    def _variable(self, name: str) -> str:
+        """Case no longer tells a variable from a constant, so one that clashes gets a number."""
+        if name not in self.names:
+            stem = "".join(c for c in name.casefold() if c.isascii() and (c.isalnum() or c == "_"))
+            taken = {*s.KEYWORDS, *self.names.values(), "true", "false"}
+            taken |= {predicate.name for predicate in self.model.predicates.values()}
+            options = (f"{stem if stem[:1].isalpha() else 'x'}{n or ''}" for n in count())
+            constants = self.model.types.values()
+            self.names[name] = next(
+                x for x in options if x not in taken and not any(x in known for known in constants)
+            )
+        return self.names[name]
+
+    def _node(self, node: s.Node, types: dict[str, str | None], bound: set[str]) -> s.Node:
+        """`types` collects the variables that `node` leaves unbound."""
+        match node:
+            case s.Chain((operator,), operands) if s.PRECEDENCE[operator] == s.PRECEDENCE["="]:
+                return node._replace(operands=tuple(self._term(x, None, types) for x in operands))
+            case s.Chain(_, operands):
+                return node._replace(operands=tuple(self._node(x, types, bound) for x in operands))
+            case s.Unary(_, operand):
+                return node._replace(operand=self._node(operand, types, bound))
+            case s.Quantified(_, binders, body):
+                names, inner = [binder.name.text for binder in binders], dict[str, str | None]()
+                body = self._node(body, inner, bound | set(names))
+                own = self._binders({name: inner.pop(name) for name in names if name in inner})
+                for name, kind in inner.items():
+                    self._term(s.Name(name, node.at), kind, types)
+                return node._replace(binders=own, body=body) if own else body
+            case s.Call() | s.Name():
+                return self._atom(node, types, bound)
+        raise Mistake(self.source, node.at, "a formula must stand here")
+
+    def _atom(self, atom: s.Call | s.Name, types: dict[str, str | None], bound: set[str]) -> s.Node:
+        predicate, terms = self.model.predicate(self.source, atom), []
+        for kind, argument in zip(predicate.types, s.children(atom), strict=True):
+            term = bare(argument)
+            if isinstance(argument, s.Unary):
+                if argument.operator == "!" or term[0] in bound or kind == self.model.input:
+                    message = "'!' belongs in a declaration, and '+' on a free variable of a domain"
+                    raise Mistake(self.source, argument.at, message)
+                self.templates[str(term[0])] = None
+            terms.append(self._term(term, kind, types))
+            inputs = [name for name, known in types.items() if known and known == self.model.input]
+            if kind == self.model.input and (inputs[1:] or not is_variable(term)):
+                message = f"each '{kind}' is one input, so a formula cannot name or relate them"
+                raise Mistake(self.source, term.at, f"{message}; list them, and leave out --rows")
+        name = s.Name(predicate.name, 0)
+        arguments = tuple(terms[i] for i in self.model.axes(predicate))
+        read = s.Call(name, arguments, 0) if arguments else name
+        if predicate.value is None:
+            return read
+        return s.Chain(("=",), (read, terms[predicate.value]), 0)
+
+    def _term(self, node: s.Node, kind: str | None, types: dict[str, str | None]) -> s.Node:
+        if not isinstance(node, s.Name):
+            return node
+        if not is_variable(node):
+            return s.Name(node.text.casefold(), 0)
+        known = types[node.text] = types.get(node.text) or kind
+        if kind and known != kind:
+            raise Mistake(self.source, node.at, f"'{node.text}' is both a {known} and a {kind}")
+        return s.Name(self._variable(node.text), 0)

@@ -1,0 +1,139 @@
+"""The variables of a formula: where each is bound, and what it ranges over."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from mlnood.errors import did_you_mean
+from mlnood.logic import syntax as s
+from mlnood.logic.source import Mistake, Source, listed
+from mlnood.logic.terms import Term, Variable, values_of
+from mlnood.logic.vocabulary import Vocabulary, value_of
+from mlnood.schema import Domain, Value
+
+
+class Scope(NamedTuple):
+    source: Source
+    # A definition's parameter stands for the caller's argument, which is resolved where it is used.
+    names: dict[str, "Variable | tuple[s.Node, Scope]"]
+    defines: tuple[str, ...] = ()  # being expanded
+
+    def error(self, node: s.Node | s.Listing, message: str) -> Mistake:
+        return Mistake(self.source, node.at, message)
+
+    def follow(self, node: s.Node) -> tuple[s.Node, "Scope"]:
+        """A parameter's argument with the scope that it was written in, or else `node` itself."""
+        if self.defines and isinstance(node, s.Name) and not node.quoted:
+            meaning = self.names.get(node.text)
+            if isinstance(meaning, tuple):
+                return meaning
+        return node, self
+
+    def bound(self, node: s.Node) -> Variable | None:
+        meaning = isinstance(node, s.Name) and not node.quoted and self.names.get(node.text)
+        return meaning if isinstance(meaning, Variable) else None
+
+
+class Variables:
+    """What one formula shows of its variables. A range may show late, so some checks wait."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.free: dict[str, Variable] = {}
+        self.inputs: dict[Variable, tuple[s.Node, Scope]] = {}  # x in young(x)
+        self.ranged: dict[Variable, tuple[s.Node, Scope]] = {}  # those that must have a range
+        self.equalities: list[tuple[Term, Term]] = []
+        self.named: dict[tuple[str, Value], None] = {}  # (domain, object) written as arguments
+        self.checks: list[Callable[[], None]] = []
+
+    def find(self, node: s.Node, scope: Scope) -> Variable | None:
+        """The variable that `node` is, given that it is nothing declared."""
+        if variable := scope.bound(node):
+            return variable
+        if not isinstance(node, s.Name) or node.quoted or scope.defines:
+            return None
+        is_letter = s.VARIABLE.fullmatch(node.text)
+        return self.free.setdefault(node.text, Variable(node.text)) if is_letter else None
+
+    def argument(self, node: s.Node, scope: Scope, domain: Domain) -> Variable | Value:
+        """The object or variable that `node` is, as an argument in `domain`."""
+        if not isinstance(node, s.Name | s.Number):
+            advice = "for the next slot, write 't = s + 1 -> ...'"
+            raise scope.error(node, f"an argument is an object or a variable; {advice}")
+        objects = self.vocabulary.positions[domain.name]
+        value = value_of(scope.source, node)
+        if value in objects and not scope.bound(node):
+            self.named[domain.name, value] = None
+            return value
+        variable = self.find(node, scope)
+        if variable is None:
+            message = outside(value, f"an object of {domain.name}", domain.objects)
+            if isinstance(value, str) and not message.endswith("?"):
+                kind = "parameter of the definition" if scope.defines else "single letter"
+                message += f"; a variable that no forall or exists binds must be a {kind}"
+            raise scope.error(node, message)
+        if variable.domain is None and all(value in objects for value in variable.values):
+            variable.domain, variable.values = domain, variable.values or domain.objects
+        if variable.domain is None or variable.domain.name != domain.name:
+            over = variable.domain.name if variable.domain else f"{{{listed(variable.values)}}}"
+            message = f"'{variable.name}' ranges over {over}, but here must be in {domain.name}"
+            raise scope.error(node, message)
+        return variable
+
+    def input(self, node: s.Node, scope: Scope, owner: s.Name) -> None:
+        """Take `node`, the argument of something that has none, to stand for the input."""
+        if variable := self.find(node, scope):
+            self.inputs.setdefault(variable, (node, scope))
+        elif not (scope.defines and isinstance(node, s.Name) and s.VARIABLE.fullmatch(node.text)):
+            message = f"'{owner.text}' takes no argument but a letter that stands for the input"
+            if (concept := self.vocabulary.concepts.get(owner.text)) and not concept.boolean:
+                message += f"; did you mean '{s.show(owner)} = {s.show(node)[:60]}'?"
+            raise scope.error(node, message)
+
+    def constant(self, name: s.Name, scope: Scope) -> None:
+        """Note that `name` was read as a value, which is wrong if it turns out to be free."""
+
+        def check() -> None:
+            if name.text in self.free and not name.quoted and not scope.defines:
+                message = f"'{name.text}' is both a declared value and a variable of this rule"
+                raise scope.error(name, f"{message}; rename the variable, or bind it with forall")
+
+        self.checks.append(check)
+
+    def eventually(self, check: Callable[[], None], *terms: Term) -> None:
+        """Run `check` now, or once the variables among `terms` have their ranges."""
+        if any(isinstance(term, Variable) for term in terms):
+            self.checks.append(check)
+        else:
+            check()
+
+    def finish(self) -> None:
+        # A bound variable that is no argument takes the range of what it is compared with.
+        links = [*self.equalities, *((second, first) for first, second in self.equalities)]
+        while unranged := [(v, t) for v, t in links if self._lacks_range(v) and values_of(t)]:
+            for variable, term in reversed(unranged):
+                if isinstance(variable, Variable):
+                    variable.values = values_of(term)
+                    variable.domain = term.domain if isinstance(term, Variable) else None
+        for variable, (node, scope) in self.inputs.items():
+            if variable.values:
+                message = f"this concept takes no object, but '{variable.name}' ranges over objects"
+                raise scope.error(node, f"{message}; leave it out, or declare the concept with one")
+            if variable.name != (first := next(iter(self.inputs)).name):
+                message = f"'{first}' and '{variable.name}' both stand for the one input"
+                raise scope.error(node, f"{message}; for several objects, declare a domain")
+        for variable, (node, scope) in self.ranged.items():
+            if not variable.values:
+                name = variable.name
+                message = f"'{name}' is not declared, and nothing says what it ranges over"
+                raise scope.error(node, f"{message}; bind it with '{name} in DOMAIN'")
+        for check in self.checks:
+            check()
+
+    def _lacks_range(self, term: Term) -> bool:
+        return isinstance(term, Variable) and not term.values and self.free.get(term.name) != term
+
+
+def outside(value: object, what: str, known: Collection[Value]) -> str:
+    """Say that `value` is not among `known`, with the nearest one or the first few."""
+    hint = did_you_mean(value, map(str, known)) if isinstance(value, str) else ""
+    return f"'{value}' is not {what}{hint or f' ({listed(known)})'}"
