@@ -1,6 +1,6 @@
 """`mlnood score` on Parquet: its time beside reading the file, and its memory as rows grow.
 
-The rows are synthetic logits for the 52 values of the traffic-sign concepts, as flat columns.
+The rows are synthetic logits for the 52 values of the traffic-sign concepts.
 Ten million of them take 2 GB in the temporary folder. `--rows` sets the smaller size.
 """
 
@@ -18,13 +18,14 @@ from common import seconds, show
 
 from mlnood import MLN, Detector, Rules
 from mlnood.cli import main
+from mlnood.data import Table
 
 RULES = Rules.shipped("gtsrb")
 
 # A small process starts the command, since a child's peak counts the memory of its parent.
 PEAK = """
 import resource, subprocess, sys
-subprocess.run([sys.executable, "-m", "mlnood", *sys.argv[1:]], check=True, capture_output=True)
+subprocess.run([sys.executable, "-m", "mlnood", *sys.argv[1:]], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
@@ -57,23 +58,26 @@ def peak_megabytes(*words):
 
 def run(folder, rows):
     small, large, model = folder / "small.parquet", folder / "large.parquet", folder / "model"
-    frame = logits(rows, seed=0)
-    frame.write_parquet(small)
-    Detector(RULES).fit(logits(5_000, seed=1)).save(model)
-
-    read, records = seconds(lambda: pl.read_parquet(small)), []
-    for output in ("scores.parquet", "scores.csv"):
-        ours = seconds(lambda output=output: score(model, small, "-o", folder / output), repeats=3)
+    frame, detector = logits(rows, seed=0), Detector(RULES).fit(logits(5_000, seed=1))
+    detector.save(model)
+    table = Table.of(frame)
+    arrays = {f"{c.name}_logits": table.output(c).tensor.numpy() for c in RULES.concepts}
+    arithmetic, records = seconds(lambda: detector.assess(arrays), repeats=3), []
+    for layout, data in {"lists": pl.DataFrame(arrays), "flat": frame}.items():
+        data.write_parquet(small)
+        read = seconds(lambda: pl.read_parquet(small))
+        ours = seconds(lambda: score(model, small, "-o", folder / "scores.parquet"), repeats=3)
         records.append(
             {
-                "output": output,
-                "score (s)": ours,
-                "read (s)": read,
+                "columns": layout,
+                "mlnood score (s)": ours,
+                "the same rows in memory (s)": arithmetic,
+                "read_parquet (s)": read,
                 "ratio": ours / read,
                 "target": "at most 2",
             }
         )
-    show(f"mlnood score on {rows:,} rows, past start-up, beside polars.read_parquet", records)
+    show(f"The default detector on {rows:,} rows, Parquet to Parquet, past start-up", records)
 
     pl.concat([frame.lazy()] * 10).sink_parquet(large)
     low, high = (

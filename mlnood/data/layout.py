@@ -71,7 +71,8 @@ def index_of(word: str, concept: Concept) -> int | None:
     return spellings.get(fold(word), spellings.get(loose(word)))
 
 
-def families(names: Iterable[str]) -> dict[str, list[str]]:
+@lru_cache(maxsize=16)  # every chunk of a file has the same names
+def families(names: tuple[str, ...]) -> dict[str, list[str]]:
     """For each stem that some name extends with an underscore, the endings that follow it."""
     found: dict[str, list[str]] = {}
     for name in names:

@@ -252,7 +252,7 @@ class Table(Mapping[str, Any]):
     def _endings(self, stem: str) -> Sequence[str]:
         """What follows `stem_` in the names that start so."""
         if self._families is None:
-            self._families = layout.families(self._columns)
+            self._families = layout.families(tuple(self._columns))
         return self._families.get(stem, ())
 
     def _output(
