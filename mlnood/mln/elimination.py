@@ -4,7 +4,7 @@ Every table has a last axis of *columns*: separate problems that differ in their
 evidence or both, solved together. An axis of length one serves them all.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlnood.errors import TooWideError
 from mlnood.logic.program import Grounding
-from mlnood.mln.arrays import strides
+from mlnood.mln.arrays import batches, strides
 from mlnood.mln.factors import Factors
 from mlnood.mln.ordering import elimination_order, interaction_graph
 
@@ -77,8 +77,8 @@ class Elimination:
         self._run(torch.amax, weights, world, unary, joints)
         return self._backtrack(joints, world, lambda options: options.argmax(0))
 
-    def sample(self, weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """Exact draws, (atoms, count), when every atom is free."""
+    def sample(self, weights: Tensor, count: int, generator: torch.Generator) -> Iterator[Tensor]:
+        """Exact draws in batches, each (atoms, some), when every atom is free."""
 
         def draw(options: Tensor) -> Tensor:  # the Gumbel-max trick
             noise = torch.empty_like(options).exponential_(generator=generator)
@@ -86,7 +86,9 @@ class Elimination:
 
         joints: list[Tensor] = []
         self._run(torch.logsumexp, weights, None, None, joints)
-        return self._backtrack(joints, torch.zeros(self._atoms, count, dtype=torch.long), draw)
+        for part in batches(count, len(self.factors.sizes) + max(self.factors.sizes)):
+            blank = torch.zeros(self._atoms, part.stop - part.start, dtype=torch.long)
+            yield self._backtrack(joints, blank, draw)
 
     def _run(
         self,

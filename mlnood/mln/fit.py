@@ -13,7 +13,8 @@ from mlnood.mln.likelihood import Likelihood
 # A rule that the data never breaks has no finite maximum-likelihood weight without a prior.
 PRIOR_SCALE = 5.0
 
-_MAX_HESSIAN_COST = 3e7  # past this, many cheap quasi-Newton steps beat a few Newton steps
+# Costs of a Hessian: worth one at every step, and worth one now and then.
+_CHEAP, _AFFORDABLE = 3e7, 1e10
 _CORNER = 1e-7  # the width over which a Laplace prior's corner is rounded
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -79,15 +80,21 @@ def maximise(rules: Rules, likelihood: Likelihood) -> FitResult:
 
     counts = likelihood.counts
     start = np.where(laplace, loc + 0.1 * scale, loc)  # off the corner, which is slow to leave
+    cost = max(likelihood.hessian_cost, len(free) ** 3 / 50)
     if not len(free):
         x, iterations, converged = start, 0, True
-    elif laplace.any() or max(likelihood.hessian_cost, len(free) ** 3 / 300) <= _MAX_HESSIAN_COST:
+    elif laplace.any() or cost <= _CHEAP:
         x, iterations, converged = newton(objective, curvature, start)
     else:
         # A count's variance is near the count itself, or its complement if that is the rarer.
         false = counts.false[free]
         variance = np.where(false <= counts.rows, false * (1 - false / counts.rows), false)
-        x, iterations, converged = _quasi_newton(objective, variance + 1 + stiffness(start), start)
+        x, iterations, converged = _quasi_newton(
+            objective,
+            curvature if cost <= _AFFORDABLE else None,
+            variance + 1 + stiffness(start),
+            start,
+        )
     weights[free] = x
     return FitResult(
         "exact" if likelihood.exact else "pseudo",
@@ -123,17 +130,29 @@ def newton(
 
 
 def _quasi_newton(
-    objective: Objective, precision: np.ndarray, start: np.ndarray
+    objective: Objective,
+    curvature: Callable[[np.ndarray], np.ndarray] | None,
+    diagonal: np.ndarray,
+    x: np.ndarray,
 ) -> tuple[np.ndarray, int, bool]:
-    """L-BFGS, with each weight measured in a guess at its standard error."""
+    """Rounds of L-BFGS, each in coordinates where the curvature at its start is the identity.
+
+    The first round, or the only one if no Hessian is affordable, uses a guess at the diagonal.
+    That alone takes thousands of steps where rules overlap, since only the prior parts them.
+    """
+    from scipy import linalg, sparse
     from scipy.optimize import minimize
 
-    unit = precision**-0.5
+    def whitened(y: np.ndarray, origin: np.ndarray, basis: Any) -> tuple[float, np.ndarray]:
+        value, gradient = objective(origin + basis @ y)
+        return value, gradient @ basis
 
-    def scaled(y: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = objective(y * unit)
-        return value, gradient * unit
-
-    options = {"maxcor": 50, "maxiter": 5000, "ftol": 0, "gtol": 1e-4}
-    found = minimize(scaled, start / unit, jac=True, method="L-BFGS-B", options=options)
-    return found.x * unit, found.nit, bool(np.abs(found.jac).max() < 1e-2)
+    basis, iterations = sparse.diags_array(diagonal**-0.5), 0
+    options = {"maxcor": 50, "maxiter": 40 if curvature else 5000, "ftol": 0, "gtol": 1e-4}
+    for _ in range(25):
+        found = minimize(whitened, 0 * x, (x, basis), "L-BFGS-B", jac=True, options=options)
+        x, iterations = x + basis @ found.x, iterations + found.nit
+        if curvature is None or found.nit < options["maxiter"]:
+            break
+        basis = linalg.inv(linalg.cholesky(curvature(x)))
+    return x, iterations, bool(np.abs(found.jac).max() < 1e-2)

@@ -230,7 +230,7 @@ class MLN:
         data = {}
         for concept, block in zip(self.rules.concepts, blocks, strict=True):
             # In data an integer value stands for itself, and any other is given by its index.
-            column = block.T.reshape(n, *concept.shape)
+            column = block.T.reshape(n, *concept.shape).long()
             if all(isinstance(value, int) for value in concept.values):
                 column = torch.tensor(concept.values)[column]
             elif any(isinstance(value, int) for value in concept.values):

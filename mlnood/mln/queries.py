@@ -50,7 +50,10 @@ class Restriction:
         return torch.autograd.grad(total, unary)[0][:, 0]
 
     def sample(self, weights: np.ndarray, count: int, generator: torch.Generator) -> Tensor:
-        return self.plan.sample(self._weights(weights), count, generator)
+        """Worlds, (atoms, count), in the smallest type that holds them."""
+        dtype = torch.uint8 if max(self.plan.factors.sizes) <= 256 else torch.int32
+        draws = self.plan.sample(self._weights(weights), count, generator)
+        return torch.cat([worlds.to(dtype) for worlds in draws], 1)
 
 
 def _conjuncts(formula: Grounding) -> Iterator[Grounding]:

@@ -41,7 +41,7 @@ def test_planted_weights_are_recovered(worlds, method, device):
 
 def test_both_optimisers_reach_the_same_weights(worlds):
     newton = MLN(RULES).fit(worlds)
-    with patch("mlnood.mln.fit._MAX_HESSIAN_COST", 0):
+    with patch("mlnood.mln.fit._CHEAP", 0):
         quasi_newton = MLN(RULES).fit(worlds)
     assert quasi_newton.fit_result.converged
     assert quasi_newton.weights.tolist() == pytest.approx(newton.weights.tolist(), abs=1e-5)
