@@ -1,14 +1,13 @@
-"""`mlnood score`, and the way in which every command opens data that may be large."""
+"""`mlnood score`: a score, a p-value and a decision for each row."""
 
 import argparse
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say
+from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import to_json
 from mlnood.errors import SettingError
-from mlnood.files import PathLike, refuse_overwrite
+from mlnood.files import refuse_overwrite
 
 if TYPE_CHECKING:
     from mlnood.data import Table
@@ -64,24 +63,3 @@ def run(args: argparse.Namespace) -> None:
         print(to_json(summary | {"output": args.output}))
     rows, outliers = summary["rows"], summary["outliers"]
     say(f"Outliers at alpha = {alpha:g}: {outliers:,} of {rows:,} ({outliers / rows:.1%}).")
-
-
-def add_scheduler(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run over the shards on this Dask cluster"
-    )
-
-
-@contextmanager
-def opened(
-    args: argparse.Namespace, paths: PathLike | Sequence[PathLike], output: PathLike | None = None
-) -> Iterator["Table"]:
-    """The data in `paths`, on the cluster if `args` names one. `output` may not be among them."""
-    from mlnood.data import load
-    from mlnood.data.mapping import connect
-
-    table = load(paths)
-    refuse_overwrite(output, *table.paths)
-    address = getattr(args, "scheduler", None)
-    with connect(address) if address else nullcontext() as table.client:
-        yield table

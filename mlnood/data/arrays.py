@@ -1,7 +1,7 @@
 """Whatever users hold their numbers in, as tensors: without a copy where one can be avoided."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -196,22 +196,3 @@ def stack(parts: list[Any], device: torch.device) -> Any:
     if all(isinstance(part, Tensor) for part in parts):
         return torch.stack([part.to(device) for part in parts]).T.contiguous()
     return np.array([part.tolist() for part in parts], dtype=object).T
-
-
-class Lazy(Mapping[str, Any]):
-    """Columns that are made on first use."""
-
-    def __init__(self, names: Mapping[str, Any], make: Callable[[str], Any]) -> None:
-        self._names, self._make = names, make
-
-    def __getitem__(self, name: str) -> Any:
-        return self._make(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

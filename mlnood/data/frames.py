@@ -8,6 +8,8 @@ import polars as pl
 
 from mlnood.data.source import Read, Source
 
+AHEAD = 192 << 20  # bytes of a Parquet file that may be read before they are needed
+
 
 def series_array(series: pl.Series) -> Any:
     """A column as NumPy sees it. Empty numbers become NaN; lists of one length, further axes."""
@@ -87,10 +89,22 @@ class _Cursor:
     def _advance(self, rows: int) -> None:
         if self.streamed != list(self.used):
             self.streamed, self.ahead = list(self.used), pl.DataFrame()
-            rest = self.source.select(self.streamed).slice(self.stop)
-            self.stream = iter(rest.collect_batches(chunk_size=rows))
+            size = sum(column.estimated_size() / len(column) for column in self.current.values())
+            self.stream = self._stream(self.stop, rows, max(int(AHEAD / max(size, 8)), rows))
         while self.ahead.height < rows:
             more = next(self.stream)
             self.ahead = self.ahead.vstack(more) if self.ahead.height else more
         self.current = dict(zip(self.streamed, self.ahead.head(rows).get_columns(), strict=True))
         self.ahead = self.ahead.slice(rows)
+
+    def _stream(self, start: int, rows: int, window: int) -> Iterator[pl.DataFrame]:
+        """Window by window: left alone, polars reads ahead by a share of the machine's memory."""
+        scan, starts = (
+            self.source.select(self.streamed),
+            range(start, self.source.rows or 0, window),
+        )
+        return (
+            frame
+            for at in starts
+            for frame in scan.slice(at, window).collect_batches(chunk_size=rows)
+        )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from mlnood.data.archives import Archive
-from mlnood.data.arrays import Fault, Lazy, cells, cut
+from mlnood.data.arrays import Fault, cells, cut
 from mlnood.data.layout import PREDICTED
 from mlnood.data.source import Batch, Source
 from mlnood.data.table import CHUNK, Rows, Table
@@ -83,8 +83,7 @@ class Shards(Table):
         self.sources = [open_table(path, str(path)) for path in self.paths]
         self._uneven = {name: n for source in self.sources for name, n in source.uneven.items()}
         self._loaded: dict[str, Any] = {}
-        names = {name: None for source in self.sources for name in source.keys}
-        self._columns = Lazy(names, lambda name: self._fetch([name])[0])
+        self._columns = {name: None for source in self.sources for name in source.keys}
         self._small = sum(source.path.stat().st_size for source in self.sources) <= SMALL
         if self._small:
             for part in self._parts:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlnood.data.arrays import Lazy
 from mlnood.data.layout import column_name
 from mlnood.data.table import Table
 from mlnood.errors import DataError, Error, FileError
@@ -81,7 +80,7 @@ class Batch(Table):
         self.rows, self._uneven = len(span), source.uneven
         self._stored: dict[str, Any] = {}
         self._converted: dict[str, Any] = {}
-        self._columns = Lazy(source.keys, lambda name: self._fetch([name])[0])
+        self._columns = source.keys
 
     def stored(self, names: Sequence[str]) -> list[Any]:
         for name in names:

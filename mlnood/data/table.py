@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data import implied, layout
-from mlnood.data.arrays import Fault, Lazy, cells, check_finite, cut, entry, length, numbers, stack
+from mlnood.data.arrays import Fault, cells, check_finite, cut, entry, length, numbers, stack
 from mlnood.data.layout import column_name, listing
 from mlnood.data.output import Kind, Output, observed, predicted
 from mlnood.errors import DataError, SettingError, did_you_mean
@@ -34,7 +34,7 @@ class Table(Mapping[str, Any]):
     paths: Sequence[Path] = ()  # the files that it was read from
     device = CPU
     rows: int
-    _columns: Mapping[str, Any]
+    _columns: Mapping[str, Any]  # a subclass keeps only the names here, and overrides `_fetch`
     _families: dict[str, list[str]] | None = None
     _stacked: dict[tuple[str, ...], Any] | None = None
     _numbers: Any = None  # of the rows in the table that they were taken from
@@ -299,7 +299,7 @@ class Table(Mapping[str, Any]):
     def _gather(self, names: tuple[str, ...], shape: tuple[int, ...] | None) -> Any:
         """One column, or flat ones as one array; numbers are on the table's device."""
         if shape is None:
-            column = self._columns[names[0]]
+            column = self._fetch(names)[0]
         else:
             if self._stacked is None:
                 self._stacked = {}
@@ -350,7 +350,7 @@ class Rows(Table):
     def __init__(self, source: Table, picked: range | np.ndarray) -> None:
         self._source, self._picked = source, picked
         self.rows, self.device, self._uneven = len(picked), source.device, source._uneven
-        self._columns = Lazy(source._columns, lambda name: self._fetch([name])[0])
+        self._columns = source._columns
 
     def _fetch(self, names: Sequence[str]) -> list[Any]:
         return [cut(column, self._picked) for column in self._source._fetch(names)]
@@ -360,7 +360,8 @@ class Rows(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only these rows travel; a view of a tensor would take all of its storage along.
-        columns = {n: c.clone() if isinstance(c, Tensor) else c for n, c in self._columns.items()}
+        fetched = zip(self, self._fetch(list(self)), strict=True)
+        columns = {n: c.clone() if isinstance(c, Tensor) else c for n, c in fetched}
         return Table, (columns,), {"_numbers": self._picked, "_uneven": self._uneven}
 
     def place(self, row: int) -> str:

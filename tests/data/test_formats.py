@@ -1,6 +1,7 @@
 """One table, in every format and as people really save it, reads the same."""
 
 import json
+import weakref
 import zipfile
 
 import numpy as np
@@ -60,6 +61,7 @@ def size(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if request.param == "streamed":
         monkeypatch.setattr(shards, "SMALL", 0)
+        monkeypatch.setattr("mlnood.data.frames.AHEAD", 1500)
 
 
 def check(source):
@@ -380,3 +382,14 @@ def test_head_from_files_and_modules():
         assert torch.equal(head.weight, layer.weight) and torch.equal(head.bias, layer.bias)
     with pytest.raises(DataError, match="does not fit"):
         Head.of({"weight": layer.weight.T, "bias": layer.bias})
+
+
+@pytest.mark.parametrize("name", ["plain.npz", "flat.parquet", "pandas.csv", "flat.jsonl"])
+def test_a_chunk_is_freed_without_waiting_for_the_garbage_collector(name, tmp_path):
+    SAVERS[name](tmp_path / name)
+
+    def used(chunk):
+        reading(chunk)
+        return weakref.ref(chunk)
+
+    assert not any(chunk() for chunk in list(load(name).map(used, rows=5)))
