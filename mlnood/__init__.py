@@ -32,6 +32,7 @@ _HOMES = {
     "posterior": "bayes",
     "shift_posterior": "bayes",
 }
+_PARTS = {*_HOMES.values(), "baselines", "nn", "report"}
 
 __all__ = [
     "MLN",
@@ -51,6 +52,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PARTS:
+        return import_module(f"mlnood.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mlnood' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"mlnood.{_HOMES[name]}"), name)

@@ -4,6 +4,9 @@ import html
 import json
 import math
 import re
+import shutil
+import sys
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,15 +40,33 @@ def table(records: Records, *, floats: str = ".4g", as_html: bool = False) -> st
     if not records:
         return ""
     columns = list(dict.fromkeys(column for record in records for column in record))
+    cells = [[cell(record.get(column)) for column in columns] for record in records]
+    if not as_html:
+        widths = _fitted([[name, *(row[at] for row in cells)] for at, name in enumerate(columns)])
+        cells = [list(map(_wrap, row, widths)) for row in cells]
     return str(
         tabulate(
-            [[cell(record.get(column)) for column in columns] for record in records],
+            cells,
             headers=[printable(column) for column in columns],
             colalign=["right" if numeric(column) else "left" for column in columns],
             tablefmt="html" if as_html else "simple",
             disable_numparse=True,
         )
     )
+
+
+def _fitted(columns: list[list[str]]) -> list[int]:
+    """Column widths, the widest narrowed until all fit the terminal, if there is one."""
+    widths = [max(len(name) + 2, *map(len, cells)) for name, *cells in columns]
+    room = shutil.get_terminal_size((sys.maxsize, 0)).columns - 2 * len(columns)
+    limit = min(max(widths), room)
+    while limit > 24 and sum(min(width, limit) for width in widths) > room:
+        limit -= 1
+    return [min(width, max(limit, 24)) for width in widths]
+
+
+def _wrap(text: str, width: int) -> str:
+    return text if len(text) <= width else textwrap.fill(text, width, break_on_hyphens=False)
 
 
 def to_json(value: Any) -> str:

@@ -6,10 +6,11 @@ Only the chosen command is imported, and it imports torch inside `run`, so help 
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from mlnood.display import printable
+from mlnood.cli.common import say
 from mlnood.errors import Error
 
 COMMANDS = {
@@ -47,10 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(words or ["--help"])
     try:
-        status = args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"mlnood: warning: {message}")
+            status = args.run(args) or 0
         sys.stdout.flush()
     except Error as error:
-        print(f"mlnood: {printable(str(error))}", file=sys.stderr)
+        say(f"mlnood: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

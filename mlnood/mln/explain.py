@@ -173,8 +173,8 @@ class RuleExplanation(Tabular):
             values = found.counted[atoms].tolist()
         layers = _culprits(grounding.diagram, values) if len(atoms) > 4 else range(len(atoms))
         facts = [
-            f"{_fact(network.program.atoms[atoms[at]], values[at])} "
-            + ("(missing)" if found.missing[atoms[at]] else f"({probs[at][values[at]]:.2g})")
+            _fact(network.program.atoms[atoms[at]], values[at])
+            + (" (missing)" if found.missing[atoms[at]] else _confidence(probs[at], values[at]))
             for at in layers
             if atoms[at] < network.modelled
         ]
@@ -245,6 +245,13 @@ def _fact(atom: Atom, value: int) -> str:
     if atom.concept.boolean:
         return str(atom) if value else f"not {atom}"
     return f"{atom} = {atom.concept.values[value]}"
+
+
+def _confidence(probs: np.ndarray, value: int) -> str:
+    """The networks' probability for a value; nothing for one that was observed."""
+    if probs[value] and np.count_nonzero(probs) == 1:
+        return ""
+    return f" ({probs[value]:.0%})" if probs[value] >= 0.01 else f" ({100 * probs[value]:.1g}%)"
 
 
 def _likeliest_failure(diagram: Diagram, probs: list[np.ndarray]) -> list[int]:

@@ -51,7 +51,7 @@ class MLN:
             self.weights = [rule.weight for rule in rules]
 
     def __repr__(self) -> str:
-        state = "not fitted" if self._weights is None else "weighted"
+        state = "weighted" if self.weighted else "not fitted"
         return f"<MLN of {len(self.rules)} rules over {len(self.rules.concepts)} concepts, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,6 +59,11 @@ class MLN:
         return MLN, (self.rules,), {"_weights": self._weights, "fit_result": self.fit_result}
 
     # Weights
+
+    @property
+    def weighted(self) -> bool:
+        """Whether every weight is known: fixed in the rules, fitted or set."""
+        return self._weights is not None
 
     @property
     def weights(self) -> Tensor:

@@ -29,7 +29,7 @@ def test_the_repair_changes_what_the_networks_are_least_sure_of(reading, confide
     assert str(row.repair) == "class = stop, but color = blue: color = red would satisfy the rules."
     if reading != "map" or confidence > 4:
         assert row.terms[0].label == "stop_is_red"
-        assert row.terms[0].reason.startswith("class = stop (1), color = blue (")
+        assert row.terms[0].reason.startswith("class = stop (100%), color = blue (")
     assert json.loads(row.to_json())["repair"]["changes"][0]["new"] == "red"
 
 
@@ -52,8 +52,8 @@ clean_air -> (forall p: not smokes(p)) @ 2
     data = {"smokes": [[0, 0, 1, 0, 0]], "cancer": [[0] * 5], "clean_air": [1]}
     inner, leading = mln.explain(data, "hard")[0].terms
     assert leading.objects == [{"p": "carl"}]
-    assert leading.reason == "for p = carl: smokes(carl) (1), not cancer(carl) (1)"
-    assert inner.reason == "clean_air (1), smokes(carl) (1)"
+    assert leading.reason == "for p = carl: smokes(carl), not cancer(carl)"
+    assert inner.reason == "clean_air, smokes(carl)"
 
 
 def test_the_expected_reading_is_differentiable(device):

@@ -1,0 +1,63 @@
+"""`mlnood fit`: rules and in-distribution rows in, a detector file out."""
+
+import argparse
+
+from mlnood.cli.common import add_json, say
+from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.display import table, to_json
+from mlnood.files import refuse_overwrite
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("rules", metavar="RULES", help="a .rules file")
+    add("data", metavar="DATA", nargs="+", help="in-distribution rows that the networks never saw")
+    add("-o", "--output", metavar="MODEL", required=True, help="where to save the detector")
+    add(
+        "--base",
+        metavar="NAMES",
+        default="auto",
+        help="base detectors, such as energy,vim; 'none' for the rules alone; any other NAME "
+        "means the column NAME_score (default: what the data offers)",
+    )
+    add("--train", metavar="FILE", help="other in-distribution rows, for the feature detectors")
+    add("--head", metavar="FILE", help="the classifier's last layer: weight and bias")
+    add("--target", metavar="CONCEPT", help="what the bases read (default: the most values)")
+    add("--reading", help="expected, map, hard or strict (default: chosen from the rules)")
+    add("--method", default="default", help="'paper' for the published fusion")
+    add("--missing", default="error", help="'marginalise' accepts rows that lack a concept")
+    add_scheduler(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mlnood.logic import Rules
+
+    rules = Rules.load(args.rules)  # first, so that a mistake in them need not wait for torch
+    refuse_overwrite(args.output, args.head, args.rules, *rules.files)
+
+    from mlnood.data import load
+    from mlnood.detector import Detector
+
+    names = [name.strip() for name in args.base.casefold().split(",")]
+    detector = Detector(
+        rules,
+        "auto" if names == ["auto"] else None if names == ["none"] else names,
+        reading=args.reading,
+        target=args.target,
+        method=args.method,
+        missing=args.missing,
+    )
+    with opened(args, args.data, args.output) as data:
+        train = None if args.train is None else load(args.train, client=data.client)
+        refuse_overwrite(args.output, *(() if train is None else train.paths))
+        detector.fit(data, train=train, head=args.head)
+    detector.save(args.output)
+
+    weights = None if detector.mln is None else detector.mln.fit_result
+    if args.json:
+        fit = None if weights is None else weights.to_dict()
+        print(to_json({"model": args.output, "notes": detector.notes(), "fit": fit}))
+    elif weights is not None:
+        print(table(weights.records()))
+    say("\n".join([*detector.notes(), f"Saved {args.output}."]))

@@ -1,0 +1,152 @@
+"""The main job through the command line, and what each command does with bad input."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlnood import Detector, load
+from mlnood.cli import COMMANDS
+
+RULES = """
+concept class: {stop, ahead, limit}
+concept color: {red, blue}
+stop_is_red: class = stop -> color = red
+class = ahead -> color = blue
+"""
+
+
+def signs(seed, rows=400, flipped=False, sharpness=6):
+    rng = np.random.default_rng(seed)
+    sign = rng.integers(2 if flipped else 3, size=rows)
+    color = (sign == 1) ^ flipped
+    return {
+        "class_logits": sharpness * np.eye(3)[sign] + rng.normal(size=(rows, 3)),
+        "color_logits": sharpness * np.eye(2)[color.astype(int)] + rng.normal(size=(rows, 2)),
+    }
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("signs.rules").write_text(RULES)
+    np.savez("val.npz", **signs(0))
+    np.savez("test.npz", **signs(1))
+    np.savez("odd.npz", **signs(2, flipped=True))
+
+
+@pytest.fixture
+def model(cli):
+    assert (
+        cli("fit", "signs.rules", "val.npz", "-o", "m.mlnood", "--base", "energy,msp").status == 0
+    )
+    return "m.mlnood"
+
+
+def test_fit_prints_weights_and_says_how_it_ended(cli):
+    done = cli("fit", "signs.rules", "val.npz", "-o", "m.mlnood")
+    assert "stop_is_red" in done.out
+    assert "converged" in done.err
+    done = cli("fit", "signs.rules", "val.npz", "-o", "m.mlnood", "--base", "none", "--json")
+    weights = [line["weight"] for line in json.loads(done.out)["fit"]["table"]]
+    assert weights == Detector.load("m.mlnood").mln.weights.tolist()
+
+
+def test_eval_shows_bases_rules_and_fusion(cli, model):
+    result = json.loads(cli("eval", model, "--id", "test.npz", "--ood", "odd.npz", "--json").out)
+    assert result["mean"]["energy"]["auroc"] < 0.6
+    assert result["mean"]["rules"]["auroc"] > 0.99
+    assert result["mean"]["fusion"]["auroc"] > 0.99
+    assert 0.01 < result["false_alarm_rate"] < 0.1
+
+
+def test_eval_keeps_outlier_sets_of_the_same_name_apart(cli, model):
+    Path("more").mkdir()
+    np.savez("more/odd.npz", **signs(3))
+    out = cli("eval", model, "--id", "test.npz", "--ood", "odd.npz", "--ood", "more/odd.npz").out
+    assert out.count("odd.npz") == 2
+
+
+def test_explain_gives_the_top_rows_or_chosen_ones(cli, model):
+    scores = Detector.load(model).score(load("odd.npz"))
+    rows = json.loads(cli("explain", model, "odd.npz", "--top", 2, "--json").out)["rows"]
+    assert [row["row"] for row in rows] == scores.topk(2).indices.tolist()
+    out = cli("explain", model, "odd.npz", "--row", 7).out
+    assert out.startswith("Row 7")
+    assert "would satisfy the rules" in out
+
+
+def test_calibrate_mends_a_drift(cli, model):
+    np.savez("later.npz", **signs(4, 2000, sharpness=4))
+    np.savez("later_test.npz", **signs(5, 2000, sharpness=4))
+    assert cli("calibrate", model, "later.npz", "-o", "new.mlnood").status == 0
+    before, after = (Detector.load(m).predict("later_test.npz") for m in (model, "new.mlnood"))
+    assert before.double().mean() > 0.3
+    assert 0.03 < after.double().mean() < 0.07
+
+
+def spoil(name, change):
+    data = signs(0)
+    column = change(data.pop(name))
+    return data if column is None else data | {name: column}
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (spoil("color_logits", lambda x: None), ["color"]),
+        (spoil("color_logits", lambda x: np.c_[x, x]), ["color_logits", "shape"]),
+        (spoil("color_logits", lambda x: x[:-1]), ["color_logits", "rows"]),
+        (spoil("color_logits", lambda x: x * np.nan), ["color_logits", "NaN"]),
+        (
+            spoil("color_logits", lambda x: None) | {"color_probs": np.full((400, 2), 0.3)},
+            ["color_probs", "sum"],
+        ),
+        (signs(0, rows=0), ["no rows"]),
+    ],
+)
+def test_bad_data_gives_one_message_and_no_output(cli, model, data, words):
+    np.savez("bad.npz", **data)
+    for command in (
+        ["fit", "signs.rules", "bad.npz", "-o", "out.mlnood"],
+        ["score", model, "bad.npz", "-o", "out.csv"],
+        ["explain", model, "bad.npz"],
+        ["eval", model, "--id", "test.npz", "--ood", "bad.npz"],
+    ):
+        done = cli(*command)
+        assert (done.status, done.out, done.err.count("\n")) == (1, "", 1)
+        assert all(word in done.err for word in words), done.err
+    assert not list(Path().glob("*out.*"))
+
+
+def test_a_damaged_model_is_refused(cli, model):
+    Path(model).write_bytes(Path(model).read_bytes()[:-20])
+    done = cli("explain", model, "test.npz")
+    assert done.status == 1
+    assert model in done.err
+
+
+@pytest.mark.parametrize("output", ["val.npz", "signs.rules", "main.rules", "test.npz"])
+def test_fit_does_not_overwrite_an_input(cli, output):
+    Path("main.rules").write_text('include "signs.rules"')
+    before = Path(output).read_bytes()
+    done = cli("fit", "main.rules", "val.npz", "--train", "test.npz", "-o", output)
+    assert "also an input" in done.err
+    assert Path(output).read_bytes() == before
+
+
+def test_help_and_check_do_not_import_torch():
+    script = f"""
+import contextlib, sys
+from mlnood.cli import main
+for words in [[], *([name] for name in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        main([*words, "--help"])
+assert main(["check", "signs.rules"]) == 0
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
