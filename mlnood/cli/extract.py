@@ -1,0 +1,109 @@
+"""`mlnood extract`: images to concept outputs or, given a detector, to verdicts with reasons."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlnood.cli.common import add_json, say
+from mlnood.cli.train import add_common, announce, check_output, chosen_device
+from mlnood.display import printable, table, to_json
+from mlnood.errors import DataError, SettingError
+
+if TYPE_CHECKING:
+    from mlnood.detector import Detector
+    from mlnood.nn import ConceptNetwork, ImageFiles
+
+_IN_FULL = 5  # images; more get one line each
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("network", metavar="NETWORK", help="a file that `mlnood train` saved")
+    add("images", metavar="IMAGES", nargs="+", help="image files or folders")
+    add("-o", "--output", metavar="FILE", help="for the outputs: .npz, .parquet, .csv, ...")
+    add("--head", metavar="FILE", help="also write the last layer here (.npz), for `mlnood fit`")
+    add("--model", metavar="MODEL", help="score and explain the images with this detector")
+    add("--alpha", metavar="RATE", type=float, default=0.05, help="false-alarm rate (0.05)")
+    add_common(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mlnood import Detector, nn
+    from mlnood.data import write
+
+    _check_outputs(args)
+    detector = None if args.model is None else Detector.load(args.model)
+    network = nn.ConceptNetwork.load(args.network).to(chosen_device(args))
+    network.check(None if detector is None else detector.rules)
+    images, labels = _images(args, network)
+    announce(images, args.output, args.head)
+    files = [str(path).encode(errors="backslashreplace").decode() for path in images.paths]
+    outputs = cache(lambda: nn.collect(network, images, batch_size=args.batch_size))
+
+    def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
+        whole = {name: column for name, column in labels.items() if (column != "").all()}
+        yield {"file": files, **outputs(), **whole}
+
+    if args.output or not (args.head or detector):
+        write(args.output, rows(), json=args.json)
+    if args.head:
+        if (head := outputs().head) is None:
+            raise SettingError(f"'{network.target}' has arguments, so it has no one head to write")
+        write(args.head, head)
+    if labels:
+        shares = nn.accuracy(network.rules, outputs() | labels)
+        say(f"Accuracy: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}.")
+    if detector is not None:
+        print(printable(_verdicts(args, detector, outputs(), files)))
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.head and Path(args.head).suffix.lower() not in (".npz", ".safetensors"):
+        raise SettingError(f"a head goes in an .npz or .safetensors file, not in {args.head}")
+    if args.head and args.output and Path(args.head).resolve() == Path(args.output).resolve():
+        raise SettingError("the head needs a file of its own")
+    for output in filter(None, (args.output, args.head)):
+        check_output(output, args.network, args.model, args.labels)
+
+
+def _images(
+    args: argparse.Namespace, network: "ConceptNetwork"
+) -> tuple["ImageFiles", dict[str, Any]]:
+    from mlnood import nn
+
+    rules, target = network.rules, network.target
+    if args.labels:
+        if len(args.images) > 1:
+            raise SettingError("with --labels, give the one folder that its paths start from")
+        return nn.labelled_images(rules, args.images[0], network.prepare, args.labels, target)
+    images = nn.ImageFiles(args.images, network.prepare)
+    with suppress(DataError):  # new images need not be sorted by class
+        return images, images.folder_labels(rules.concept(target))
+    return images, {}
+
+
+def _verdicts(
+    args: argparse.Namespace, detector: "Detector", outputs: dict[str, Any], files: list[str]
+) -> str:
+    from mlnood.nn.outputs import reason
+
+    flags = detector.predict(outputs, args.alpha).tolist()
+    rows = list(zip(files, flags, detector.explain(outputs), strict=True))
+    if args.json:
+        return to_json([{"file": f, "outlier": flag, **why.to_dict()} for f, flag, why in rows])
+    if len(rows) <= _IN_FULL:
+        words = "not an outlier", "OUTLIER"
+        return "\n\n".join(
+            f"{file}: {words[flag]} at alpha = {args.alpha:g}\n{why}" for file, flag, why in rows
+        )
+    return table(
+        [
+            {"file": file, "score": why.score, "p_value": why.p_value, "outlier": flag}
+            | {"why": reason(why) if flag else None}
+            for file, flag, why in rows
+        ]
+    )

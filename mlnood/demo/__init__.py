@@ -1,0 +1,126 @@
+"""The whole job on synthetic traffic signs: draw, train, fit, score, explain."""
+
+import shlex
+import textwrap
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from mlnood import nn
+from mlnood.data import write
+from mlnood.demo import picture
+from mlnood.demo.signs import ORDINARY, OUTLIERS, Sign, photograph
+from mlnood.detector import Detector
+from mlnood.detector.comparison import Comparison
+from mlnood.display import printable
+from mlnood.errors import FileError
+from mlnood.files import PathLike, atomic, write_text
+from mlnood.logic import Rules
+from mlnood.nn.batches import seeded
+
+RULES = Path(__file__).with_name("signs.rules")
+SHOWN = {
+    "stop sign": Sign("stop", "red", "octagon"),
+    "blue stop sign": Sign("stop", "blue", "octagon"),
+    "red parking sign": Sign("parking", "red", "square"),
+    "round crossing sign": Sign("crossing", "yellow", "circle"),
+    "unknown symbol": Sign("?", "blue", "square"),
+}
+_MARK = ".mlnood-demo"
+
+
+def run(output: PathLike = "demo-output", seed: int = 0) -> Comparison:
+    """Tell the story on standard output, and leave its files in the folder `output`."""
+    folder = _claim(Path(output))
+    rules = Rules.load(RULES)
+    _tell(
+        "1. Draw. All images here are synthetic, so the figures show how mlnood works, not how "
+        f"well it does on photographs. There are {len(ORDINARY)} kinds of sign, each with a rule:"
+    )
+    print(*(f"     {rule.text}" for rule in rules[:2]), "     ...", sep="\n", flush=True)
+    with seeded(seed):
+        sizes = {"train": 2700, "val": 1800, "test": 900}
+        ordinary = {name: photograph(ORDINARY, count) for name, count in sizes.items()}
+        odd = {f"ood-{name}": photograph(signs, 360)[0] for name, signs in OUTLIERS.items()}
+        shown = photograph(list(SHOWN.values()), len(SHOWN))[0]
+
+    _tell(
+        f"2. Train a small network for each concept, on {sizes['train']:,} ordinary signs. Only "
+        "the class is labelled: the rules supply color and shape. The class and shape networks "
+        "see in grey, so that they cannot just go by the color."
+    )
+    backbones = {
+        "class": nn.ConvNet((8, 16, 32, 64), grey=True, seed=seed),
+        "color": nn.ConvNet((4, 8, 16), seed=seed),
+        "shape": nn.ConvNet((8, 16, 32, 48), grey=True, seed=seed),
+    }
+    network = nn.train(rules, backbones, ordinary["train"], epochs=4, seed=seed)
+    data = {name: nn.collect(network, inputs) for name, inputs in (ordinary | odd).items()}
+    right = (f"{name} {share:.1%}" for name, share in nn.accuracy(rules, data["test"]).items())
+    print(f"     Accuracy on new signs: {', '.join(right)}")
+
+    _tell(
+        f"3. Fit the rules' weights and the detector on {sizes['val']:,} more ordinary signs, with "
+        "no outlier. Then score four kinds of impossible image: with base detectors, with the "
+        "rules, and with their fusion. AUROC is best at 100; FPR95, the per cent of outliers "
+        "missed at 5% false alarms, is best at 0."
+    )
+    head = data["train"].head
+    detector = Detector(rules).fit(data["val"], train=data["train"], head=head)
+    comparison = detector.compare(data["test"], {name: data[f"ood-{name}"] for name in OUTLIERS})
+    print(f"\n{comparison}")
+
+    _tell("4. Explain. Network and detector are now one module that takes images.")
+    explanations = nn.DetectorModule(network, detector).explain(shown)
+    cases = [picture.Case.of(*each) for each in zip(SHOWN, shown, explanations, strict=True)]
+    for case in cases:
+        print(f"\n     {case.name}: {case.verdict}")
+        print(textwrap.indent(textwrap.fill(case.reason, 92), " " * 7))
+
+    write_text(folder / "signs.rules", RULES.read_text(encoding="utf-8"))
+    network.save(folder / "signs.network")
+    detector.save(folder / "signs.mlnood")
+    for name, columns in (data | {"head": head or {}}).items():
+        write(folder / f"{name}.npz", columns)
+    for case in cases:
+        _save(case.image, folder / f"{case.name.replace(' ', '-')}.png")
+    scores = {name: detector.score(data[name]) for name in ("test", *odd)}
+    examples = {"test": ordinary["test"][0], **odd}
+    picture.draw(folder / "demo.png", cases, examples, scores, comparison)
+    _next_steps(folder)
+    return comparison
+
+
+def _claim(folder: Path) -> Path:
+    """A folder that is new, empty or the demo's own: names like train.npz are common."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / _MARK).exists() and any(folder.iterdir()):
+            raise FileError(f"{folder} already holds other files; choose a new folder with -o")
+        (folder / _MARK).touch()
+    except OSError as error:
+        raise FileError(f"cannot write in {folder}: {error.strerror}") from error
+    return folder
+
+
+def _tell(step: str) -> None:
+    print(f"\n{textwrap.fill(step, 96, subsequent_indent='   ')}", flush=True)
+
+
+def _save(image: torch.Tensor, path: Path) -> None:
+    with atomic(path) as scratch:
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(scratch)
+
+
+def _next_steps(folder: Path) -> None:
+    print(printable(f"\n5. Open {folder / 'demo.png'}, and try the other commands:\n"))
+    print(printable(f"     cd {shlex.quote(str(folder))}"))
+    for command in (
+        "extract signs.network blue-stop-sign.png --model signs.mlnood",
+        "explain signs.mlnood ood-wrong_color.npz --top 3",
+        "fit signs.rules val.npz --train train.npz --head head.npz -o mine.mlnood",
+        "eval mine.mlnood --id test.npz --ood ood-wrong_shape.npz",
+        "score mine.mlnood test.npz -o scores.csv",
+    ):
+        print(f"     mlnood {command}")

@@ -1,0 +1,159 @@
+"""Pictures as people keep them: in folders by class, or listed in a table of labels."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from mlnood.data import Table, load
+from mlnood.data.layout import index_of, listing
+from mlnood.errors import DataError, FileError, did_you_mean
+from mlnood.files import PathLike
+from mlnood.logic import Rules
+from mlnood.nn.labels import UNKNOWN, default_target, given_labels
+from mlnood.schema import Concept
+
+# Listed, since Pillow would hand some other formats to outside programs.
+_FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".ppm", ".pgm", ".pbm", ".pnm", ".bmp", ".gif"}
+_SUFFIXES |= {".tif", ".tiff", ".webp"}
+_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image")
+
+
+def read_image(path: PathLike) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white if transparent."""
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith(("I", "F")):  # converting these would clip them at 255
+            levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
+            if not 0 <= levels.min() <= levels.max() <= white:
+                raise ValueError(f"its values are not all between 0 and {white}")
+            image = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        return image.convert("RGB")
+    except Image.UnidentifiedImageError:
+        raise FileError(f"{path} is damaged, or not one of {', '.join(_FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"cannot read the image {path}: {cause}") from error
+
+
+class ImageFiles:
+    """Image files, indexed like an array and read only then. `train` and `collect` take them.
+
+    `source` is files and folders. Folders are searched in name order, past hidden entries;
+    what else they hold is listed in `skipped`. `prepare` turns a picture into one input.
+    """
+
+    def __init__(
+        self, source: PathLike | Sequence[PathLike], prepare: Callable[[Image.Image], Tensor]
+    ) -> None:
+        self.prepare = prepare
+        self.paths: list[Path] = []
+        self.skipped: list[Path] = []
+        for path in map(Path, [source] if isinstance(source, str | os.PathLike) else source):
+            if path.is_file():
+                self.paths.append(path)
+                continue
+            before = len(self.paths)
+            for file in _walk(path, ()):
+                (self.paths if file.suffix.lower() in _SUFFIXES else self.skipped).append(file)
+            if len(self.paths) == before:
+                raise FileError(f"{path} holds no images ({', '.join(_FORMATS)})")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        """A batch, by a slice or indices."""
+        paths = self.paths[rows] if isinstance(rows, slice) else [self.paths[row] for row in rows]
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            inputs = list(threads.map(lambda path: self.prepare(read_image(path)), paths))
+        for path, each in zip(paths, inputs, strict=True):
+            if each.shape != inputs[0].shape:
+                raise DataError(f"{path} and {paths[0]} differ in size even once prepared")
+        return torch.stack(inputs)
+
+    def folder_labels(self, concept: Concept) -> dict[str, np.ndarray]:
+        """Labels from the first folders in which the paths differ: value names, or numbers."""
+        paths = [Path(os.path.abspath(path)) for path in self.paths]  # noqa: PTH100 (keeps links)
+        root = Path(os.path.commonpath([path.parent for path in paths]))
+        indices = []
+        for path in paths:
+            name, *inside = path.parts[len(root.parts) :]
+            index = index_of(name, concept) if inside else None
+            if index is None:
+                values = [str(value) for value in concept.values]
+                raise DataError(
+                    f"{root / name} is not a folder named after a value of {concept.name} "
+                    f"({listing(values)}); give one folder for each value, or a table of labels"
+                    + did_you_mean(name.casefold(), values)
+                )
+            indices.append(index)
+        return {f"{concept.name}_labels": _names(concept, np.array(indices))}
+
+
+def labelled_images(
+    rules: Rules,
+    folder: PathLike,
+    prepare: Callable[[Image.Image], Tensor],
+    labels: PathLike | None = None,
+    target: str | None = None,
+) -> tuple[ImageFiles, dict[str, np.ndarray]]:
+    """The pair (images, labels): from sub-folders named after `target`'s values, or from a table.
+
+    The table has a column `file`, relative to `folder`, and one for each labelled concept.
+    GTSRB's own columns, `Filename` and `ClassId`, are understood.
+    """
+    concept = default_target(rules) if target is None else rules.concept(target)
+    if labels is None:
+        images = ImageFiles(folder, prepare)
+        return images, images.folder_labels(concept)
+    table, found = load(labels), {}
+    for each in rules.concepts:
+        stem = "classid" if each == concept and "classid" in table else None
+        indices = given_labels(table, each, stem).numpy()
+        if (indices != UNKNOWN).any():
+            found[f"{each.name}_labels"] = _names(each, indices)
+    if not found:
+        names = listing(each.name for each in rules.concepts)
+        raise DataError(f"{labels} labels none of the concepts ({names}); it has {listing(table)}")
+    return ImageFiles(_listed(table, Path(folder), labels), prepare), found
+
+
+def _listed(table: Table, folder: Path, shown: PathLike) -> list[Path]:
+    columns = [name for name in _FILE_COLUMNS if name in table]
+    if not columns:
+        raise DataError(f"{shown} needs a column 'file' of image paths; it has {listing(table)}")
+    paths = [folder / str(cell).strip().replace("\\", "/") for cell in table[columns[0]].tolist()]
+    for row, path in enumerate(paths):
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises, whatever the cell holds)
+            raise FileError(f"{table.place(row)}: there is no file {path}")
+    return paths
+
+
+def _names(concept: Concept, indices: np.ndarray) -> np.ndarray:
+    """As text, the one form in which a value is never taken for an index. Unknown is empty."""
+    return np.array([*map(str, concept.values), ""])[indices]
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Every visible file. Links to folders are followed, except back to one above."""
+    try:
+        real = folder.resolve()
+        with os.scandir(folder) as scan:
+            entries = [] if real in above else sorted((each.name, each.is_dir()) for each in scan)
+    except OSError as error:
+        raise FileError(f"cannot read {folder}: {error.strerror}") from error
+    for name, is_folder in entries:
+        if not name.startswith((".", "__MACOSX")):
+            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
