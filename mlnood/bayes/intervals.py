@@ -1,0 +1,122 @@
+"""Credible intervals on scores and on the terms of explanations."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood.data import Table
+from mlnood.display import Records, Tabular
+from mlnood.errors import SettingError, check_choice
+from mlnood.mln import MLN, RuleExplanation
+from mlnood.mln.network import Network
+from mlnood.mln.readings import Scorer
+
+if TYPE_CHECKING:
+    from mlnood.bayes.result import Posterior
+
+_WEIGHTED = ("expected", "hard", "map")  # the strict reading has no weights to doubt
+
+
+class Interval(NamedTuple):
+    mean: Tensor
+    low: Tensor
+    high: Tensor
+
+
+def tails(level: float) -> list[float]:
+    """The quantiles at the ends of a central interval."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise SettingError(f"an interval's level must be between 0 and 1, not {level!r}")
+    return [(1 - level) / 2, (1 + level) / 2]
+
+
+def _as_scored(post: "Posterior") -> np.ndarray:
+    """Draws of the weights, with hard rules at the finite weight that scoring gives them."""
+    draws = post.thinned(1000)
+    if np.isfinite(draws).all():
+        return draws
+    network, cpu = Network(post.rules.ground()), torch.device("cpu")
+    return np.stack([Scorer(network, weights, cpu).rule_weights for weights in draws])
+
+
+def score(post: "Posterior", data: Any, reading: str, level: float, missing: str) -> Interval:
+    check_choice("reading", reading, _WEIGHTED)
+    ends, mln = tails(level), MLN(post.rules)
+    # A repair, or a guess at a missing concept, moves with the weights; all else is linear in them.
+    linear = reading != "map" and missing == "error"
+    draws = torch.from_numpy(_as_scored(post) if linear else post.thinned(200))
+
+    def under(weights: Tensor, table: Table) -> Tensor:
+        mln.weights = weights
+        return mln.score(table, reading, missing)
+
+    @torch.no_grad()
+    def chunk(table: Table) -> Tensor:
+        if linear:
+            scores = mln.violations(table, reading) @ draws.T.to(table.device)
+        else:
+            scores = torch.stack([under(weights, table) for weights in draws], 1)
+        low, high = (_quantile(scores, share) for share in ends)
+        return torch.stack([scores.mean(1), low, high])
+
+    return Interval(*torch.cat(list(Table.of(data).map(chunk, rows=8192, label="scoring")), 1))
+
+
+def _quantile(scores: Tensor, share: float) -> Tensor:
+    """The nearest draw. Selecting from the nearer end is several times quicker than sorting."""
+    rank = round(min(share, 1 - share) * (scores.shape[1] - 1)) + 1
+    extremes = scores.topk(rank, largest=share > 0.5, sorted=False).values
+    return extremes.amin(1) if share > 0.5 else extremes.amax(1)
+
+
+def explain(
+    post: "Posterior", data: Any, reading: str, level: float, missing: str
+) -> list["IntervalExplanation"]:
+    check_choice("reading", reading, _WEIGHTED)
+    tails(level)
+    draws = _as_scored(post)
+    return [
+        IntervalExplanation(row, draws, level) for row in post.mln().explain(data, reading, missing)
+    ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IntervalExplanation(Tabular):
+    """One row's explanation. A `map` repair is held at the one that the mean weights choose."""
+
+    explanation: RuleExplanation
+    draws: np.ndarray
+    level: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Of the score."""
+        scores = self.draws @ self.explanation.violations + self.explanation.repair_cost
+        low, high = np.quantile(scores, tails(self.level)).tolist()
+        return low, high
+
+    def records(self) -> Records:
+        """The terms that reach a thousandth of the largest."""
+        terms, records = self.explanation.terms, []
+        least = max((abs(term.contribution) for term in terms), default=0) / 1000
+        for term in terms:
+            if abs(term.contribution) >= least:
+                ends = np.quantile(term.violations * self.draws[:, term.rule], tails(self.level))
+                low, high = ends.tolist()
+                record = {"rule": term.label, "contribution": term.contribution}
+                records.append(record | {"low": low, "high": high, "because": term.reason})
+        return records
+
+    def notes(self) -> list[str]:
+        low, high = self.interval
+        interval = f"{100 * self.level:g}% interval {low:.4g} to {high:.4g}"
+        return [f"Score {self.explanation.score:.4g}; {interval}.", *self.explanation.notes()]
+
+    def to_dict(self) -> dict[str, Any]:
+        low, high = self.interval
+        head = {"score": self.explanation.score, "low": low, "high": high, "level": self.level}
+        return head | super().to_dict()
