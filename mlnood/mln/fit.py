@@ -1,13 +1,13 @@
 """The most probable weights. The log-posterior is strictly concave, so there is one optimum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mlnood.display import Records, Tabular
-from mlnood.logic import Rules
+from mlnood.logic import Rule, Rules
 from mlnood.mln.likelihood import Likelihood
 
 # A rule that the data never breaks has no finite maximum-likelihood weight without a prior.
@@ -55,7 +55,7 @@ class FitResult(Tabular):
         return {name: getattr(self, name) for name in names} | super().to_dict()
 
 
-def maximise(rules: Rules, likelihood: Likelihood) -> FitResult:
+def maximise(rules: Rules | Sequence[Rule], likelihood: Likelihood) -> FitResult:
     weights = np.array([rule.weight or 0.0 for rule in rules], np.float64)
     free = np.flatnonzero([rule.weight is None for rule in rules])
     priors = [rules[index].prior for index in free.tolist()]
@@ -148,8 +148,8 @@ def _quasi_newton(
         return value, gradient @ basis
 
     basis, iterations = sparse.diags_array(diagonal**-0.5), 0
-    options = {"maxcor": 50, "maxiter": 40 if curvature else 5000, "ftol": 0, "gtol": 1e-4}
-    for _ in range(25):
+    options = {"maxcor": 50, "maxiter": 100 if curvature else 5000, "ftol": 0, "gtol": 1e-4}
+    for _ in range(15):
         found = minimize(whitened, 0 * x, (x, basis), "L-BFGS-B", jac=True, options=options)
         x, iterations = x + basis @ found.x, iterations + found.nit
         if curvature is None or found.nit < options["maxiter"]:
