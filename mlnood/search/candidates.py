@@ -56,6 +56,7 @@ class Candidates:
         number = {concept.name: index for index, concept in enumerate(self.concepts)}
         self._concept_of = np.repeat([number[c.name] for c, _ in self._values], 2).astype(int)
         self._blocks: list[tuple[int, np.ndarray]] = []  # a form and its (candidates, literals)
+        self._published = False
         self._truths: WeakKeyDictionary[Sample, np.ndarray] = WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,6 +89,7 @@ class Candidates:
         literals = np.r_[0 : len(self._concept_of) : 2, 1 : len(self._concept_of) : 2]
         lengths = range(2, min(size, 64) + 1)
         _admit(len(literals) + len(forms) * sum(len(literals) ** length for length in lengths))
+        self._published = True
         self._add(OR, literals[:, None])
         for length, form in product(lengths, forms):
             tuples = literals[np.indices([len(literals)] * length).reshape(length, -1).T]
@@ -194,7 +196,15 @@ class Candidates:
         listed = np.ones(len(self.listed), int)
         for grounding in self.listed.ground().groundings:
             listed[grounding.rule] = max(listed[grounding.rule], len(grounding.atoms))
+        if self._blocks:  # then the listed ones are profiles: a premise, and what it implies
+            listed[self.kept :] = 2
         return np.concatenate([listed, *(np.full(len(b), b.shape[1]) for _, b in self._blocks)])
+
+    def on_frequencies(self) -> np.ndarray:
+        """Which are generated literals, or parities, that read a concept of three values or more."""
+        wide = np.array([len(concept.values) > 2 for concept in self.concepts])[self._concept_of]
+        blocks = [wide[b].any(1) & (form == XOR or b.shape[1] == 1) for form, b in self._blocks]
+        return np.concatenate([np.zeros(len(self.listed), bool), *blocks])
 
     def groundings(self) -> np.ndarray:
         rule_of = [grounding.rule for grounding in self.listed.ground().groundings]
@@ -207,10 +217,12 @@ class Candidates:
         for block in np.unique(blocks):
             own = blocks == block
             if block < 0:
-                result[own] = self._by_text(self.listed.select(ids[own].tolist()), sample)
+                mln = MLN(self.listed.select(ids[own].tolist()))
+                result[own] = mln.violations(sample.table, sample.reading).numpy().T
                 continue
             form, literals = self._blocks[block]
-            false = self._false(form, literals[ids[own] - starts[block]], ids[own], sample, dtype)
+            truths, hard = self._literal_truths(sample, dtype), sample.reading == "hard"
+            false = self._false(form, literals[ids[own] - starts[block]], truths, hard)
             if own.all():
                 return false
             result[own] = false
@@ -226,14 +238,8 @@ class Candidates:
         parts = [self.broken(part, sample).sum(1) for part in self.batches(ids, sample.rows)]
         return np.concatenate([np.empty(0), *parts])
 
-    def _by_text(self, rules: Rules, sample: Sample) -> np.ndarray:
-        return MLN(rules).violations(sample.table, sample.reading).numpy().T
-
-    def _false(
-        self, form: int, literals: np.ndarray, ids: np.ndarray, sample: Sample, dtype: Any
-    ) -> np.ndarray:
+    def _false(self, form: int, literals: np.ndarray, truths: np.ndarray, hard: bool) -> np.ndarray:
         """Different concepts are independent. Nothing is subtracted, so nothing cancels."""
-        truths = self._literal_truths(sample, dtype)
         first, *rest = literals.T
         false = truths[first ^ 1]
         true = truths[first] if form in (AND, XOR) else false
@@ -246,15 +252,23 @@ class Candidates:
                 false, true = false * no + true * yes, false * yes + true * no
             else:
                 false *= no
-        # Only the published list names one concept twice, and its values exclude each other.
-        concepts = np.sort(self._concept_of[literals], 1)
-        twice = np.flatnonzero((concepts[:, 1:] == concepts[:, :-1]).any(1))
-        if len(twice):
-            texts = "\n".join(self.text(index) for index in ids[twice])
-            false[twice] = self._by_text(self.listed[:0].extend(texts), sample)
+        if hard or not self._published:
+            return false
+        # That list may name a concept twice, and its values exclude each other: sum over them.
+        concepts = np.append(self._concept_of, [-1, -1])[literals]
+        ordered = np.sort(concepts, 1)
+        twice = np.where(ordered[:, 1:] == ordered[:, :-1], ordered[:, 1:], -1).max(1, initial=-1)
+        for concept in np.unique(twice[twice >= 0]):
+            rows, own = twice == concept, np.flatnonzero(self._concept_of == concept)
+            false[rows] = 0
+            for value in own if self.concepts[concept].boolean else own[::2]:
+                holds = (literals[rows] // 2 == value // 2) ^ (literals[rows] ^ value) & 1
+                known = np.where(concepts[rows] == concept, len(truths) - 1 - holds, literals[rows])
+                false[rows] += truths[value] * self._false(form, known, truths, hard)
         return false
 
     def _literal_truths(self, sample: Sample, dtype: Any) -> np.ndarray:
+        """(literals, rows), followed by a literal that is true and one that is false."""
         if sample not in self._truths:
             blocks = []
             for concept in self.concepts:
@@ -266,7 +280,9 @@ class Candidates:
                 others[1:] += probs[:-1].cumsum(0)
                 others[:-1] += probs[:0:-1].cumsum(0)[::-1]
                 blocks.append(np.stack([probs, others], 1).reshape(-1, sample.rows))
-            self._truths[sample] = np.concatenate(blocks)
+            self._truths[sample] = np.concatenate(
+                [*blocks, np.full((2, sample.rows), [[1], [0]], dtype)]
+            )
         return self._truths[sample]
 
 

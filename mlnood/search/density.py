@@ -7,7 +7,7 @@ Their weight stays below 1, or "nearly all signs are red" could stand in for the
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +28,7 @@ from mlnood.search.stepwise import PRECISION, Clock, Fit, Model, costs, gains, l
 MAX_ROWS = 100_000
 MAX_CANDIDATES = 50_000
 MAX_CELLS = 40_000_000  # candidates × distinct worlds; past this, fewer rows are read
+_FACT = 0.1  # a fact has at most this share of the exceptions that independent concepts would give
 
 
 class Conditionals(PseudoLikelihood):
@@ -35,6 +36,8 @@ class Conditionals(PseudoLikelihood):
 
     Any few features can be taken out on their own.
     """
+
+    _last: tuple[Any, Any]
 
     def __init__(self, rules: Rules, kept: int, mix: sparse.csc_array, sample: Sample) -> None:
         counts = MLN(rules[:kept]).count(sample.table, "pseudo")
@@ -55,8 +58,13 @@ class Conditionals(PseudoLikelihood):
     def of(self, features: np.ndarray) -> Self:
         part = copy.copy(self)
         part._blocks = [Block(self.changes[:, features].tocsr(), self._barred, self.times)]
-        part.hard = np.zeros(len(features), bool)
+        part.hard, part._last = np.zeros(len(features), bool), (None, None)
         return part
+
+    def _softmax(self, block: Block, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        if not np.array_equal(weights, self._last[0]):  # the Hessian follows the gradient
+            self._last = weights, super()._softmax(block, weights)
+        return self._last[1]
 
     def probs(self, weights: np.ndarray) -> np.ndarray:
         """Of each value of each atom, given the other atoms: (values, worlds)."""
@@ -72,8 +80,16 @@ class Density(Model):
     """Features: the fixed rules together, with weight 1; each concept's frequencies; the kept
     rules that are open; the candidates."""
 
+    thorough = False
+
     def __init__(self, job: Job, sample: Sample) -> None:
         self.ids, self.signs, exceptions = job.oriented(sample)
+        rows, groundings = sample.rows, job.candidates.groundings()
+        # A parity would only restate an implication, given the frequencies.
+        restated = job.candidates.on_frequencies() & (
+            (exceptions > 0) | (job.candidates.lengths() > 1)
+        )
+        self.ids = self.ids[~restated[self.ids]]
         if len(self.ids) > MAX_CANDIDATES:
             raise SettingError(
                 f"{len(self.ids):,} candidates are past the limit of {MAX_CANDIDATES:,} for a "
@@ -107,6 +123,10 @@ class Density(Model):
         # equally well, the one with fewer exceptions reads as true.
         lengths = job.candidates.lengths()
         self.costs = lengths * costs(lengths, self.ids, self.rows) + np.log1p(exceptions)
+        # Facts go first. Otherwise half-truths that cover many rows at once crowd them out.
+        chance = job.candidates.totals(self.ids, sample.marginals())
+        chance = np.where(self.signs[self.ids] < 0, groundings[self.ids] - chance, chance)
+        self.stages = [exceptions[self.ids] <= _FACT * chance * rows, slice(None)]
 
     def features(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         always = 1 + len(self.start)

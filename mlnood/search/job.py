@@ -15,7 +15,7 @@ from mlnood.search.result import Step, Trace
 from mlnood.search.sets import Metric, Outputs, Sample
 from mlnood.search.stepwise import Clock, Fit
 
-RESAMPLES = 50
+RESAMPLES = 25
 
 
 @dataclass(frozen=True)

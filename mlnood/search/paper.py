@@ -22,7 +22,7 @@ from mlnood.search.sets import Outputs, Sample
 from mlnood.search.stepwise import PRECISION
 
 MAX_WORLDS = 1 << 18  # of the concepts that the kept rules read
-_BATCH = 64  # candidates; those after an accepted one were refitted in vain
+_BATCH = 32  # candidates; those after an accepted one were refitted in vain
 
 Scores = list[np.ndarray]  # for each network, (candidates, its inliers and then its outliers)
 

@@ -161,6 +161,17 @@ class Sample:
     def read(self, reading: str) -> "Sample":
         return Sample(self.rules, self.columns, reading)
 
+    def marginals(self) -> "Sample":
+        """One row, in which each concept has its frequencies here and every object is present."""
+        columns = {}
+        for concept in self.rules.concepts:
+            values = self.table.output(concept).values().unsqueeze(-1)
+            shares = (values == torch.arange(len(concept.values))).mean(
+                0, True, dtype=torch.float64
+            )
+            columns[f"{concept.name}_probs"] = shares
+        return Sample(self.rules, columns)
+
     def probs(self, concept: Concept, dtype: Any) -> np.ndarray:
         """(values, rows) of a concept with no arguments; one-hot if the reading is hard."""
         output = self.table.output(concept)

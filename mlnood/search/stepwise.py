@@ -6,7 +6,7 @@ addition (the score test), removal (Wald's) and swap at once, so only the best f
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +19,9 @@ PRECISION = PRIOR_SCALE**-2  # of the prior on each weight
 POOL = 256  # the candidates that are priced at every step, between scans of them all
 _TRIES = 3  # refits for each kind of move
 _WORTHWHILE = 0.01  # nats
+_UNIT = 1e-7
+
+Move = tuple[int | None, int | None]  # the rule that goes out, and the one that comes in
 
 
 class _OutOfTime(Exception):
@@ -73,6 +76,8 @@ class Model(ABC):
     ids: np.ndarray  # of the candidates
     costs: np.ndarray  # in nats, by id
     start: np.ndarray  # for the weights that it always holds
+    thorough = True  # whether refits are cheap enough to compare several, and to walk back
+    stages: Sequence[np.ndarray | slice] = (slice(None),)  # which of `ids` to try, in turn
 
     @abstractmethod
     def problem(
@@ -90,13 +95,29 @@ class Model(ABC):
 
     def fit(self, chosen: tuple[int, ...], start: np.ndarray) -> Fit:
         objective, curvature = self.problem(chosen)
-        weights = newton(objective, curvature, start)[0] if len(start) else start
+        if chosen and not start[-1]:
+            # For a rule that is seldom broken, Newton's steps have length 1: double instead.
+            least = objective(start)[0]
+            while (value := objective(trial := np.r_[start[:-1], 2 * start[-1] or 1])[0]) < least:
+                start, least = trial, value
+        hessians = [np.eye(len(start))]
+
+        # Newton's method stops by the objective's own units, and we need no more than 0.001 nats.
+        def rough(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = objective(weights)
+            return _UNIT * value, _UNIT * gradient
+
+        def remembered(weights: np.ndarray) -> np.ndarray:
+            hessians[0] = curvature(weights)
+            return _UNIT * hessians[0]
+
+        weights = newton(rough, remembered, start)[0] if len(start) else start
         value = -float(objective(weights)[0])
         merit = value - self.costs[list(chosen)].sum()
-        return Fit(chosen, weights, value, merit, np.linalg.inv(curvature(weights)))
+        return Fit(chosen, weights, value, merit, np.linalg.inv(hessians[0]))
 
     def moved(self, fit: Fit, out: int | None = None, into: int | None = None) -> Fit:
-        """The refit without one rule and with another; and without those that turn negative."""
+        """The refit without one rule and with another."""
         chosen, start = fit.chosen, fit.weights
         if out is not None:
             start = np.delete(start, fit.own.start + chosen.index(out))
@@ -139,19 +160,21 @@ def search(model: Model, most: float, clock: Clock, label: str = "searching") ->
         return fit
 
     with clock.running(label, " moves"):
-        fit, scanned = best[0], None
-        while fit is not scanned and most:
-            scanned, failed = fit, set[tuple[int | None, int | None]]()
-            promise = model.scan(fit, clock) / model.costs[model.ids]
-            pool = np.sort(model.ids[np.argsort(-promise, kind="stable")[:POOL]])
-            # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
-            while len(fit.chosen) <= 2 * len(scanned.chosen):
-                if (better := _improve(model, fit, pool, most, failed, clock)) is None:
-                    break
-                fit = record(better)
-            if fit is scanned:
-                fit = record(_prune(model, fit, clock))
-        while fit.chosen:  # what was learned late may improve the shorter lists
+        fit = best[0]
+        for eligible in model.stages if most else ():
+            scanned = None
+            while fit is not scanned:
+                scanned, failed = fit, set[Move]()
+                promise = (model.scan(fit, clock) / model.costs[model.ids])[eligible]
+                pool = np.sort(model.ids[eligible][np.argsort(-promise, kind="stable")[:POOL]])
+                # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
+                while len(fit.chosen) <= 2 * len(scanned.chosen):
+                    if (better := _improve(model, fit, pool, most, failed, clock)) is None:
+                        break
+                    fit = record(better)
+                if fit is scanned:
+                    fit = record(_prune(model, fit, clock))
+        while fit.chosen and model.thorough:  # what was learned late may improve the shorter lists
             clock.tick()
             fit = record(model.positive(model.moved(fit, out=fit.chosen[losses(fit).argmin()])))
     path = [best[0]]
@@ -165,7 +188,7 @@ def _improve(
     fit: Fit,
     pool: np.ndarray,
     most: float,
-    failed: set[tuple[int | None, int | None]],
+    failed: set[Move],
     clock: Clock,
 ) -> Fit | None:
     """The best refit of the first kind of move that helps: a removal or swap, else an addition."""
@@ -178,6 +201,8 @@ def _improve(
     removals = (model.costs[list(fit.chosen)] - losses(fit))[:, None]
     swaps = gains(gradient + shift * weights / variances, curvature + shift**2 / variances)
     exchanges = np.c_[removals, removals + swaps - cost]
+    if len(fit.chosen) < most:  # a swap must then do better than adding alone
+        exchanges[:, 1:] -= (gains(gradient, curvature) - cost).max(initial=0)
     # The parabola halves the gain of a rule that is never broken, so near misses are tried too.
     additions = (3 * gains(gradient, curvature) - cost)[None]
     kinds = [(exchanges, fit.chosen, [None, *pool.tolist()]), (additions, [None], pool.tolist())]
@@ -193,7 +218,7 @@ def _improve(
             trials.append(trial)
             if trial.merit <= fit.merit + _WORTHWHILE:
                 failed.add(move)
-            if len(trials) == _TRIES:
+            if len(trials) == _TRIES or not (model.thorough or move in failed):
                 break
         top = max(trials, key=lambda trial: trial.merit, default=fit)
         if top.merit > fit.merit + _WORTHWHILE:
@@ -204,9 +229,9 @@ def _improve(
 
 def _prune(model: Model, fit: Fit, clock: Clock) -> Fit:
     """Try each removal in earnest, since the parabola is poor for a weight that is large."""
-    for index in fit.chosen:
+    for index, loss in zip(fit.chosen, losses(fit), strict=True):
         clock.tick()
-        if index in fit.chosen:
+        if index in fit.chosen and loss < 2 * model.costs[index]:
             trial = model.positive(model.moved(fit, out=index))
             fit = trial if trial.merit > fit.merit + _WORTHWHILE else fit
     return fit

@@ -1,0 +1,98 @@
+"""`mlnood discover`: search for rules, and write them as a commented rule file."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from mlnood.cli.common import add_json, say, show
+from mlnood.cli.score import add_scheduler, opened
+from mlnood.errors import FileError, SettingError
+from mlnood.files import refuse_overwrite
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("rules", metavar="RULES", help="the declarations, and any rules to keep")
+    add("train", metavar="TRAIN", nargs="+", help="in-distribution rows; one for each network")
+    files: dict[str, Any] = {"metavar": "FILE", "action": "append", "default": []}
+    add("--id", help="validation inliers; one for each network", **files)
+    add("--ood", help="a set of validation outliers; repeat for more", **files)
+    add("-o", "--output", metavar="FILE", help="write the rules here")
+    add("--model", metavar="FILE", help="save the fitted detector here")
+    add("--trace", metavar="FILE", help="write score against number of rules (.csv, .jsonl, ...)")
+    add("--method", choices=["default", "paper"], default="default")
+    add("--max-rules", type=int, metavar="N", help="find at most this many")
+    add("--min-gain", type=float, metavar="DELTA", help="what a rule must add to the metric")
+    add("--metric", default="auroc", help="auroc (the default), fpr95, aupr, aupr_in or aupr_out")
+    add("--candidates", type=Path, metavar="FILE", help="try only the rules in this file")
+    add("--size", type=int, metavar="N", help="the most literals in a generated rule (2)")
+    add("--forms", type=_names, metavar="A,B", help="of implies, or, and, xor")
+    add("--exclude", type=_names, action="extend", default=[], metavar="A,B", help="concepts")
+    add("--min-support", type=float, default=0.5, metavar="SHARE", help="of inliers (0.5)")
+    add("--base", type=_names, metavar="A,B", help="base detectors for the rules to complement")
+    add("--target", metavar="CONCEPT", help="the concept that base detectors read")
+    add("--head", metavar="FILE", help="the last layer of the target's classifier")
+    add("--time-limit", type=float, metavar="SECONDS", help="then keep the best so far")
+    add("--seed", type=int, default=0)
+    add_scheduler(parser)
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from mlnood.data import load, write
+    from mlnood.logic import Rules
+    from mlnood.search import discover
+
+    rules, networks = Rules.load(args.rules), max(len(args.train), len(args.id))
+    if len(args.ood) % networks:
+        raise SettingError(
+            f"give the same number of --ood sets for each of the {networks} networks, in turn"
+        )
+    with opened(args, args.train[0]) as first:
+        train = [first, *(load(path, client=first.client) for path in args.train[1:])]
+        inliers, outliers = ([load(p, client=first.client) for p in s] for s in (args.id, args.ood))
+        shards = [path for table in train + inliers + outliers for path in table.paths]
+        _check_outputs(args, [args.rules, args.candidates, args.head, *shards])
+        each = len(outliers) // networks
+        grouped = [outliers[at * each : (at + 1) * each] for at in range(networks)]
+        names = "method max_rules min_gain metric candidates size forms exclude min_support"
+        names += " target head time_limit seed"
+        found = discover(
+            rules,
+            train,
+            inliers,
+            None if not outliers else grouped if networks > 1 else outliers,
+            base={(): None, ("none",): None, ("auto",): "auto"}.get(
+                tuple(args.base or ()), args.base
+            ),
+            **{name: getattr(args, name) for name in names.split()},
+        )
+    if args.output:
+        found.save(args.output)
+    if args.model:
+        found.detector.save(args.model)
+    if args.trace:
+        steps = found.trace.records()
+        write(args.trace, {name: [step[name] for step in steps] for name in steps[0]})
+    show(found, args)
+    if not args.json:
+        print()
+        show(found.trace, args)
+    if not args.output:
+        say("To keep these rules, add: -o found.rules")
+    return 130 if found.stopped == "interrupted" else 0
+
+
+def _check_outputs(args: argparse.Namespace, inputs: list[Path | None]) -> None:
+    """Before the search, so that none of its work is lost."""
+    outputs = [Path(path) for path in (args.output, args.model, args.trace) if path]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise FileError("--output, --model and --trace must be different files")
+    for path in outputs:
+        refuse_overwrite(path, *inputs)
+        if not path.parent.is_dir():
+            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
