@@ -54,7 +54,7 @@ def shift_model(
     laws = _hyperpriors(prior, noise, scale, zero)
     drawn = {name: pyro.sample(name, law) for name, law in laws.items()}
     mixture = _Mixture.of(prior, noise, scale, drawn, zero)
-    with pyro.plate("rows", len(features), device=features.device):
+    with pyro.plate("rows", len(features), device=str(features.device)):
         if marginalise:
             pyro.sample("scores", mixture.around(fit), obs=scores)
             return fit

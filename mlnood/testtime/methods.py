@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from inspect import signature
-from numbers import Integral
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from mlnood.errors import SettingError, check_choice
@@ -18,9 +16,7 @@ from mlnood.testtime.smoothing import pooled, refine
 def _online(
     features: Tensor, scores: Tensor, batch_size: int = 256, half_life: float | None = None
 ) -> Tensor:
-    check_batch_size(batch_size)
-    update = OnlineRTL(half_life).update
-    return torch.cat(list(map(update, features.split(batch_size), scores.split(batch_size))))
+    return OnlineRTL(half_life).update_in_batches(features, scores, batch_size)
 
 
 METHODS: dict[str, Callable[..., Tensor]] = {
@@ -64,8 +60,3 @@ def apply(
         raise SettingError(f"the method {method!r} {error}") from None
     refined = METHODS[method](z, s, **options)
     return Refined(refined[:rows], refined[rows:] if calibrated else None)
-
-
-def check_batch_size(size: int) -> None:
-    if not (isinstance(size, Integral) and size >= 1):
-        raise SettingError(f"the batch size must be a whole number, at least 1, not {size!r}")

@@ -1,7 +1,7 @@
 """Online RTL: refine each batch by the regression on every row seen so far."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
@@ -57,6 +57,12 @@ class OnlineRTL:
         if not self._step(gram.add(z, s, weights), fading):
             self._rebuild(gram)
         return gram.line(self._slope)(z).to(device)
+
+    def update_in_batches(self, features: Any, scores: Any, size: int) -> Tensor:
+        """The refined scores that these rows get if they arrive `size` at a time."""
+        check_batch_size(size)
+        z, s = checked(features, scores)
+        return torch.cat(list(map(self.update, z.split(size), s.split(size))))
 
     def _step(self, rows: Tensor, fading: float) -> bool:
         """Update the root and slope for new centred rows, unless a rebuild is due or safer."""
@@ -144,3 +150,8 @@ class OnlineRTL:
 
     def __repr__(self) -> str:
         return f"<OnlineRTL: {self.rows:,} rows seen, half_life={self.half_life}>"
+
+
+def check_batch_size(size: int) -> None:
+    if not (isinstance(size, Integral) and size >= 1):
+        raise SettingError(f"the batch size must be a whole number, at least 1, not {size!r}")

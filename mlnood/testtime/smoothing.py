@@ -49,7 +49,7 @@ def pooled(features: Tensor, scores: Tensor, more: Any, name: str) -> tuple[Tens
     """A checked batch with the pair `more` appended."""
     if not isinstance(more, tuple | list) or len(more) != 2:
         raise DataError(f"{name} must be a pair: (features, scores) of in-distribution rows")
-    z, s = checked(*more, whose=f"{name} ")
+    z, s = checked(more[0], more[1], f"{name} ")
     check_width(features.shape[1], z.shape[1], f"the {name} features")
     return torch.cat([features, z.to(features.device)]), torch.cat([scores, s.to(scores.device)])
 

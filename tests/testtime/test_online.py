@@ -15,9 +15,7 @@ def stream(rows, width, seed=0):
     return z, z @ rng.normal(size=width) + rng.normal(size=rows)
 
 
-def feed(online, z, s, size):
-    steps = range(0, len(z), size)
-    return torch.cat([online.update(z[i : i + size], s[i : i + size]) for i in steps])
+feed = OnlineRTL.update_in_batches
 
 
 @pytest.mark.parametrize("size", [1, 3, 32, 400])
