@@ -22,7 +22,7 @@ class Grounder:
             self.offsets[mask.name] = atoms
             atoms += mask.shape[0]
         self.compiled: dict[Shape, tuple[tuple[int, ...], Diagram]] = {}
-        self.values: dict[Any, Value] = {}  # of the variables, just now
+        self.values: dict[Any, Any] = {}  # of the variables, just now
         self.numbers: dict[int, int] = {}  # of the atoms that this grounding has read so far
 
     def ground(self, formula: Formula, rule: int) -> tuple[Grounding, ...]:
@@ -74,7 +74,7 @@ class Grounder:
         if kind in _JOINS:
             return _JOINS[kind](map(self._shape, operands))
         if kind in _QUANTIFIERS:
-            return self._quantify(kind, tuple(v for v in term.detail if v.values), operands[0])
+            return self._quantify(kind, tuple(v for v in detail if v.values), operands[0])
         first = self._shape(operands[0])
         if kind == "=":
             second = self._shape(operands[1])
@@ -84,7 +84,7 @@ class Grounder:
         if type(first) is tuple:
             return (kind, first) if detail is None else (kind, first, detail)
         if kind == "in":
-            return first in term.detail
+            return first in detail
         return not first if kind == "not" else first <= 0 if kind == "<=0" else first % detail
 
     def _quantify(self, kind: str, variables: tuple[Variable, ...], body: Term) -> Shape:

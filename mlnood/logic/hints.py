@@ -80,7 +80,9 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
     culprit, kinds = words[index], [word.type for word in words]
     kind, last = culprit.type, kinds[index - 1] if index else None
     if kind == "STRAY":
-        return _STRAYS.get(culprit, f"'{culprit}' means nothing here; a name with it needs quotes")
+        return _STRAYS.get(
+            culprit[0], f"'{culprit}' means nothing here; a name with it needs quotes"
+        )
     if kinds[0] == "_INCLUDE":
         return 'include takes one file name in quotes, as in: include "signs.rules"'
     if kind == "DOT" and index == len(words) - 1:
@@ -111,12 +113,12 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
         return f"an operator is missing before '{culprit}'{hint or ', or a name needs quotes'}"
     if kind == "COMMA":
         return "a comma cannot join formulas; write 'and', or put each rule on its own line"
-    if "LPAR" in expected and "NAME" in expected:
+    if last in _WORDS | CLOSERS:
+        return f"'{culprit}' cannot follow '{words[index - 1]}'"
+    if "LPAR" in expected:
         quoted = ", which as a name needs quotes" * (culprit.lower() in KEYWORDS)
         return f"a formula or value is missing before '{culprit}'{quoted}"
-    if "NAME" in expected:
-        return f"a name is missing before '{culprit}'"
-    return f"'{culprit}' cannot follow '{words[index - 1]}'"
+    return f"{'a name' if 'NAME' in expected else 'a number'} is missing before '{culprit}'"
 
 
 def _declaration(words: list[Token], index: int) -> str:

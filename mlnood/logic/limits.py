@@ -9,6 +9,7 @@ ALL_VALUES = 2_000_000  # that all declarations list, or that one formula reads
 ATOMS = 2_000_000
 RULES = 200_000  # with templates expanded
 GROUNDINGS = 2_000_000  # of all rules together
+DEFINED_TERMS = 50_000  # that the definitions in one formula stand for
 FORMULA_SIZE = 500_000  # terms of one grounding, with definitions and quantifiers expanded
 PROGRAM_SIZE = 30_000_000  # terms of all groundings together
 DIAGRAM_STEPS = 1_000_000  # transitions visited while building one decision diagram
@@ -16,7 +17,7 @@ EVIDENCE = 100_000_000  # cells of a data set imported from Alchemy
 ERRORS = 50  # reported in one run
 
 # Past these, the search for conflicts and repeats gives up; the rules themselves still load.
-SOLVER_CONFLICTS = 50_000  # dead ends that one SAT solver may meet
+SOLVER_CONFLICTS = 50_000  # dead ends that the SAT solver may meet
 CONFLICT_SIZE = 1_000  # rules of one conflict that are tested for being spare
 SMALL_ATOMS, SMALL_WORLDS = 6, 50_000  # of a grounding that is compared with every other
 NEIGHBOURS = 16  # earlier rules over the same atoms that a larger one is compared with

@@ -19,7 +19,6 @@ from mlnood.logic import syntax as s
 from mlnood.logic.program import Diagram, Grounding
 from mlnood.logic.rule import Rule
 from mlnood.logic.rules import Rules, conflict_message
-from mlnood.logic.satisfy import implies
 from mlnood.logic.terms import reads
 
 Breach = tuple[tuple[int, int], ...]  # (atom, value), sorted
@@ -73,7 +72,7 @@ def _related(rules: dict[int, list[Grounding]]) -> dict[int, tuple[str, int]]:
     wide = defaultdict(list)  # rules with too many breaches to list, by the atoms that they read
     for index, groundings in rules.items():
         if not _is_small(groundings):
-            wide[frozenset(atom for g in groundings for atom in g.atoms)].append(index)
+            wide[tuple(grounding.atoms for grounding in groundings)].append(index)
             continue
         each = [_breaches(grounding) for grounding in groundings]
         if (original := first.setdefault(frozenset(Counter(each).items()), index)) != index:
@@ -95,9 +94,11 @@ def _related(rules: dict[int, list[Grounding]]) -> dict[int, tuple[str, int]]:
     for group in wide.values():
         for position, later in enumerate(group):
             for earlier in group[max(0, position - limits.NEIGHBOURS) : position]:
-                forward = implies(rules[earlier], rules[later])
-                backward = implies(rules[later], rules[earlier])
-                if forward and backward and len(rules[earlier]) == len(rules[later]):
+                pairs = zip(rules[earlier], rules[later], strict=True)
+                outcomes = [_outcomes(*pair) for pair in {(g.diagram, h.diagram) for g, h in pairs}]
+                forward = all((1, 0) not in found for found in outcomes)
+                backward = all((0, 1) not in found for found in outcomes)
+                if forward and backward:
                     related[later] = "duplicate", earlier
                     break
                 if forward:
@@ -105,6 +106,15 @@ def _related(rules: dict[int, list[Grounding]]) -> dict[int, tuple[str, int]]:
                 elif backward:
                     related.setdefault(earlier, ("subsumed", later))
     return related
+
+
+def _outcomes(first: Diagram, second: Diagram) -> set[tuple[int, int]]:
+    """The pairs of truth values that two diagrams over the same atoms can take together."""
+    mine = theirs = np.zeros(1, np.int64)
+    for my_layer, their_layer in zip(first.layers, second.layers, strict=True):
+        width = their_layer.max() + 1
+        mine, theirs = np.divmod(np.unique(my_layer[mine] * width + their_layer[theirs]), width)
+    return set(zip(mine.tolist(), theirs.tolist(), strict=True))
 
 
 def _is_small(groundings: list[Grounding]) -> bool:
@@ -131,7 +141,7 @@ def _layer_breaches(diagram: Diagram) -> list[Breach]:
     found = []
     for size in axes:
         for kept in combinations(axes, size + 1):
-            breaks = ~truth.any(tuple(set(axes) - set(kept)))
+            breaks = ~np.asarray(truth.any(tuple(set(axes) - set(kept))))
             needless = [breaks.all(axis, keepdims=True) for axis in range(size + 1)]
             for smaller in needless:
                 breaks = breaks & ~smaller

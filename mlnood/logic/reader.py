@@ -17,7 +17,7 @@ from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule
 from mlnood.logic.source import Mistake, Mistakes, Source
 from mlnood.logic.terms import bindings, size
-from mlnood.logic.vocabulary import Vocabulary, distinct
+from mlnood.logic.vocabulary import Vocabulary, check_variables
 
 
 def locate(path: PathLike, folder: Path = Path()) -> Path:
@@ -35,9 +35,11 @@ def read(
     Included files are looked for from `folder`; without one, `include` is refused.
     """
     mistakes = Mistakes()
-    lines = list(_statements(source, folder, mistakes, (Path(source.name),), set()))
-    if any(not isinstance(line, s.RuleLine) for _, line in lines):
+    included: set[Path] = set()
+    lines = list(_statements(source, folder, mistakes, (Path(source.name),), included))
+    if included or any(not isinstance(line, s.RuleLine) for _, line in lines):
         vocabulary = Vocabulary(**{key: copy(value) for key, value in vars(vocabulary).items()})
+        vocabulary.files += tuple(sorted(included))
         _declare(vocabulary, lines, mistakes)
     rules, budget = list(earlier), Budget()
     names = {rule.name: rule for rule in earlier if rule.name}
@@ -144,7 +146,7 @@ def _expand(
     source: Source, line: s.RuleLine, vocabulary: Vocabulary, earlier: int
 ) -> Iterator[tuple[str | None, s.Node, int]]:
     """The name and formula of each rule that a line stands for, and how many follow it."""
-    distinct(source, (binder.name for binder in line.each))
+    check_variables(source, (binder.name for binder in line.each))
     ranges, copies = [], 1
     for variable, choices in line.each:
         if choices is None:

@@ -7,7 +7,7 @@ from mlnood.logic import syntax as s
 from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source, listed
 from mlnood.logic.terms import Formula, Op, Read, Term, Variable, is_truth, op, values_of
-from mlnood.logic.vocabulary import Vocabulary, distinct, value_of
+from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
 from mlnood.schema import Concept, Value
 
 _ZERO = frozenset([0])
@@ -70,14 +70,13 @@ class Resolver:
 
     def _term(self, node: s.Node, scope: Scope) -> Term:
         self.depth += 1
-        self.terms += 1
+        self.terms += bool(scope.defines)
         if self.depth > limits.NESTING + 1:
             message = f"this nests deeper than the limit of {limits.NESTING} levels"
             raise scope.error(node, f"with its definitions, {message}")
-        if self.terms > limits.FORMULA_SIZE or self.values > limits.ALL_VALUES:
-            limit = f"{limits.FORMULA_SIZE:,} terms, reading {limits.ALL_VALUES:,} values"
-            whole = f"the definition '{scope.defines[0]}'" if scope.defines else "this formula"
-            raise scope.error(node, f"written out, {whole} is past the limit of {limit}")
+        if self.terms > limits.DEFINED_TERMS:
+            message = f"is past the limit of {limits.DEFINED_TERMS:,} terms"
+            raise scope.error(node, f"written out, the definition '{scope.defines[0]}' {message}")
         term: Term
         match node:
             case s.Name():
@@ -150,7 +149,7 @@ class Resolver:
             takes = f"the arguments ({listed(wanted)})" if wanted else "no arguments"
             raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(given)}")
         if concept:
-            self.values += len(concept.values)
+            self._count(concept.values, name, scope)
             pairs = zip(given, concept.domains, strict=True)
             objects = tuple([self.variables.argument(*item, domain) for item, domain in pairs])
             return Read(concept, objects, concept.values)
@@ -163,7 +162,7 @@ class Resolver:
     def _bind(
         self, binders: tuple[s.Binder, ...], scope: Scope
     ) -> tuple[tuple[Variable, ...], Scope]:
-        distinct(scope.source, (binder.name for binder in binders))
+        check_variables(scope.source, (binder.name for binder in binders))
         variables = tuple(Variable(binder.name.text) for binder in binders)
         for variable, (_, choices) in zip(variables, binders, strict=True):
             if choices:
@@ -178,11 +177,14 @@ class Resolver:
                 message = f"'{item.text}' is a variable, and a list holds only values"
                 raise scope.error(item, f"{message}; compare with '=' instead")
         values = self.vocabulary.choices(scope.source, choices)
+        self._count(values, choices, scope)
+        return values
+
+    def _count(self, values: tuple[Value, ...], node: s.Choices, scope: Scope) -> None:
         self.values += len(values)
         if self.values > limits.ALL_VALUES:
-            limit = f"the limit of {limits.ALL_VALUES:,} values"
-            raise scope.error(choices, f"this formula's lists are past {limit}")
-        return values
+            limit = f"the limit of {limits.ALL_VALUES:,}"
+            raise scope.error(node, f"this formula reads more values than {limit}")
 
     def _quantified(self, node: s.Quantified, scope: Scope) -> Term:
         variables, inner = self._bind(node.binders, scope)

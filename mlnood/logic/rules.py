@@ -47,7 +47,8 @@ class Rules(Tabular):
     def load(cls, path: PathLike) -> "Rules":
         """Rules from a file. `rules/NAME.rules`, if there is no such path, is a shipped file."""
         found = locate(path)
-        return cls.of(Source.read(found), found.parent)
+        source, start = Source.read(found), Vocabulary(files=(found.resolve(),))
+        return cls(*read(source, found.parent, start))._consistent()
 
     @classmethod
     def shipped(cls, name: str) -> "Rules":
@@ -73,6 +74,11 @@ class Rules(Tabular):
     @property
     def domains(self) -> tuple[Domain, ...]:
         return tuple(self._vocabulary.domains.values())
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The file that these rules were loaded from, and those that it includes."""
+        return self._vocabulary.files
 
     def concept(self, name: str) -> Concept:
         known = self._vocabulary.concepts

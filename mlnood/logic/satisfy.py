@@ -20,12 +20,12 @@ class Solver:
         self.fresh = count(1)
         self.values: dict[int, list[int]] = {}  # for each atom, a literal for each value
 
-    def switch(self, groundings: Iterable[Grounding], truth: bool = True) -> int:
-        """A variable which, if assumed, gives every one of `groundings` this truth value."""
+    def switch(self, groundings: Iterable[Grounding]) -> int:
+        """A variable which, if assumed, makes all of `groundings` hold."""
         switch = next(self.fresh)
         for _, _, atoms, diagram in groundings:
             states = [switch]
-            if not atoms and diagram.start != truth:
+            if not atoms and not diagram.start:
                 self.sat.add_clause([-switch])
             for depth, (atom, layer) in enumerate(zip(atoms, diagram.layers, strict=True), 1):
                 values, rows = self._values(atom, layer.shape[1]), layer.tolist()
@@ -35,7 +35,7 @@ class Solver:
                     for value, target in zip(values, row, strict=True):
                         if not last:
                             self.sat.add_clause([-state, -value, below[target]])
-                        elif target != truth:
+                        elif not target:
                             self.sat.add_clause([-state, -value])
                 states = below
         return switch
@@ -64,10 +64,3 @@ def conflict(rules: Sequence[Sequence[Grounding]]) -> list[int]:
         if spare in core:
             core = solver.core([switch for switch in core if switch != spare]) or core
     return [switches[switch] for switch in core]
-
-
-def implies(premises: Sequence[Grounding], conclusions: Sequence[Grounding]) -> bool:
-    """Whether all of `conclusions` are shown to hold wherever all of `premises` do."""
-    solver = Solver()
-    given = solver.switch(premises)
-    return all(solver.core([given, solver.switch([g], False)]) for g in conclusions)

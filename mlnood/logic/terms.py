@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlnood.schema import Concept, Domain, Value
 
@@ -32,7 +32,7 @@ class Op(NamedTuple):
 
     kind: str
     operands: tuple["Term", ...]
-    detail: object  # the set of "in", the modulus of "%", the variables of a quantifier or sum
+    detail: Any  # the set of "in", the modulus of "%", the variables of a quantifier or sum
     static: bool  # reads no atom, so grounding alone decides it
 
 

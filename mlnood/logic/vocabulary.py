@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 from mlnood.errors import did_you_mean
 from mlnood.logic import limits
@@ -60,6 +61,7 @@ class Vocabulary:
     constants: set[Value] = field(default_factory=set)  # every object and value
     broken: set[str] = field(default_factory=set)  # names whose declarations have mistakes
     places: dict[str, str] = field(default_factory=dict)  # "file:line" of each concept
+    files: tuple[Path, ...] = ()  # that were read
     atoms: int = 0
     listed: int = 0  # values and objects, over all declarations
 
@@ -78,7 +80,7 @@ class Vocabulary:
             elif isinstance(line, s.ConceptLine):
                 self._concept(source, line)
             elif self._is_new(source, line.name, show_define(line)):
-                distinct(source, line.parameters)
+                check_variables(source, line.parameters)
                 self.defines[line.name.text] = source, line
         except Mistake:
             self.broken.add(line.name.text)
@@ -177,9 +179,11 @@ class Vocabulary:
         return Mistake(source, name.at, f"unknown {what} '{name.text}'{hint}")
 
 
-def distinct(source: Source, variables: Iterable[s.Name]) -> None:
+def check_variables(source: Source, variables: Iterable[s.Name]) -> None:
     seen = set()
     for name in variables:
+        if s.show(name) != name.text:
+            raise Mistake(source, name.at, "a variable needs a plain name, without quotes")
         if name.text in seen:
             raise Mistake(source, name.at, f"the variable '{name.text}' is listed twice")
         seen.add(name.text)

@@ -76,6 +76,7 @@ SLIPS = {
     "concept §slot_mask(slot)": "which objects are present",
     "define d = not §d": "in terms of itself",
     "define d = smokes(§p)": "parameter of the definition",
+    'define d(§"p") = a': "a plain name",
     "define d(p, §p) = a": "listed twice",
     'include §"nowhere.rules"': "no such file",
     "r: a\n§r: b": "already named 'r'",
@@ -108,7 +109,7 @@ SLIPS = {
     "§count(a, b) = 1": "add with '+'",
     "each §c: color = c": "say what it ranges over",
     "each p in {anna, z}: smokes(§p)": "'z' is not an object",
-    "domain side: {l, r}\n§l != r -> smokes(l) and smokes(r)": "both a declared value and a variable",
+    "domain side: {l, r}\n§l != r -> smokes(l) and smokes(r)": "both a declared value",
     # A damaged arrow must not be read as arithmetic.
     "§a > b": "did you mean '->'?",
     "§a >= b": "did you mean '->'?",
@@ -150,6 +151,7 @@ PAST_A_LIMIT = {
         BIG + "tangled: (exists p: s(p)) and (exists p: s(p) and t(p))",
         "'tangled' needs a decision diagram past the limit",
     ),
+    "open quotes": ("„" * 200_000, "quote is never closed"),
     "errors": ("a b\n" * 1000, "stopped after 50 errors"),
 }
 
@@ -157,7 +159,7 @@ PAST_A_LIMIT = {
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)
 def test_past_a_limit(limit, monkeypatch):
     monkeypatch.setattr(limits, "DIAGRAM_STEPS", 20_000)
-    monkeypatch.setattr(limits, "FORMULA_SIZE", 20_000)
+    monkeypatch.setattr(limits, "DEFINED_TERMS", 2_000)
     text, message = PAST_A_LIMIT[limit]
     with pytest.raises(RuleError, match=message):
         Rules.parse(text)

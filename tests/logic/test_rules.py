@@ -148,6 +148,7 @@ def test_includes_are_relative_and_read_once(tmp_path):
     (tmp_path / "all.rules").write_text('include "parts\\more.rules"\ninclude "parts/base.rules"')
     rules = Rules.load(tmp_path / "all.rules")
     assert [rule.text for rule in rules] == ["a", "a -> b"]
+    assert [path.name for path in rules.files] == ["all.rules", "base.rules", "more.rules"]
     assert rules[1].where == f"{tmp_path / 'parts/more.rules'}:3"
     with pytest.raises(RuleError, match="must stand alone"):
         Rules.parse(f'include "{tmp_path / "all.rules"}"', includes=False)

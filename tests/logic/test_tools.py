@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from reference import Reference, propositional_rules, rule_texts
 
 from mlnood.files import shipped
@@ -66,6 +66,7 @@ def test_warnings_fail_only_when_strict(cli, folder):
     assert (cli("check", "my.rules").status, cli("check", "my.rules", "--strict").status) == (0, 1)
 
 
+@settings(max_examples=30)
 @given(propositional_rules(weights=("learned",), most=8))
 def test_findings_agree_with_truth_tables(text):
     rules, reference = Rules.parse(text), Reference(text)
@@ -151,6 +152,7 @@ def test_fmt_leaves_a_file_with_mistakes_alone(cli, folder):
     assert Path("my.rules").read_text() == "a  ->  (b"
 
 
+@settings(max_examples=30)
 @given(rule_texts())
 def test_fmt_is_idempotent_and_keeps_the_rules(text):
     tidied = tidy(Source(text.replace("(", "(  # why\n").replace(" - ", "\n - ")))

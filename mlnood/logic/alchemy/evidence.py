@@ -1,7 +1,7 @@
 """Alchemy's evidence as a data set: a row for each file, or for each input in it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,8 @@ def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
     inputs, placed = _rows(model, worlds)
     place = {kind: {c: i for i, c in enumerate(known)} for kind, known in model.types.items()}
     data: dict[str, np.ndarray] = {}
-    masks, cells = {}, 0
+    masks: dict[str, np.ndarray] = {}
+    cells = 0
     for predicate in model.predicates.values():
         kinds = [predicate.types[i] for i in model.axes(predicate)]
         shape = len(inputs), *(len(place[kind]) for kind in kinds)
@@ -59,10 +60,11 @@ def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
         for i, position in zip(model.axes(predicate), cell, strict=True):
             masks[types[i]][rows, position] = True
         claims: list[tuple[object, object]] = [((name, rows[0], constants), truth)]
+        index: Any = rows, *cell
         if value is None:
-            data[name][rows, *cell] = math.nan if truth is None else truth
+            data[name][index] = math.nan if truth is None else truth
         elif truth:
-            data[name][rows, *cell] = str(constants[value])
+            data[name][index] = str(constants[value])
             claims.append(((name, rows[0], cell), constants[value]))
         if any(said.setdefault(atom, claim) != claim for atom, claim in claims):
             raise Mistake(source, at, "this contradicts an earlier line")
