@@ -10,16 +10,8 @@ from typing import Any
 from mlnood.baselines.base import Base
 from mlnood.baselines.batch import Batch, Layout
 from mlnood.baselines.classic import GMM, LOF, IsolationForest
-from mlnood.baselines.features import (
-    DICE,
-    KNN,
-    SHE,
-    Mahalanobis,
-    Pattern,
-    ReAct,
-    UnitMahalanobis,
-    ViM,
-)
+from mlnood.baselines.features import DICE, KNN, SHE, ReAct, ViM
+from mlnood.baselines.gaussian import Joint, Mahalanobis, Pattern, UnitMahalanobis
 from mlnood.baselines.live import Live
 from mlnood.baselines.logits import KL, MSP, ODIN, Energy, Ensemble, Entropy, GradNorm, MaxLogit
 from mlnood.baselines.own import Column, Own
@@ -28,7 +20,7 @@ from mlnood.errors import SettingError
 _KINDS: tuple[type[Base], ...] = (
     *(MSP, Ensemble, ODIN, Energy, MaxLogit, Entropy, KL, GradNorm),
     *(Mahalanobis, UnitMahalanobis, ViM, SHE, DICE, ReAct, KNN, IsolationForest, LOF, GMM),
-    Pattern,
+    *(Pattern, Joint),
 )
 BASES = {kind.name: kind for kind in _KINDS}
 
@@ -50,6 +42,7 @@ __all__ = [
     "Entropy",
     "GradNorm",
     "IsolationForest",
+    "Joint",
     "Layout",
     "Live",
     "Mahalanobis",

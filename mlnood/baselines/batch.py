@@ -13,6 +13,7 @@ from torch import Tensor
 from mlnood.data import Head, Output, Table
 from mlnood.errors import DataError, SettingError, check_choice
 from mlnood.schema import Concept, Domain
+from mlnood.testtime.batch import product
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Layout:
         return cls(
             concepts, tuple(predicted), chosen, width, last and _checked_head(last, chosen, width)
         )
+
+    @property
+    def plain(self) -> list[Concept]:
+        """The predicted concepts without arguments. The order of objects may mean nothing."""
+        return [concept for concept in self.predicted if not concept.domains]
 
     @property
     def chunk_rows(self) -> int:
@@ -161,7 +167,8 @@ class Batch:
     def logits(self) -> Tensor:
         """(n, *target.shape, values). Probabilities give them only up to a constant."""
         if self.kind == "logits" and not self.table.has(self.target):
-            return torch.nn.functional.linear(self.features, *self.head)
+            weight, bias = self.head
+            return product(self.features, weight.T).add_(bias)
         return self.logits_of(self.target)
 
     @property
@@ -173,6 +180,20 @@ class Batch:
                 "have lost; 'msp' and 'entropy' work on probabilities"
             )
         return self.logits
+
+    @cached_property
+    def all_logits(self) -> Tensor:
+        """The plain concepts' logits side by side: centred, or for a Boolean the log-odds."""
+        if not self.layout.plain:
+            raise DataError("this detector needs a concept with a '_logits' or '_probs' column")
+        blocks = []
+        for concept in self.layout.plain:
+            logits = self.logits_of(concept).float()
+            if not logits.sum().isfinite():  # a probability of 0
+                logits = logits.where(logits.isfinite(), logits.amax(1, keepdim=True) - 30)
+            centre = logits[:, :1] if concept.boolean else logits.mean(1, keepdim=True)
+            blocks.append(logits[:, concept.boolean :] - centre)
+        return torch.cat(blocks, dim=1)
 
     def logits_of(self, concept: Concept) -> Tensor:
         output = self.output(concept)
@@ -190,7 +211,7 @@ class Batch:
             return torch.zeros(self.table.rows, dtype=torch.int64, device=self.table.device)
         if self.table.has(self.target):
             return self.output(self.target).values()
-        return self.logits.max(1).indices
+        return self.logits.argmax(1)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -232,5 +253,10 @@ def sample(total: int, rows: int) -> Tensor:
 
 
 def in_blocks(job: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tensor:
-    """`job` over blocks of rows, when each row takes `width` numbers of working memory."""
-    return torch.cat([job(block) for block in rows.split(max(2**22 // width, 64))])
+    """`job` over blocks of rows, when each row takes `width` numbers of working memory.
+
+    Wide rows come in larger blocks, which a product needs to run at full speed.
+    """
+    return torch.cat(
+        [job(block) for block in rows.split(max(2**22 // width, rows.shape[1] // 2, 64))]
+    )

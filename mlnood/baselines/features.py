@@ -6,103 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import linear
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch, in_blocks
+from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.logits import energy
-from mlnood.errors import DataError
 from mlnood.testtime.batch import product
-
-
-def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Each class's mean and its number of rows. A class with no rows has mean 0."""
-    counts = labels.bincount(minlength=classes)
-    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
-    return sums / counts.clamp(min=1)[:, None], counts
-
-
-def scatter(features: Tensor, centres: Tensor, labels: Tensor | None = None) -> Tensor:
-    """The mean outer product of rows about one centre, or about their own class's."""
-    total = features.new_zeros(features.shape[1], features.shape[1], dtype=torch.float64)
-    for start in range(0, len(features), 4096):
-        rows = slice(start, start + 4096)
-        centred = features[rows] - (centres if labels is None else centres[labels[rows]])
-        total += product(centred.T, centred)
-    return total / len(features)
-
-
-@dataclass(eq=False)
-class Mahalanobis(Base):
-    """Squared distance to the nearest class mean, under one covariance (Lee et al., 2018)."""
-
-    name = "mahalanobis"
-    learns = True
-
-    def _points(self, batch: Batch) -> Tensor:
-        return batch.features
-
-    def _fit(self, batch: Batch) -> Fitted:
-        points = self._points(batch)
-        means, counts = class_means(points, batch.labels, batch.classes)
-        covariance = scatter(points, means, batch.labels)
-        # A ridge in proportion to the variance covers dead features and fewer rows than features.
-        covariance.diagonal().add_(1e-4 * float(covariance.diagonal().mean()) or 1.0)
-        root = torch.linalg.cholesky(covariance).float()
-        identity = torch.eye(len(root), device=root.device)
-        whiten = torch.linalg.solve_triangular(root, identity, upper=False)
-        origin = means[counts > 0].mean(0)
-        means = linear(means[counts > 0] - origin, whiten)
-        return {
-            "origin": origin,
-            "whiten": whiten,
-            "means": means,
-            "squares": means.square().sum(1),
-        }
-
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        white = linear(self._points(batch) - fitted["origin"], fitted["whiten"])
-        nearest = torch.addmm(fitted["squares"], white, fitted["means"].T, alpha=-2).amin(1)
-        return nearest + vector_norm(white, dim=1).square()
-
-
-@dataclass(eq=False)
-class UnitMahalanobis(Mahalanobis):
-    """Mahalanobis on features of unit length (Müller and Hein, 2025)."""
-
-    name = "mahalanobis_unit"
-
-    def _points(self, batch: Batch) -> Tensor:
-        return batch.unit
-
-
-@dataclass(eq=False)
-class Pattern(Mahalanobis):
-    """Mahalanobis on the direction of all the concepts' logits, side by side.
-
-    A hard inlier has a weak copy of its class's usual logits, and an outlier has unusual ones.
-    Concepts with arguments are left out, since the order of objects may mean nothing.
-    """
-
-    name = "pattern"
-
-    def _points(self, batch: Batch) -> Tensor:
-        blocks = []
-        for concept in (c for c in batch.layout.predicted if not c.domains):
-            logits = batch.logits_of(concept).float()
-            if not logits.sum().isfinite():  # a probability of 0
-                logits = logits.maximum(logits.amax(1, keepdim=True) - 30)
-            centred = logits - logits.mean(1, keepdim=True)
-            blocks.append(2 * centred[:, 1:] if concept.boolean else centred)
-        if not blocks:
-            raise DataError("'pattern' needs a concept with a '_logits' or '_probs' column")
-        return normalize(torch.cat(blocks, dim=1))
-
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        scores = super()._score(batch, fitted)
-        for concept in (c for c in batch.layout.predicted if not c.domains):
-            scores = batch.pool(concept, scores)  # NaN where the concept is missing
-        return scores
 
 
 @dataclass(eq=False)
@@ -128,14 +38,16 @@ class ViM(Base):
         axes = torch.linalg.eigh(scatter(features, origin).float()).eigenvectors
         minor = axes[:, : width - dims].T.contiguous()
         # The scale is a ratio of two means, for which a few thousand rows are plenty.
-        few = batch.sample(4096)
-        residual = vector_norm(linear(few.features - origin, minor), dim=1).mean()
+        few = batch.sample(2048)
+        residual = vector_norm(product(few.features - origin, minor.T), dim=1).mean()
         largest = few.pool(few.target, few.raw_logits.amax(-1)).nanmean().abs()
         minor *= largest / residual if residual > 0 else 1
         return {"minor": minor, "offset": -minor @ origin}
 
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        virtual = vector_norm(linear(batch.features, fitted["minor"], fitted["offset"]), dim=1)
+        virtual = vector_norm(
+            product(batch.features, fitted["minor"].T).add_(fitted["offset"]), dim=1
+        )
         return virtual + batch.pool(batch.target, energy(batch.raw_logits))
 
 
@@ -152,7 +64,8 @@ class SHE(Base):
         return {"patterns": class_means(batch.features, correct, batch.classes + 1)[0][:-1]}
 
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return -fitted["patterns"].index_select(0, batch.predicted).mul_(batch.features).sum(1)
+        patterns = fitted["patterns"].index_select(0, batch.predicted)
+        return -patterns.mul_(batch.features).sum(1)
 
 
 @dataclass(eq=False)
@@ -216,11 +129,21 @@ class KNN(Base):
         bank = fitted["bank"]
         k = min(self.k, len(bank))
 
-        def kth_cosine(unit: Tensor) -> Tensor:
-            cosines = linear(unit, bank)
-            if not cosines.is_cpu:
-                return cosines.topk(k).values[:, -1]
-            cosines.numpy().partition(-k)  # in place and vectorised: six times as fast as topk
-            return cosines[:, -k].clone()
+        def kth(unit: Tensor) -> Tensor:
+            return _kth_largest(product(unit, bank.T), k)
 
-        return (2 - 2 * in_blocks(kth_cosine, batch.unit, width=len(bank))).clamp_(min=0).sqrt_()
+        return (2 - 2 * in_blocks(kth, batch.unit, width=len(bank))).clamp_(min=0).sqrt_()
+
+
+def _kth_largest(values: Tensor, k: int) -> Tensor:
+    """Of each row, which it reorders."""
+    groups = values.shape[1] // 32
+    if groups > 4 * k:
+        # The k largest values lie in the k groups of largest maxima, and a maximum is cheap.
+        grouped, rest = values[:, : 32 * groups].unflatten(1, (32, -1)), values[:, 32 * groups :]
+        best = grouped.amax(1).topk(k, sorted=False).indices[:, None].expand(-1, 32, -1)
+        values = torch.cat([grouped.gather(2, best).flatten(1), rest], dim=1)
+    if not values.is_cpu:
+        return values.topk(k).values[:, -1]
+    values.numpy().partition(-k)  # vectorised, and six times as fast as topk
+    return values[:, -k].clone()

@@ -19,7 +19,8 @@ def doubt(logits: Tensor) -> Tensor:
 
 
 def energy(logits: Tensor) -> Tensor:
-    return -logits.logsumexp(-1)
+    top = logits.amax(-1)  # which is finite, so logsumexp's passes for infinities are spared
+    return -(logits - top.unsqueeze(-1)).exp_().sum(-1).log_().add_(top)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ explanation, comparison   results to read
 
 from mlnood.detector.calibration import Drift
 from mlnood.detector.comparison import Comparison
-from mlnood.detector.detector import METHODS, Detector, Verdict
+from mlnood.detector.detector import METHODS, Detector, RefinedVerdict, Verdict
 from mlnood.detector.explanation import Explanation, Explanations, Part
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Explanation",
     "Explanations",
     "Part",
+    "RefinedVerdict",
     "Verdict",
 ]

@@ -1,14 +1,17 @@
 """What in-distribution rows scored: the source of p-values, and the yardstick for drift."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood import testtime
 from mlnood.baselines.batch import Batch, sample
+from mlnood.detector.tails import ROUNDING
 from mlnood.display import Records, Tabular
+from mlnood.errors import DataError
 
 DRIFT_LEVEL = 0.01  # how often a batch like the calibration rows is said to have drifted
 
@@ -33,7 +36,7 @@ class Ranks:
         above = above[::-1]
         kept = np.sort(scores.numpy(force=True))[rows - 1 - above]
         # A tie stays a tie when another batch size or device sums in another order.
-        kept += 1e-12 * np.abs(kept)
+        kept += ROUNDING * np.abs(kept)
         return cls(
             torch.from_numpy(kept),
             torch.from_numpy((1 + np.append(rows, above)) / (1 + rows)),
@@ -62,6 +65,23 @@ class Calibration:
         kept = sample(len(scores), min(5000, max(2**22 // (width or 1), 1000)))
         features = batch.take(kept).features.cpu() if width else None
         return cls(Ranks.of(scores), raw[:, kept], scores[kept], features, cross_fitted)
+
+    def refine(
+        self, method: str, features: Tensor, scores: Tensor, **options: Any
+    ) -> tuple[Tensor, Ranks | None]:
+        """A batch's refined scores, and the ranks of kept rows that went through the same fit."""
+        if self.features is None:
+            raise DataError("refinement needs a detector that was calibrated on rows with features")
+        # Some rows pose as part of the batch, and the others tell it what inliers look like.
+        rows = len(self.scores)
+        posing = torch.zeros(rows, dtype=torch.bool)
+        posing[sample(rows, rows if rows < 200 else min(rows // 2, 1000))] = True
+        calibration, reference = (
+            (self.features[chosen], self.scores[chosen]) if chosen.any() else None
+            for chosen in (posing, ~posing)
+        )
+        found = testtime.apply(method, features, scores, reference, calibration, **options)
+        return found.scores, None if found.calibration is None else Ranks.of(found.calibration)
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,6 +145,6 @@ class Drift(Tabular):
             "If they are in distribution, calibrate on rows like them."
         ]
 
-    def to_dict(self) -> dict[str, object]:
+    def to_dict(self) -> dict[str, Any]:
         names = ("drifted", "p_value", "flagged", "alpha")
         return {name: getattr(self, name) for name in names} | super().to_dict()

@@ -1,25 +1,24 @@
 """The parts alone and together, on known inliers and outliers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
 from mlnood.detector.calibration import Drift
 from mlnood.detector.fusion import RULES, Fusion
 from mlnood.display import Records, Tabular, table
-from mlnood.metrics import Evaluation, evaluate
+from mlnood.metrics import Evaluation
 
-FUSION = "fusion"
+FUSION, REFINED = "fusion", "refined"
 
 
 def contenders(fusion: Fusion, raw: Tensor) -> dict[str, Tensor]:
     """Each part's scores, the bases' without the rules, and the fused ones."""
     surprisals = fusion.surprisals(raw)
     # A raw score has the order of its surprisal without the ties of a tail, but may be missing.
-    alone = surprisals if raw.isnan().any() or fusion.missing != "error" else raw
+    alone = surprisals if fusion.missing != "error" else raw
     scores = dict(zip(fusion.names, alone, strict=True))
     if RULES in scores and len(fusion.bases) > 1:
         scores |= {"all bases": surprisals[:-1].sum(0), RULES: scores.pop(RULES)}
@@ -32,16 +31,6 @@ class Comparison(Tabular):
 
     results: dict[str, dict[str, Evaluation]]
     drift: Drift  # of the inliers; `.flagged` is the false-alarm rate reached
-
-    @classmethod
-    def of(
-        cls, inliers: dict[str, Tensor], outliers: Mapping[str, dict[str, Tensor]], drift: Drift
-    ) -> Self:
-        results = {
-            name: {where: evaluate(scores, found[name]) for where, found in outliers.items()}
-            for name, scores in inliers.items()
-        }
-        return cls(results, drift)
 
     def mean(self, detector: str = FUSION, metric: str = "auroc") -> float:
         return fmean(getattr(result, metric) for result in self.results[detector].values())
@@ -61,22 +50,25 @@ class Comparison(Tabular):
         rates = {"false_alarm_rate": self.drift.flagged, "drift": self.drift.to_dict()}
         return super().to_dict() | {"mean": means} | rates
 
-    def _side_by_side(self) -> Records:
-        def line(label: str, cells: Mapping[str, tuple[float, float]]) -> dict[str, str]:
-            return {"AUROC / FPR95": label} | {
-                name: f"{100 * auroc:.2f} / {100 * fpr95:.1f}"
-                for name, (auroc, fpr95) in cells.items()
+    def _side_by_side(self, as_html: bool) -> list[str]:
+        """A table for each of the two main metrics, with a column for each detector."""
+        tables = []
+        for metric in ("auroc", "fpr95"):
+            lines = {
+                where: {name: getattr(found[where], metric) for name, found in self.results.items()}
+                for where in self.results[FUSION]
             }
-
-        lines = [
-            line(where, {n: (r[where].auroc, r[where].fpr95) for n, r in self.results.items()})
-            for where in self.results[FUSION]
-        ]
-        means = {name: (self.mean(name), self.mean(name, "fpr95")) for name in self.results}
-        return lines + [line("(mean)", means)] * (len(lines) > 1)
+            if len(lines) > 1:
+                lines["(mean)"] = {name: self.mean(name, metric) for name in self.results}
+            records = [
+                {f"{metric.upper()} %": where} | {name: 100 * x for name, x in cells.items()}
+                for where, cells in lines.items()
+            ]
+            tables.append(table(records, floats=".2f", as_html=as_html))
+        return tables
 
     def __repr__(self) -> str:
-        return "\n".join([table(self._side_by_side()), *self.notes()])
+        return "\n\n".join([*self._side_by_side(False), *self.notes()])
 
     def _repr_html_(self) -> str:
-        return f"{table(self._side_by_side(), as_html=True)}<p>{self.notes()[0]}</p>"
+        return f"{''.join(self._side_by_side(True))}<p>{self.notes()[0]}</p>"

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +16,7 @@ from mlnood.baselines import Base, Column, Layout, Own, resolve
 from mlnood.data import Table
 from mlnood.detector import fitting
 from mlnood.detector.calibration import Calibration, Drift, Ranks
-from mlnood.detector.comparison import FUSION, Comparison, contenders
+from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitting import Fitted
 from mlnood.detector.fusion import RULES, Fusion
@@ -24,6 +24,7 @@ from mlnood.display import printable
 from mlnood.errors import DataError, SettingError, check_choice
 from mlnood.files import PathLike
 from mlnood.logic import Rules
+from mlnood.metrics import Evaluation, evaluate
 from mlnood.mln import MLN, READINGS
 from mlnood.mln.model import MISSING
 
@@ -36,6 +37,14 @@ class Verdict(NamedTuple):
     score: Tensor
     p_value: Tensor
     outlier: Tensor
+
+
+class RefinedVerdict(NamedTuple):
+    """The same after refinement. A method that can give no valid p-values gives None."""
+
+    score: Tensor
+    p_value: Tensor | None
+    outlier: Tensor | None
 
 
 class Detector:
@@ -72,8 +81,8 @@ class Detector:
             if isinstance(base, str) and base == "auto"
             else resolve([] if base is None else base)
         )
-        if {RULES, FUSION} & set(self._bases or ()):
-            raise SettingError(f"a base may not be called '{RULES}' or '{FUSION}'")
+        if taken := {RULES, FUSION, REFINED} & set(self._bases or ()):
+            raise SettingError(f"a base may not be called '{min(taken)}'")
         if self._bases == {} and not self.rules:
             raise SettingError("a detector needs at least one rule or one base")
         self.reading, self.target, self.method, self.missing = reading, target, method, missing
@@ -166,6 +175,22 @@ class Detector:
         scores = self._map(data, state.fusion.total)
         return Verdict(scores, *state.decide(scores, alpha))
 
+    def refined(
+        self, data: Any, method: str = "refine", alpha: float = 0.05, **options: Any
+    ) -> RefinedVerdict:
+        """`assess`, with the scores refined on this batch's features by a test-time method.
+
+        A refined score depends on its batch, so calibration rows go through the same fit.
+        """
+        state, table = self._state, Table.of(data)
+        before, features = self.score(table), state.fusion.batch(table).features
+        scores, ranks = state.calibration.refine(method, features, before, **options)
+        if ranks is None:
+            return RefinedVerdict(scores, None, None)
+        _check_alpha(alpha, ranks.rows)
+        p_values = ranks(scores)
+        return RefinedVerdict(scores, p_values, (p_values <= alpha) | (before >= state.fusion.veto))
+
     def parts(self, data: Any, calibrated: bool = False) -> dict[str, Tensor]:
         """Each part's own score by name; if `calibrated`, its surprisal instead."""
         fusion = self._state.fusion
@@ -214,17 +239,35 @@ class Detector:
         before, now = (state.decide(x, alpha)[1] for x in (state.calibration.scores, scores))
         return Drift.of(state.calibration, state.fusion.names, raw, scores, (before, now), alpha)
 
-    def compare(self, inliers: Any, outliers: Mapping[str, Any], alpha: float = 0.05) -> Comparison:
-        """Bases alone, rules alone and the fusion, on inliers against each named outlier set."""
+    def compare(
+        self,
+        inliers: Any,
+        outliers: Mapping[str, Any],
+        alpha: float = 0.05,
+        refine: str | None = None,
+    ) -> Comparison:
+        """Bases alone, rules alone and the fusion, on inliers against each named outlier set.
+
+        With a method in `refine`, also the refined fusion: each set and the inliers are one batch.
+        """
         if not isinstance(outliers, Mapping) or isinstance(outliers, Table) or not outliers:
             raise SettingError("outliers must be a dictionary of data sets by name")
-        fusion = self._state.fusion
-        raw = fusion.raw_on_cpu(Table.of(inliers), "scoring")
-        sets = {
-            str(name): contenders(fusion, fusion.raw_on_cpu(Table.of(data), "scoring"))
-            for name, data in outliers.items()
-        }
-        return Comparison.of(contenders(fusion, raw), sets, self._drift(raw, alpha))
+        state, usual = self._state, Table.of(inliers)
+        raw = state.fusion.raw_on_cpu(usual, "scoring")
+        low = contenders(state.fusion, raw)
+        results: dict[str, dict[str, Evaluation]] = {name: {} for name in low}
+        for where, data in outliers.items():
+            odd = Table.of(data)
+            high = contenders(state.fusion, state.fusion.raw_on_cpu(odd, "scoring"))
+            for name in low:
+                results[name][str(where)] = evaluate(low[name], high[name])
+            if refine is not None:
+                features = torch.cat([state.fusion.batch(t).features.cpu() for t in (usual, odd)])
+                scores = torch.cat([low[FUSION], high[FUSION]])
+                scores, _ = state.calibration.refine(refine, features, scores)
+                halves = scores.split([usual.rows, odd.rows])
+                results.setdefault(REFINED, {})[str(where)] = evaluate(*halves)
+        return Comparison(results, self._drift(raw, alpha))
 
     # Files
 
@@ -233,22 +276,26 @@ class Detector:
         storage.save(path, "detector", self.state())
 
     @classmethod
-    def load(cls, path: PathLike, base: Mapping[str, Any] | None = None) -> Self:
-        """Open a saved detector.
+    def load(
+        cls, path: PathLike, base: Mapping[str, Any] | None = None, missing: str | None = None
+    ) -> Self:
+        """Open a saved detector; `missing` replaces the setting that it was saved with.
 
         A base of your own is read from the column `<name>_score`, unless `base` gives it again
         by name, fitted as it was: `{"mine": detector.bases["mine"].detector}`.
         """
         with storage.opened(path, "detector") as state:
             loaded = cls.from_state(state)
+            loaded._state.rehearse()
         fusion = loaded._state.fusion
-        for label, own in (base or {}).items():
-            check_choice(
-                "base of your own",
-                label,
-                [k for k, b in fusion.bases.items() if isinstance(b, Column)],
-            )
-            fusion.bases[label] = own if isinstance(own, Own) else Own(label, own)
+        columns = [label for label, saved in fusion.bases.items() if isinstance(saved, Column)]
+        for label in base or ():
+            check_choice("base of your own", label, columns)
+        own = {label: Own(label, detector) for label, detector in (base or {}).items()}
+        loaded.missing = missing or fusion.missing
+        check_choice("setting for missing", loaded.missing, MISSING)
+        fusion = replace(fusion, bases=fusion.bases | own, missing=loaded.missing)
+        loaded._bases, loaded._fitted = fusion.bases, replace(loaded._state, fusion=fusion)
         return loaded
 
     def state(self) -> dict[str, Any]:

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, overload
 
-import torch
-from torch import Tensor
-
 from mlnood.data import Table
 from mlnood.detector.calibration import Ranks
 from mlnood.detector.fusion import RULES, Fusion

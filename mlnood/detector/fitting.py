@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.baselines import BASES, Base, Batch, Column, Layout, resolve
+from mlnood.baselines import BASES, Base, Batch, Column, Layout, Own, resolve
 from mlnood.baselines.batch import sample
 from mlnood.data import Table
 from mlnood.detector.calibration import Calibration
@@ -40,6 +40,24 @@ class Fitted:
         p_values = self.calibration.ranks(scores)
         return p_values, (p_values <= alpha) | (scores >= self.fusion.veto)
 
+    def rehearse(self) -> None:
+        """Use everything once, so that a misshapen saved state fails while it is being opened."""
+        fusion, kept, layout = self.fusion, self.calibration, self.fusion.layout
+        row = {f"{c.name}_logits": torch.zeros(1, *c.shape, len(c.values)) for c in layout.concepts}
+        row |= {"features": torch.ones(1, layout.width or 1)}
+        row |= {
+            f"{b.column}_score": torch.zeros(1)
+            for b in fusion.bases.values()
+            if isinstance(b, Column)
+        }
+        scores = fusion.total(torch.cat([fusion.raw(Table(row)), kept.raw], dim=1))
+        self.decide(scores[1:] + kept.scores.view(-1), 1 / (1 + kept.ranks.rows))
+        kept.ranks.p_values.view(len(kept.ranks.scores) + 1)
+        if kept.features is not None:
+            kept.features.view(len(kept.scores), layout.width or 0)
+        torch.isin(self.seen, self.seen[:1])
+        " ".join(self.notes)
+
 
 def default_reading(mln: MLN | None, layout: Layout, method: str) -> str:
     """`map` adds the networks' own doubt, which marks outliers when one class must be chosen."""
@@ -56,11 +74,12 @@ def automatic(batch: Batch, method: str) -> list[str]:
     names = {"logits": ["energy"], "probs": ["msp"]}.get(kind or "", [])
     if method == "paper":
         return names or ["ensemble"] * bool(layout.predicted)
-    freedom = sum(len(c.values) - 1 for c in layout.predicted if not c.domains)
-    if freedom >= 3 and all(map(table.has, layout.predicted)):
+    # A direction says little in fewer than three dimensions.
+    if sum(len(c.values) - 1 for c in layout.plain) >= 3 and all(map(table.has, layout.plain)):
         names.append("pattern")
     if "features" in table:
-        names += ["vim"] * (kind == "logits") + ["mahalanobis_unit"]
+        names += ["vim"] * (kind == "logits")
+        names += ["joint" if "pattern" in names else "mahalanobis_unit"]
     return names
 
 
@@ -75,7 +94,7 @@ def fit(fusion: Fusion, table: Table, train: Table | None, auto: bool) -> Fitted
                 f"base '{label}' is not one of {', '.join(BASES)}, and the data has no column "
                 f"'{base.column}_score'{did_you_mean(label, BASES)}"
             )
-    learn_weights = fusion.mln is not None and fusion.mln.state()["weights"] is None
+    learn_weights = fusion.mln is not None and not fusion.mln.weighted
     if fusion.mln is not None and learn_weights:
         fusion = replace(fusion, mln=MLN(fusion.mln.rules).fit(table, missing=fusion.missing))
 
@@ -84,17 +103,22 @@ def fit(fusion: Fusion, table: Table, train: Table | None, auto: bool) -> Fitted
     held = whole.sample(len(rows))
     trained, seen = _trained(fusion, whole, train, auto)
     untrained = {k: base for k, base in fusion.bases.items() if base.learns and k not in trained}
+    # Under four rows are too few to hold any out, or to give a p-value that matters.
+    folds = _folds(held, by_class=bool(untrained)) if table.rows >= 4 else []
     if untrained:
-        trained |= {label: base.fitted_on(held) for label, base in untrained.items()}
+        # The scale of a user's detector may depend on its rows, so it gets as many as in a fold.
+        most = held.take(folds[0][0]) if folds else held
+        trained |= {
+            k: b.fitted_on(most if isinstance(b, Own) else held) for k, b in untrained.items()
+        }
         seen = torch.cat([seen, _fingerprints(held)])
         notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
     fusion = replace(fusion, bases=fusion.bases | trained)
 
     raw = fusion.raw_on_cpu(table, "calibrating")
-    if table.rows < 4:  # too few to hold any out, or to give a p-value that matters
+    if not folds:
         fusion, scores = fusion.with_tails(raw), torch.full_like(raw[0], 1e30)
     else:
-        folds = _folds(held.labels.cpu() if untrained else torch.zeros_like(rows))
         parts = torch.tensor([fusion.names.index(label) for label in untrained])
         for rest, fold in folds if untrained else ():
             known = held.take(rest)
@@ -180,16 +204,26 @@ def _held_out(
         yield fold, (fusion if steady else fusion.with_tails(raw[:, rest])).total(unseen)
 
 
-def _folds(labels: Tensor) -> Folds:
-    """Each class is cut into runs of consecutive rows.
+def _folds(batch: Batch, by_class: bool) -> Folds:
+    """Each class is cut into runs of consecutive rows, since files are often sorted by class.
 
-    Files are often sorted by class, and neighbouring rows are often near copies, such as frames.
+    Neighbouring rows may be near copies, such as frames of a video, and then every cut lets a fit
+    see its fold. So if they are much closer than rows far apart, each class is cut only once.
     """
-    order, sizes = labels.argsort(stable=True), labels.bincount()
-    place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
-    within = (place - (sizes.cumsum(0) - sizes)[labels]) * FOLDS // sizes[labels]
-    fold = torch.where(sizes[labels] >= FOLDS, within, place % FOLDS)
-    return [((fold != k).nonzero()[:, 0], (fold == k).nonzero()[:, 0]) for k in fold.unique()]
+    rows, layout, folds = batch.table.rows, batch.layout, FOLDS
+    labels = batch.labels.cpu() if by_class else torch.zeros(rows, dtype=torch.int64)
+    order, counts, place = labels.argsort(stable=True), labels.bincount(), torch.arange(rows)
+    size = counts.repeat_interleave(counts)
+    within = place - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    if by_class and (layout.width or layout.plain):
+        points, some = batch.features if layout.width else batch.all_logits, sample(rows, 2000)
+        near, far = (
+            points[order[(place - within + (within + step) % size)[some]]] - points[order[some]]
+            for step in (1, size // 2)
+        )
+        folds = 2 if near.norm(dim=1).median() < 0.8 * far.norm(dim=1).median() else FOLDS
+    fold = torch.where(size >= folds, within * folds // size, place % folds)
+    return [(order[fold != k].sort()[0], order[fold == k].sort()[0]) for k in fold.unique()]
 
 
 def _fingerprints(batch: Batch) -> Tensor:

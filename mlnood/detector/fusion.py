@@ -10,7 +10,7 @@ from torch import Tensor
 from mlnood import baselines
 from mlnood.baselines import Base, Batch, Layout
 from mlnood.data import Table
-from mlnood.detector.tails import GEV, TAILS, Empirical, Scaled, Tail
+from mlnood.detector.tails import GEV, LARGEST, TAILS, Empirical, Scaled, Tail
 from mlnood.errors import DataError
 from mlnood.mln import MLN
 
@@ -42,18 +42,18 @@ class Fusion:
     def batch(self, table: Table) -> Batch:
         return Batch(table, self.layout, self.missing != "error")
 
-    @torch.no_grad()
     def raw(self, table: Table) -> Tensor:
         """Each part's own score for one chunk; NaN where all that a part reads is missing."""
         batch = self.batch(table)
-        parts = [base(batch).double() for base in self.bases.values()]
-        if self.mln is not None:
-            parts.append(self.mln.score(table, self.reading, self.missing))
+        with torch.no_grad(), torch.autocast(table.device.type, enabled=False):
+            parts = [base(batch).double() for base in self.bases.values()]
+            if self.mln is not None:
+                parts.append(self.mln.score(table, self.reading, self.missing))
         raw = torch.stack(parts)
         if not batch.missing and raw.isnan().any():
             part, row = raw.isnan().nonzero()[0].tolist()
             raise DataError(f"{table.place(row)}: the score of '{self.names[part]}' is NaN")
-        return raw.clamp_(-1e300, 1e300)
+        return raw.clamp_(-LARGEST, LARGEST)
 
     def raw_on_cpu(self, table: Table, label: str) -> Tensor:
         chunks = table.map(lambda chunk: self.raw(chunk).cpu(), self.layout.chunk_rows, label)
@@ -65,7 +65,9 @@ class Fusion:
         return found if self.missing == "error" else found.masked_fill_(raw.isnan(), 1)
 
     def total(self, raw: Tensor) -> Tensor:
-        return torch.cat([self.surprisals(block).sum(0) for block in raw.split(2**16, dim=1)])
+        if raw.shape[1] > 2**16:
+            return torch.cat([self.total(block) for block in raw.split(2**16, dim=1)])
+        return self.surprisals(raw).sum(0)
 
     def with_tails(self, raw: Tensor) -> Self:
         """With each part calibrated on these in-distribution scores."""

@@ -5,67 +5,57 @@ Both tails here rise with the score, stay finite, and are the same at any scale 
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 TAIL = 0.05  # the share of rows that the exponential tail is fitted to
-STEEP = 1e3  # past this surprisal, growth is logarithmic, so no score can overflow
-_ROUNDING = 1e-12  # scores this close, in proportion, differ only by the order of a sum
-
-
-def tamed(surprisal: Tensor) -> Tensor:
-    """The same order, with every value below a million."""
-    if not (surprisal > STEEP).any():
-        return surprisal
-    return surprisal.where(
-        surprisal <= STEEP, STEEP * (1 + (surprisal.clamp(max=1e300) / STEEP).log())
-    )
+ROUNDING = 1e-12  # scores this close, in proportion, differ only by the order of a sum
+LARGEST = 1e200  # raw scores are clipped to this size
+_STEEP = 1e3  # past this surprisal, growth is logarithmic, so none reaches a million
 
 
 @dataclass(frozen=True)
 class Empirical:
-    """Interpolates the observed shares, and continues them with an exponential tail."""
+    """Straight lines through the observed shares, continued by an exponential tail."""
 
     knots: Tensor
     heights: Tensor
-    slopes: Tensor  # from each knot onwards
 
     @classmethod
     def fit(cls, scores: np.ndarray) -> Self:
         scores = np.sort(scores)
-        n = len(scores)
-
-        def above(value: Any, side: int) -> Any:
-            return scores.searchsorted(
-                value + side * _ROUNDING * np.abs(value), "left" if side < 0 else "right"
-            )
-
-        edge = scores[max(n - 1 - max(int(n * TAIL), 3), 0)]
-        body = scores[(n * (1 - np.geomspace(1, TAIL, 128))).astype(int)]
-        tail = scores[above(edge, 1) :]
-        knots = np.append(body[body < edge], edge)
-        knots = np.unique(scores[above(knots, -1)])
-        # With nothing above the edge, the tail starts just past it, at the share of one row.
+        n, slack = len(scores), ROUNDING * np.abs(scores)
+        last = max(n - 1 - max(int(n * TAIL), 3), 0)
+        edge, tail = (
+            scores[last],
+            scores[scores.searchsorted(scores[last] + slack[last], "right") :],
+        )
+        picked = np.append((n * (1 - np.geomspace(1, TAIL, 128))).astype(int).clip(max=last), last)
+        below = np.unique(scores.searchsorted(scores[picked] - slack[picked]))  # starts of ties
+        # With nothing above the edge, the tail starts just past it, at the share of no row.
         scale = np.mean(tail - edge) if len(tail) else (edge - scores[0] or abs(edge) or 1.0)
-        start = tail[0] if len(tail) else edge + max(1e-6 * scale, 1e3 * _ROUNDING * abs(edge))
-        heights = np.log((n + 2) / (1 + n - np.append(above(knots, -1), n - len(tail))))
-        knots = np.append(knots, start)
-        slopes = np.append(np.diff(heights) / np.diff(knots).clip(1e-300), 1 / max(scale, 1e-300))
-        return cls(*map(torch.from_numpy, (knots, heights, slopes)))
+        start = tail[0] if len(tail) else edge + 1e-6 * scale + 1e3 * slack[last]
+        heights = np.log((n + 2) / (1 + np.append(n - below, len(tail))))
+        # Far-flung knots on both sides keep the order of scores that no calibration row had.
+        steps = np.arange(1, 17)
+        far = _STEEP**steps
+        knots = [
+            (scores[0] - (start - scores[0]) * far / _STEEP)[::-1],
+            scores[below],
+            [start],
+            start + scale * far,
+        ]
+        heights = np.concatenate(
+            [heights[0] / (1 + steps[::-1]), heights, heights[-1] + _STEEP * steps]
+        )
+        return cls(torch.from_numpy(np.concatenate(knots)), torch.from_numpy(heights))
 
     def __call__(self, scores: Tensor) -> Tensor:
-        knots, heights, slopes = (
-            t.to(scores.device) for t in (self.knots, self.heights, self.slopes)
-        )
-        at = torch.searchsorted(knots[1:], scores, right=True)
-        gap = scores - knots.take(at)
-        surprisal = heights.take(at).addcmul_(slopes.take(at), gap)
-        if (gap < 0).any():  # below every calibration row: on towards 0, keeping the order
-            surprisal = surprisal.where(gap >= 0, heights[0] / (1 - gap / (knots[-1] - knots[0])))
-        return tamed(surprisal)
+        found = np.interp(scores.numpy(force=True), self.knots.numpy(), self.heights.numpy())
+        return torch.from_numpy(found).to(scores.device)
 
 
 @dataclass(frozen=True)
@@ -121,7 +111,8 @@ class GEV:
             last = 1e-6**-self.shape
             inside = (1 + self.shape * z).clamp_(min=last)
             z = (inside.log() + (1 + self.shape * z - inside) / last) / self.shape
-        return tamed(z.where(z > 30, -(-(-(-z).exp()).expm1()).log()))
+        z = z.where(z < _STEEP, _STEEP * (1 + (z.clamp(max=LARGEST) / _STEEP).log()))
+        return z.where(z > 30, -(-(-(-z).exp()).expm1()).log())  # −log(1 − F), for F = exp(−e⁻ᶻ)
 
 
 @dataclass(frozen=True)

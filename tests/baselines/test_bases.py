@@ -100,6 +100,14 @@ def test_detectors_that_need_images_say_what_to_do(peer):
         resolve(peer.ODIN(HEAD))
 
 
+def test_neighbours_are_exact_among_many_rows(device):
+    train, test = (rows(n, 4)["features"].to(device) for n in (1501, 1800))
+    unit = nn.functional.normalize
+    expected = torch.cdist(unit(test).double(), unit(train).double()).kthvalue(5).values
+    found = KNN(k=5).fit({"features": train}).score({"features": test})
+    assert torch.allclose(found.double(), expected, atol=1e-5)
+
+
 def test_kl_and_ensemble_follow_their_formulas():
     logits, odds = MIXED["class_logits"], MIXED["features"][:, 0] - 1
     divergence = (0.2 * (0.2 / logits.softmax(1)).log()).sum(1)
