@@ -1,14 +1,34 @@
 """How commands open data that may be large: as shards, here or on a Dask cluster."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+from mlnood.errors import SettingError
 from mlnood.files import PathLike, refuse_overwrite
 
 if TYPE_CHECKING:
     from mlnood.data import Table
+
+
+def add_keep(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="copy this column, such as an id, to the output; may be repeated",
+    )
+
+
+def kept_columns(args: argparse.Namespace, written: Collection[str]) -> list[str]:
+    """The columns that `--keep` names, none of which may be among the `written` ones."""
+    keep = list(dict.fromkeys(name for names in args.keep for name in names.split(",")))
+    for name in keep:
+        if name.strip().casefold() in written:
+            raise SettingError(f"cannot keep '{name}': the output has a column of that name")
+    return keep
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:

@@ -1,20 +1,21 @@
 """`mlnood score`: a score, a p-value and a decision for each row."""
 
 import argparse
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from mlnood.cli.common import add_json, say
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.common import add_alpha, add_json, add_model, say
+from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
-from mlnood.errors import SettingError
 from mlnood.files import refuse_overwrite
 
 if TYPE_CHECKING:
     from mlnood.data import Table
+    from mlnood.detector import Detector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a detector that `mlnood fit` saved")
+    add_model(parser)
     parser.add_argument("data", metavar="DATA", nargs="+", help="files, folders or globs")
     parser.add_argument(
         "-o",
@@ -22,44 +23,66 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .csv, .tsv, .parquet, .jsonl or .npz file (default: CSV on standard output)",
     )
+    add_keep(parser)
+    add_alpha(parser)
     parser.add_argument(
-        "--keep",
-        metavar="COLUMN",
-        action="append",
-        default=[],
-        help="copy this column, such as an id, to the output; may be repeated",
-    )
-    parser.add_argument(
-        "--alpha", metavar="RATE", type=float, default=0.05, help="false-alarm rate (default: 0.05)"
+        "--refine",
+        metavar="METHOD",
+        nargs="?",
+        const="refine",
+        help="refine the scores on the rows' features: refine (the default), rtl, rtl_plus, online",
     )
     add_scheduler(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlnood.data import carried, write
+    from mlnood.data import write
     from mlnood.detector import Detector, Verdict
 
     refuse_overwrite(args.output, args.model)
-    detector, alpha = Detector.load(args.model), args.alpha
-    keep = list(dict.fromkeys(name for names in args.keep for name in names.split(",")))
-    for name in keep:
-        if name.strip().casefold() in Verdict._fields:
-            raise SettingError(f"cannot keep '{name}': the output has a column of that name")
-    summary = {"rows": 0, "outliers": 0, "alpha": alpha}
-
-    def assess(chunk: "Table") -> dict[str, Any]:
-        return carried(chunk, keep) | detector.assess(chunk, alpha)._asdict()
+    detector = Detector.load(args.model)
+    keep = kept_columns(args, Verdict._fields)
+    rows, outliers = 0, None
 
     def counted(columns: dict[str, Any]) -> dict[str, Any]:
-        summary["rows"] += len(columns["outlier"])
-        summary["outliers"] += int(columns["outlier"].sum())
+        nonlocal rows, outliers
+        rows += len(columns["score"])
+        if "outlier" in columns:
+            outliers = (outliers or 0) + int(columns["outlier"].sum())
         return columns
 
     with opened(args, args.data, args.output) as table:
-        batches = table.map(assess, detector.layout.chunk_rows, "scoring")
+        batches = _batches(detector, table, keep, args.alpha, args.refine)
         write(args.output, map(counted, batches), json=args.json)
     if args.output and args.json:
-        print(to_json(summary | {"output": args.output}))
-    rows, outliers = summary["rows"], summary["outliers"]
-    say(f"Outliers at alpha = {alpha:g}: {outliers:,} of {rows:,} ({outliers / rows:.1%}).")
+        print(
+            to_json(
+                {"rows": rows, "outliers": outliers, "alpha": args.alpha, "output": args.output}
+            )
+        )
+    if outliers is None:
+        say(f"Refining by '{args.refine}' leaves no valid p-values here, so there are only scores.")
+    else:
+        say(
+            f"Outliers at alpha = {args.alpha:g}: {outliers:,} of {rows:,} ({outliers / rows:.1%})."
+        )
+
+
+def _batches(
+    detector: "Detector", table: "Table", keep: list[str], alpha: float, refine: str | None
+) -> Iterator[dict[str, Any]]:
+    from mlnood.data import carried
+
+    if refine is None:
+        yield from table.map(
+            lambda chunk: carried(chunk, keep) | detector.assess(chunk, alpha)._asdict(),
+            detector.layout.chunk_rows,
+            "scoring",
+        )
+        return
+    # A refined score depends on the whole batch, so only the kept columns can be streamed.
+    verdict, start = detector.refined(table, refine, alpha)._asdict(), 0
+    for rows, kept in table.map(lambda chunk: (chunk.rows, carried(chunk, keep))):
+        yield kept | {k: v[start : start + rows] for k, v in verdict.items() if v is not None}
+        start += rows

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from statistics import median_high
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import polars as pl
 
@@ -15,7 +15,7 @@ from mlnood.data.source import Batch, Read, Source
 from mlnood.errors import DataError, FileError
 
 HEAD_LINES = 100  # the header is looked for among this many lines
-CELLS = 1 << 21  # in one batch: every column of a text file is parsed, whether it is used or not
+BLOCK = 4 << 20  # characters parsed at a time
 
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?\s*", re.IGNORECASE)
 # A comma that cannot be a thousands separator, as it can in 1,234.
@@ -38,7 +38,7 @@ class Csv(Source):
     format = "CSV in UTF-8"
 
     def open(self) -> None:
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        with self._text() as file:
             lines = list(islice(file, HEAD_LINES))
         if any("\0" in line for line in lines):
             raise FileError(f"{self.shown} is not UTF-8 text; save it as 'CSV UTF-8'")
@@ -47,7 +47,6 @@ class Csv(Source):
             raise DataError(f"{self.shown}: no header row names the columns")
         header = max(headers, key=lambda h: (h.known, h.width > 1, h.above, h.width))
         self._header = header
-        self._newline = "\r" if lines[-header.above - 1].endswith("\r") else "\n"
         names = [header.names[0].removeprefix("# "), *header.names[1:]]  # as numpy.savetxt writes
         self.name_columns((name, str(at)) for at, name in enumerate(names) if name.strip())
         numeric = [int(key) for name, key in self.keys.items() if NUMERIC.fullmatch(name)]
@@ -55,32 +54,47 @@ class Csv(Source):
         self._commas_seen = any("," in cell and _DECIMAL_COMMA.fullmatch(cell) for cell in seen)
 
     def batches(self, rows: int | None) -> Iterator[Batch]:
-        width = len(self._header.names)
+        start = 0
         with self.reading():
-            scan = pl.scan_csv(
-                self.path,
-                glob=False,
-                has_header=False,
-                skip_lines=-self._header.above,
-                separator=self._header.separator,
-                eol_char=self._newline,
-                encoding="utf8-lossy",  # a stray byte matters only in a cell that is used
-                # One column more than the header has, which only a row that is too long fills.
-                schema=dict.fromkeys(map(str, range(width + 1)), pl.String),
-                missing_columns="insert",
-                extra_columns="ignore",
-                truncate_ragged_lines=True,
-                row_index_name="line",
-                row_index_offset=1 - self._header.above,
-            )
-            size = rows and min(rows, max(CELLS // width, 1))
-            frames = scan.collect_batches(chunk_size=size) if size else [scan.collect()]
-            start = 0
-            for whole in frames:
-                for frame in self._filled(whole).iter_slices(size or max(whole.height, 1)):
+            for line, block in self._blocks(BLOCK if rows else -1):
+                whole = self._filled(self._parsed(block).with_row_index("line", line))
+                for frame in whole.iter_slices(rows or max(whole.height, 1)):
                     span = range(start, start + frame.height)
                     yield Batch(self, self._reader(frame), span, frame["line"])
                     start = span.stop
+
+    def _text(self) -> TextIO:
+        # A byte that is not UTF-8 matters only in a cell that is used.
+        return self.path.open(encoding="utf-8-sig", errors="replace")
+
+    def _blocks(self, size: int) -> Iterator[tuple[int, str]]:
+        """Whole rows with their first line's number. A polars scan would read far ahead."""
+        with self._text() as file:
+            line = 1 + len(list(islice(file, -self._header.above)))
+            while block := file.read(size) + file.readline():
+                parts, quotes = [block], block.count('"')
+                while quotes % 2:  # inside a quoted cell
+                    parts.append(file.readline())
+                    quotes += parts[-1].count('"')
+                    if not parts[-1] or len(parts) > 100_000:
+                        odd = (text.count('"') % 2 for text in block.split("\n"))
+                        line += max(at for at, unpaired in enumerate(odd) if unpaired)
+                        raise DataError(f"{self.shown}, line {line}: a quote is never closed")
+                block = "".join(parts)
+                yield line, block
+                line += block.count("\n")
+
+    def _parsed(self, block: str) -> pl.DataFrame:
+        return pl.read_csv(
+            block.encode(),
+            has_header=False,
+            separator=self._header.separator,
+            # One column more than the header has, which only a row that is too long fills.
+            schema=dict.fromkeys(map(str, range(len(self._header.names) + 1)), pl.String),
+            missing_columns="insert",
+            extra_columns="ignore",
+            truncate_ragged_lines=True,
+        )
 
     def _filled(self, frame: pl.DataFrame) -> pl.DataFrame:
         """The rows that hold something, once none of them is too long."""
@@ -161,11 +175,12 @@ class JsonLines(Source):
     """Parsed by the standard library: polars refuses the -Infinity that Python's writer emits."""
 
     format = "JSON Lines in UTF-8"
+    _line = 1  # about how long a line is
 
     def open(self) -> None:
         for _, record in islice(self._records(), HEAD_LINES):
             self.keys |= dict.fromkeys(record)
-        self._cells = sum(map(len, map(str, record.values()))) // 8 + 1 if self.keys else 1
+            self._line = max(self._line, len(str(record)))
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         names: dict[tuple[str, ...], list[str]] = {}  # nearly every line has the same keys
@@ -192,7 +207,7 @@ class JsonLines(Source):
                 yield line, dict(zip(names[keys], record.values(), strict=True))
 
     def batches(self, rows: int | None) -> Iterator[Batch]:
-        size = rows and min(rows, max(CELLS // 4 // self._cells, 1))
+        size = rows and min(rows, max(BLOCK // self._line, 1))
         with self.reading():
             records, start = self._records(), 0
             while some := list(islice(records, size)):

@@ -152,7 +152,8 @@ def _parquet(file: IO[bytes], batches: Batches) -> None:
     import polars as pl
 
     with TemporaryDirectory(".partial", ".", Path(file.name).parent) as folder:
-        parts, held, size = [], [], 0.0
+        parts: list[pl.LazyFrame] = []
+        held, size = [], 0.0
         for frame in map(_frame, batches):
             held.append(frame)
             size += frame.estimated_size()

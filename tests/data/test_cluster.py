@@ -47,9 +47,17 @@ def test_a_bad_row_is_reported_from_a_worker(client, rules, data):
         list(table.map(lambda chunk: chunk.output(rules.concept("stop")).values(), rows=100))
 
 
-def test_a_detector_fits(client, rules, folder, detector, data):
-    spread = Detector(rules).fit(load(folder, client))
-    torch.testing.assert_close(spread.assess(data), detector.assess(data))
+def test_a_detector_fits(client, rules, folder, data):
+    alone, spread = Detector(rules).fit(folder), Detector(rules).fit(load(folder, client))
+    torch.testing.assert_close(spread.assess(data), alone.assess(data))
+
+
+@pytest.mark.parametrize("method", ["rtl", "rtl_plus"])
+def test_rtl(client, cli, folder, method):
+    command = ["refine", folder / "part-[123].npz", "--method", method, "--keep", "id"]
+    spread = cli(*command, "--scheduler", client.scheduler.address)
+    assert spread.status == 0
+    assert spread.out == cli(*command).out
 
 
 def test_the_score_command(client, cli, model, folder):
@@ -58,7 +66,7 @@ def test_the_score_command(client, cli, model, folder):
     assert spread.out == cli("score", model, folder, "--keep", "id").out
 
 
-def test_a_worker_killed_part_way(client, folder, detector, data, tmp_path):
+def test_a_worker_killed_part_way(client, folder, detector, tmp_path):
     killed = tmp_path / "killed"
 
     def score(chunk):
@@ -69,4 +77,4 @@ def test_a_worker_killed_part_way(client, folder, detector, data, tmp_path):
 
     scores = torch.cat(list(load(folder, client).map(score)))
     assert killed.exists()
-    torch.testing.assert_close(scores, detector.score(data))
+    torch.testing.assert_close(scores, detector.score(folder))

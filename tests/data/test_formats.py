@@ -62,6 +62,7 @@ def size(request, monkeypatch, tmp_path):
     if request.param == "streamed":
         monkeypatch.setattr(shards, "SMALL", 0)
         monkeypatch.setattr("mlnood.data.frames.AHEAD", 1500)
+        monkeypatch.setattr("mlnood.data.text.BLOCK", 1200)
 
 
 def check(source):
@@ -202,6 +203,7 @@ def with_cell(column, row, text):
         (with_cell("digit_probs_1_2", 8, "-3.5"), "row 8.*'digit_probs_1_2'.*if these are logits"),
         (CSV.replace(".", ","), "line 2: more cells"),
         (VARIANTS["semicolons and decimal commas"].rpartition(";")[0] + ";1.234", "thousands"),
+        (CSV.replace("021,", '"021,'), "line 23: a quote is never closed"),
         (CSV[:-40], "row 22.*empty"),
         (CSV.replace("white", "green"), "missing: color_logits_white; not declared: .*_green"),
         (CSV.replace("features_4", "other"), "'features_4' is missing"),
@@ -279,7 +281,8 @@ def test_written_data_reads_back(suffix):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl", ".npz"])
-def test_carried_text_is_kept(suffix, tmp_path):
+def test_carried_text_is_kept(suffix, monkeypatch):
+    monkeypatch.setattr("mlnood.data.text.BLOCK", 1)
     ids = ["007", "1.50", "-3", 'a "b",\nc', "1e5", "ü", "12"]
     pl.DataFrame({"ID": ids, "young": 1}).write_csv("in.csv")
     write(f"out{suffix}", load("in.csv").map(lambda chunk: carried(chunk, ["id"]), rows=2))

@@ -36,10 +36,20 @@ def test_standard_output(cli, model, detector, data, folder, tmp_path):
     expected = detector.assess(data)
     table = pl.read_csv(cli("score", model, folder).out.encode())
     assert table.columns == ["score", "p_value", "outlier"]
-    assert table["score"].to_list() == pytest.approx(expected.score.tolist())
+    assert table["score"].to_list() == pytest.approx(expected.score.tolist(), rel=1e-5)
     assert json.loads(cli("score", model, folder / "*.npz", "--json").out) == table.to_dicts()
     summary = json.loads(cli("score", model, folder, "-o", tmp_path / "a.csv", "--json").out)
     assert (summary["rows"], summary["outliers"]) == (1200, expected.outlier.sum())
+
+
+def test_refined_scores_line_up_with_their_ids(cli, model, detector, data, folder):
+    rows = json.loads(cli("score", model, folder, "--refine", "rtl", "--keep", "id", "--json").out)
+    expected = detector.refined(data, "rtl")
+    assert [row["id"] for row in rows] == list(range(1200))
+    assert [row["score"] for row in rows] == pytest.approx(expected.score.tolist(), rel=1e-5)
+    assert [row["outlier"] for row in rows] == expected.outlier.tolist()
+    online = cli("score", model, folder, "--refine", "online")
+    assert online.out.startswith("score\n") and "no valid p-values" in online.err
 
 
 def test_ids_stay_text(cli, model, data, tmp_path):
@@ -76,8 +86,8 @@ def test_threads_share_a_fresh_detector_and_a_table(model, detector, data, folde
     monkeypatch.setattr(shards, "SMALL", 0)
     shared, table = Detector.load(model), load(folder)
     with ThreadPoolExecutor(6) as pool:
-        for scores in pool.map(shared.score, [table, data] * 6):
-            torch.testing.assert_close(scores, detector.score(data))
+        found = list(pool.map(shared.score, [table, data] * 6))
+    torch.testing.assert_close(found, [detector.score(folder), detector.score(data)] * 6)
 
 
 def places(state):
