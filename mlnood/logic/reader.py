@@ -1,8 +1,10 @@
 """Read a text and the files that it includes into a vocabulary and compiled rules."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from itertools import product
 from pathlib import Path
@@ -27,6 +29,19 @@ def locate(path: PathLike, folder: Path = Path()) -> Path:
     return ready if is_shipped and not os.path.lexists(local) else local
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes many small objects that last; rescanning them took a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read(
     source: Source, folder: Path | None, vocabulary: Vocabulary, earlier: Sequence[Rule] = ()
 ) -> tuple[Vocabulary, list[Rule]]:

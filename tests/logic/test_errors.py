@@ -1,5 +1,7 @@
 """Each slip with the message that it gets; `§` marks where the caret must point."""
 
+import gc
+
 import pytest
 
 from mlnood.errors import FileError, RuleError
@@ -163,6 +165,7 @@ def test_past_a_limit(limit, monkeypatch):
     text, message = PAST_A_LIMIT[limit]
     with pytest.raises(RuleError, match=message):
         Rules.parse(text)
+    assert gc.isenabled()
 
 
 def test_the_deepest_nesting_fits_the_stack():
