@@ -11,5 +11,13 @@ isolation                 keeping Pyro's global state from the caller
 from mlnood.bayes.inference import posterior
 from mlnood.bayes.model import RuleModel
 from mlnood.bayes.result import Posterior
+from mlnood.bayes.shift import ShiftPosterior, shift_model, shift_posterior
 
-__all__ = ["Posterior", "RuleModel", "posterior"]
+__all__ = [
+    "Posterior",
+    "RuleModel",
+    "ShiftPosterior",
+    "posterior",
+    "shift_model",
+    "shift_posterior",
+]

@@ -86,7 +86,7 @@ def svi(
             jacobian = upper.diagonal()[chosen].log().sum()
             pyro.sample(f"{kind}_weights", dist.Delta((mode + step)[chosen], jacobian, 1))
 
-    settings = {"lr": 0.05, "lrd": 0.02 ** (1 / steps), "clip_norm": 100.0}
+    settings = {"lr": 0.15, "lrd": 0.03 ** (1 / steps), "clip_norm": 100.0}
     trainer = SVI(geometry.model, guide, PyroOptim(ClippedAdam, settings), Trace_ELBO())
     for _ in trange(steps, desc="fitting", leave=False, disable=None):
         trainer.step()

@@ -35,7 +35,12 @@ class Geometry:
         false = likelihood.counts.false[priors.free]
         most = likelihood.counts.rows * groundings(model.rules)[priors.free]
         expected = np.diag(self.curvature)
-        self.cliffs = np.flatnonzero(((false == 0) | (false == most)) & (expected > 1e-6))
+        # Where other rules can stand in for this one, the cliff is askew, and bending one weight
+        # would only curve it. That shows as an inflated variance.
+        variance = priors.variance()
+        inflation = (_root(self.curvature, variance) ** 2).sum(1) * (expected + 1 / variance)
+        one_sided = (false == 0) | (false == most)
+        self.cliffs = np.flatnonzero(one_sided & (expected > 1e-6) & (inflation < 1.3))
         self.side = np.where(false == 0, 1.0, -1.0)[self.cliffs]
         self.edge = self.mode[self.cliffs] + self.side * np.log(expected[self.cliffs])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlnood.bayes.geometry import groundings
 from mlnood.bayes.intervals import tails
+from mlnood.bayes.isolation import check_seed
 from mlnood.data import Table
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
@@ -70,6 +71,7 @@ def check(post: "Posterior", data: Any, level: float, seed: int, missing: str) -
     true mean and variance, since groundings in one row depend on each other.
     """
     tails(level)
+    check_seed(seed)
     mln = MLN(post.rules)
     counts = data if isinstance(data, Counts) else mln.count(data, "exact", missing)
     likelihood, trials = mln.likelihood(counts, "exact"), counts.rows * groundings(post.rules)
