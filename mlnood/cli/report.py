@@ -1,0 +1,46 @@
+"""`mlnood report`: a detector on known inliers and outliers, as one HTML page."""
+
+import argparse
+
+from mlnood.cli.common import add_alpha, add_model, by_name, say
+from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.files import refuse_overwrite
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_model(parser)
+    add("--id", metavar="FILE", required=True, help="inliers that it was not fitted on")
+    add(
+        "--ood",
+        metavar="FILE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="known outliers, a set for each file, folder or quoted glob; may be repeated",
+    )
+    add("-o", "--output", metavar="FILE", default="report.html", help="(default: report.html)")
+    add("--posterior", metavar="FILE", help="from `mlnood posterior`, for the weights' intervals")
+    add("--images", metavar="COLUMN", help="show pictures from this column of pixels or of paths")
+    add("--image-root", metavar="FOLDER", default=".", help="where those paths start (default: .)")
+    add("--top", metavar="N", type=int, help="rows to explain in each data set (default: 3 to 12)")
+    add("--title", metavar="TEXT", help="the page's heading")
+    add_alpha(parser)
+    add_scheduler(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mlnood import Detector, report
+    from mlnood.data import load
+
+    refuse_overwrite(args.output, args.model, args.posterior)
+    detector, posterior = Detector.load(args.model), None
+    if args.posterior:
+        from mlnood.bayes import Posterior
+
+        posterior = Posterior.load(args.posterior)
+    options = {name: vars(args)[name] for name in ("images", "image_root", "top", "alpha", "title")}
+    with opened(args, args.id) as inliers:
+        sets = {name: load(path, client=inliers.client) for name, path in by_name(args.ood).items()}
+        report.write(args.output, detector, inliers, sets, posterior=posterior, **options)
+    say(f"Wrote {args.output}.")

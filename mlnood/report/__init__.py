@@ -1,0 +1,12 @@
+"""A detector on one self-contained HTML page, and plots of everything that mlnood finds.
+
+survey      what the page says of each data set, from one scoring pass
+pictures    thumbnails of the rows that it explains
+document    the page itself, from page.html and page.css
+plots/      matplotlib figures
+"""
+
+from mlnood.report import plots
+from mlnood.report.document import page, write
+
+__all__ = ["page", "plots", "write"]

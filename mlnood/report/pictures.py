@@ -1,0 +1,65 @@
+"""Thumbnails of rows, from a column of pixels or of file paths."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from mlnood.data import Table
+from mlnood.errors import DataError, FileError
+from mlnood.files import PathLike
+from mlnood.nn import read_image
+
+_SIDE = 192  # pixels: twice the size on the page, for fine screens and print
+
+
+def thumbnails(rows: Table, column: str, root: PathLike) -> list[tuple[bytes, str, str]]:
+    """For each row: a small image file, its format, and the path that it came from, if any."""
+    cells = rows[column]
+    if isinstance(cells, Tensor):
+        return [(*_encoded(Image.fromarray(each)), "") for each in _pixels(cells, column)]
+    if np.ndim(cells) != 1:
+        raise DataError(f"column '{column}' holds neither pixels nor one file path for each row")
+    return [_from_file(rows, row, cell, root) for row, cell in enumerate(cells)]
+
+
+def _from_file(rows: Table, row: int, cell: Any, root: PathLike) -> tuple[bytes, str, str]:
+    name = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell or "")).strip()
+    if not name:
+        return b"", "", ""
+    try:
+        return *_encoded(read_image(Path(root, name.replace("\\", "/")))), name
+    except FileError as error:
+        hint = "paths start from the current folder, or from --image-root (image_root=)"
+        raise FileError(f"{rows.place(row)}: {error}; {hint}") from error
+
+
+def _pixels(images: Tensor, column: str) -> np.ndarray:
+    """Bytes, channels last. Values in neither 0..1 nor 0..255 are stretched to fill the range."""
+    pixels = np.nan_to_num(images.float().numpy(force=True), posinf=0, neginf=0)
+    if pixels.ndim == 4 and pixels.shape[3] not in (1, 3, 4):
+        pixels = pixels.transpose(0, 2, 3, 1)
+    if pixels.ndim == 3:
+        pixels = pixels[..., None]
+    if pixels.ndim != 4 or pixels.shape[3] not in (1, 3, 4) or not pixels.size:
+        raise DataError(
+            f"each row of column '{column}' has shape {tuple(images.shape[1:])}; an image is "
+            "(height, width), with 1, 3 or 4 channels before or after, or the path of a file"
+        )
+    low, high = pixels.min(), pixels.max()
+    if low >= 0 and high <= 255:
+        low, high = 0, 1 if high <= 1 else 255
+    levels = ((pixels - low) * (255 / ((high - low) or 1))).round().astype(np.uint8)
+    return levels[..., 0] if levels.shape[3] == 1 else levels
+
+
+def _encoded(image: Image.Image) -> tuple[bytes, str]:
+    """Small images keep every pixel. Nothing else of the file, such as a location, is kept."""
+    kind = "png" if max(image.size) <= 96 or image.mode == "RGBA" else "jpeg"
+    image.thumbnail((_SIDE, _SIDE))
+    image.info.clear()
+    image.save(file := io.BytesIO(), kind, quality=85)
+    return file.getvalue(), kind

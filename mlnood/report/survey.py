@@ -1,0 +1,144 @@
+"""What a report says of each data set. Rows are scored once, and only their scores are kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood.baselines.batch import sample
+from mlnood.data import Table
+from mlnood.detector import Detector
+from mlnood.detector.calibration import Drift
+from mlnood.detector.comparison import FUSION, contenders
+from mlnood.detector.fusion import RULES
+from mlnood.errors import SettingError
+from mlnood.metrics import bootstrap, evaluate
+from mlnood.mln import MLN
+
+COUNTED = 50_000  # rows of each set, at most, in which broken rules are counted
+MOST = 200  # for `top`
+
+
+def named_sets(outliers: Any) -> dict[str, Table]:
+    if outliers is None:
+        return {}
+    if isinstance(outliers, Table) or not isinstance(outliers, Mapping):
+        return {"outliers": Table.of(outliers)}
+    if any(isinstance(data, Tensor | np.ndarray) for data in outliers.values()):
+        return {"outliers": Table.of(outliers)}  # one data set, and these are its columns
+    return {str(name): Table.of(data) for name, data in outliers.items()}
+
+
+def check_top(top: int, least: int) -> None:
+    if not (isinstance(top, Integral) and least <= top <= MOST):
+        raise SettingError(f"top must be a whole number from {least} to {MOST}, not {top!r}")
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One data set under one detector, on the CPU."""
+
+    detector: Detector
+    table: Table
+    raw: Tensor  # (parts, rows)
+
+    @classmethod
+    def of(cls, detector: Detector, data: Any) -> Self:
+        if not isinstance(detector, Detector):
+            raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
+        table = Table.of(data)
+        return cls(detector, table, detector._state.fusion.raw_on_cpu(table, "scoring"))
+
+    @property
+    def rows(self) -> int:
+        return self.raw.shape[1]
+
+    @property
+    def calibration_rows(self) -> int:
+        return self.detector._state.calibration.ranks.rows
+
+    @cached_property
+    def contenders(self) -> dict[str, Tensor]:
+        """The scores of each part alone and of the whole. A lone part is the whole."""
+        found = contenders(self.detector._state.fusion, self.raw)
+        return found if len(self.raw) > 1 else {FUSION: found[FUSION]}
+
+    @property
+    def scores(self) -> Tensor:
+        return self.contenders[FUSION]
+
+    @cached_property
+    def p_values(self) -> Tensor:
+        return self.detector._state.calibration.ranks(self.scores)
+
+    def flagged(self, alpha: float) -> Tensor:
+        return self.detector._state.decide(self.scores, alpha)[1]
+
+    def drift(self, alpha: float) -> Drift:
+        return self.detector._drift(self.raw, alpha)
+
+    def calibrated(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """The raw scores and surprisals of each part that has a fitted tail."""
+        fusion, found = self.detector._state.fusion, {}
+        as_it_is = fusion.method == "paper" or fusion.reading == "strict"
+        parts = zip(fusion.names, self.raw, fusion.surprisals(self.raw), strict=True)
+        for name, raw, surprisals in parts:
+            known = ~raw.isnan()
+            if known.any() and not (name == RULES and as_it_is):
+                found[name] = raw[known], surprisals[known]
+        return found
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def measure(inliers: Tensor, sets: list[Tensor]) -> dict[str, Any]:
+    """Metrics averaged over the sets, AUROC and FPR95 with their intervals; `sets` has each's."""
+    results = [evaluate(inliers, outliers) for outliers in sets]
+    found: dict[str, Any] = {
+        metric: fmean(getattr(result, metric) for result in results)
+        for metric in ("auroc", "fpr95", "aupr_in", "aupr_out")
+    }
+    for metric, interval in bootstrap(inliers, *sets).items():
+        found[metric] = Estimate(found[metric], *interval)
+    return found | {"sets": results}
+
+
+@dataclass(frozen=True)
+class Breakage:
+    """The share of rows whose most probable world breaks each rule, (rules,)."""
+
+    inliers: np.ndarray
+    sets: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, mln: MLN, missing: str, inliers: Any, outliers: Mapping[str, Table]) -> Self:
+        def count(chunk: Table) -> Tensor:
+            # With a concept missing, a rule is broken with some probability.
+            return (mln.violations(chunk, "hard", missing) > 0.5).sum(0).cpu()
+
+        def shares(table: Table) -> np.ndarray:
+            table = table if table.rows <= COUNTED else table.take(sample(table.rows, COUNTED))
+            counts = table.map(count, 2**22 // len(mln.rules) + 1, "counting")
+            return torch.stack(list(counts)).sum(0).numpy() / table.rows
+
+        return cls(shares(Table.of(inliers)), {k: shares(each) for k, each in outliers.items()})
+
+    @cached_property
+    def outliers(self) -> np.ndarray | None:
+        """Each set counts alike."""
+        return np.mean(list(self.sets.values()), 0) if self.sets else None
+
+    @property
+    def gap(self) -> np.ndarray:
+        """How much each rule tells the outliers from the inliers; with none, how often it breaks."""
+        return self.inliers if self.outliers is None else np.abs(self.outliers - self.inliers)
