@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlnood.cli.common import add_json, say
+from mlnood.cli.common import add_alpha, add_json, say
 from mlnood.cli.train import add_common, announce, check_output, chosen_device
 from mlnood.display import printable, table, to_json
 from mlnood.errors import DataError, SettingError
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="for the outputs: .npz, .parquet, .csv, ...")
     add("--head", metavar="FILE", help="also write the last layer here (.npz), for `mlnood fit`")
     add("--model", metavar="MODEL", help="score and explain the images with this detector")
-    add("--alpha", metavar="RATE", type=float, default=0.05, help="false-alarm rate (0.05)")
+    add_alpha(parser)
     add_common(parser)
     add_json(parser)
 

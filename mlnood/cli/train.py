@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood import Rules, nn
+    from mlnood.data.layout import listing
 
     rules, device = Rules.load(args.rules), chosen_device(args)
     check_output(args.output, args.rules, args.labels)
@@ -52,6 +53,10 @@ def run(args: argparse.Namespace) -> None:
         prepare = backbones.prepare
     images, labels = nn.labelled_images(rules, args.images, prepare, args.labels, args.target)
     outliers = None if args.outliers is None else nn.ImageFiles(args.outliers, prepare)
+
+    given = [name.removesuffix("_labels") for name in labels]
+    rest = [concept.name for concept in rules.concepts if concept.name not in given]
+    say(f"Labelled: {listing(given)}." + f" Left to the rules: {listing(rest)}." * bool(rest))
 
     def inputs(files: "ImageFiles") -> Any:
         announce(files, args.output)
@@ -71,8 +76,7 @@ def run(args: argparse.Namespace) -> None:
         seed=args.seed,
     )
     network.save(args.output)
-    names = ", ".join(concept.name for concept in rules.concepts)
-    say(f"Trained {names} on {len(images):,} images, and wrote {args.output}.")
+    say(f"Trained on {len(images):,} images, and wrote {args.output}.")
     say("Next, `mlnood extract` ordinary images that it has not seen, and `mlnood fit` on those.")
 
 

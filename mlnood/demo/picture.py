@@ -49,7 +49,7 @@ def draw(
 
     figure = Figure(figsize=(13, 8.2), layout="constrained")
     figure.suptitle("mlnood on synthetic traffic signs", fontsize=17, weight="bold")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[1, 1.25])
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[1, 1.25])[:, 0]
     _cases(top, cases)
     _kinds(bottom, images, scores, comparison)
     with atomic(path) as scratch:

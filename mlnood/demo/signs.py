@@ -22,7 +22,7 @@ class Sign(NamedTuple):
     shape: str
 
 
-PAINTS = {"red": (205, 30, 40), "blue": (20, 85, 200), "yellow": (245, 195, 20)}
+PAINTS = {"red": "#cd1e28", "blue": "#1455c8", "yellow": "#f5c314"}
 SHAPES = {  # corners, rotation, radius
     "circle": (64, 0, 98),
     "triangle": (3, 0, 128),
@@ -45,7 +45,7 @@ ORDINARY = [
 _LETTERS = {"stop": "STOP", "speed_limit": "50", "danger": "!", "parking": "P", "hospital": "H"}
 _ARROW = [(0, -66), (44, -10), (15, -10), (15, 62), (-15, 62), (-15, -10), (-44, -10)]
 
-OUTLIERS = {
+OUTLIERS: dict[str, Sequence[Sign | None]] = {
     "wrong_color": [s._replace(color=c) for s in ORDINARY for c in PAINTS if c != s.color],
     "wrong_shape": [
         sign._replace(shape=shape)

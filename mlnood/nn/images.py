@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -134,10 +135,14 @@ def _listed(table: Table, folder: Path, shown: PathLike) -> list[Path]:
     columns = [name for name in _FILE_COLUMNS if name in table]
     if not columns:
         raise DataError(f"{shown} needs a column 'file' of image paths; it has {listing(table)}")
-    paths = [folder / str(cell).strip().replace("\\", "/") for cell in table[columns[0]].tolist()]
-    for row, path in enumerate(paths):
-        if not os.path.isfile(path):  # noqa: PTH113 (never raises, whatever the cell holds)
-            raise FileError(f"{table.place(row)}: there is no file {path}")
+    paths = []
+    for row, cell in enumerate(table[columns[0]].tolist()):
+        name = str(cell).strip().replace("\\", "/")
+        # macOS stores an accent as a character of its own, where other systems do not.
+        forms = folder / name, folder / normalize("NFC", name), folder / normalize("NFD", name)
+        if (path := next(filter(os.path.isfile, forms), None)) is None:
+            raise FileError(f"{table.place(row)}: there is no file {forms[0]}")
+        paths.append(path)
     return paths
 
 

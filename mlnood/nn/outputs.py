@@ -100,7 +100,8 @@ class Reader(nn.Module):
         return self._found[0] if self._found else None
 
     def forward(self, inputs: Any) -> dict[str, Tensor]:
-        x, columns = as_tensor(inputs, "the inputs"), {}
+        x = as_tensor(inputs, "the inputs")
+        columns: dict[str, Any] = {}
         with evaluating(self), _listening(self._candidates) as calls:
             for name, network in zip(self._names, self.networks, strict=True):
                 columns |= self._named(name, network(x.to(device_of(network, x.device))))
@@ -112,8 +113,10 @@ class Reader(nn.Module):
                 raise DataError(f"'{name}' needs one row for each of {len(x)} inputs, not {found}")
         logits = self._target_logits(columns)
         self._found = []
-        for layer, features, output in calls if logits is not None else ():
-            if _same(output, logits) and _same(columns.setdefault("features", features), features):
+        for layer, features, output in calls:
+            if logits is None or not _same(output, logits):
+                continue
+            if _same(columns.setdefault("features", features), features):
                 self._found = [layer]
         self._candidates = self._found
         return {name: column.to(x.device) for name, column in columns.items()}
@@ -159,7 +162,7 @@ def _is_ours(output: Mapping[Any, Any]) -> bool:
     return all(isinstance(key, str) and _column(key) == key for key in output)
 
 
-def _same(a: Any, b: Tensor) -> bool:
+def _same(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are views of the same numbers."""
     return a.data_ptr() == b.data_ptr() and a.numel() == b.numel()
 

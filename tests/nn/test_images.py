@@ -137,6 +137,12 @@ def test_a_table_may_leave_labels_out(folder):
     assert labels["color_labels"].tolist() == ["", "blue"]
 
 
+def test_accents_match_however_they_are_stored(folder):
+    (folder / "stop/00.png").rename(folder / "arre\u0302t.png")
+    (folder / "t.csv").write_text("file,class\narr\u00eat.png,stop\n", encoding="utf-8")
+    assert labelled_images(RULES, folder, PREPARE, folder / "t.csv")[0].paths[0].is_file()
+
+
 def test_from_a_folder_to_an_explained_image(folder, cli):
     model = tiny_model(folder.parent / "vit")
     assert not cli("train", "signs.rules", "images", "--backbone", "vit", "-o", "n").status
