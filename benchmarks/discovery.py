@@ -54,8 +54,8 @@ def published_candidates():
 
 
 def published_seconds(sets, accepted, full):
-    """A refit's cost grows with the rules kept so far, so a short pass would be too quick. The
-    estimate times the published refit and scoring with the rules that our pass has at that point."""
+    """A refit's cost grows with the rules kept so far, so a short pass would be too quick.
+    The estimate times the published refit and scoring with the rules that we have kept by then."""
     candidates, sizes = published_candidates(), [2] * len(FOURTEEN)
     train, inliers, outliers = map(published_inputs, sets)
     start = time.perf_counter()

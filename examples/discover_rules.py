@@ -23,7 +23,7 @@ def outputs(rules, rows, seed):
     """What a good but unsure network would say about worlds that follow these rules."""
     noise = torch.Generator().manual_seed(seed)
     return {
-        f"{name}_logits": 8 * (truth - 0.5) + torch.randn(rows, generator=noise)
+        f"{name}_logits": 8 * (truth.float() - 0.5) + torch.randn(rows, generator=noise)
         for name, truth in mlnood.MLN(rules).sample(rows, seed=seed).items()
     }
 

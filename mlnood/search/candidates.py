@@ -151,16 +151,15 @@ class Candidates:
         form, literals = self._blocks[block]
         return form, literals[index - starts[block]].tolist()
 
-    def text(self, index: int, tidy: bool = True) -> str:
-        """If `tidy`, an implication's premises are its negative literals, as people write it."""
+    def text(self, index: int) -> str:
+        """An implication's premises are its negative literals, as people write it."""
         if index < len(self.listed):
             return self.listed[index].text
         form, literals = self._row(index)
-        premises, rest = literals[:-1], literals[-1:]
-        if form == IMPLIES and tidy:
+        if form == IMPLIES:
             literals.sort(key=lambda literal: (not literal & 1, -self._width(literal)))
-            split = min(sum(literal & 1 for literal in literals), len(literals) - 1)
-            premises, rest = literals[:split], literals[split:]
+        split = min(sum(literal & 1 for literal in literals), len(literals) - 1)
+        premises, rest = literals[:split], literals[split:]
         if form != IMPLIES or not premises:
             word = "or" if form == IMPLIES else FORMS[form]
             return f" {word} ".join(map(self._literal, literals))
@@ -200,8 +199,15 @@ class Candidates:
             listed[self.kept :] = 2
         return np.concatenate([listed, *(np.full(len(b), b.shape[1]) for _, b in self._blocks)])
 
+    def families(self) -> np.ndarray:
+        """A number that generated candidates share if they are about the same values."""
+        marks = np.random.default_rng(0).integers(1 << 56, size=len(self._values))
+        return np.concatenate(
+            [~np.arange(len(self.listed)), *(marks[b // 2].sum(1) for _, b in self._blocks)]
+        )
+
     def on_frequencies(self) -> np.ndarray:
-        """Which are generated literals, or parities, that read a concept of three values or more."""
+        """Which are generated literals or parities that read a concept of over two values."""
         wide = np.array([len(concept.values) > 2 for concept in self.concepts])[self._concept_of]
         blocks = [wide[b].any(1) & (form == XOR or b.shape[1] == 1) for form, b in self._blocks]
         return np.concatenate([np.zeros(len(self.listed), bool), *blocks])

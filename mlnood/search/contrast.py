@@ -4,7 +4,7 @@ The rules' score is then the log-odds of being an outlier, up to a constant. Cro
 repeats the whole search, and settles how many of the rules to keep.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,7 @@ class Contrast(Model):
         self.candidates, self.rows, self.ids, self.signs = job.candidates, rows, ids, signs
         self.weight, self.outlier = rows.weight * used, (rows.role >= 0).astype(float)
         self.costs = costs(job.candidates.lengths(), ids, self.weight.sum())
+        self.families = job.candidates.families()
         self.random = np.random.default_rng(job.seed)
         self.networks = len(job.networks)
         intercepts = rows.network == np.arange(self.networks)[:, None]
@@ -113,7 +114,7 @@ class Contrast(Model):
         products = np.vstack([residual, design * spread]) @ self._block.T
         return products[0], self._squares @ spread, products[1:]
 
-    def moved(self, fit: Fit, out: int | None = None, into: int | None = None) -> Fit:
+    def moved(self, fit: Fit, out: Sequence[int], into: int | None = None) -> Fit:
         if into is not None and into not in self._columns:
             self._columns[into] = self._block[self._pool.searchsorted(into)].copy()
         return super().moved(fit, out, into)
@@ -157,14 +158,14 @@ def select(job: Job) -> Selection:
     scores = rows.metric(job, np.array([model.scores(fit) for fit in path]), everything)
 
     folds, repeats = [], []
-    for fold in range(FOLDS):
-        if job.clock.stopped:
-            break
-        other = Contrast(job, rows, ids, signs, rows.fold != fold)
-        steps = search(other, len(path) - 1, job.clock, f"cross-validating ({fold + 1}/{FOLDS})")
-        steps += steps[-1:] * (len(path) - len(steps))
-        folds.append(rows.metric(job, np.array([*map(other.scores, steps)]), rows.fold == fold))
-        repeats.append(steps)
+    with job.clock.running("cross-validating", " folds", FOLDS):
+        for fold in range(FOLDS):
+            job.clock.tick(min(fold, 1))
+            other = Contrast(job, rows, ids, signs, rows.fold != fold)
+            steps = search(other, len(path) - 1, job.clock)
+            steps += steps[-1:] * (len(path) - len(steps))
+            folds.append(rows.metric(job, np.array([*map(other.scores, steps)]), rows.fold == fold))
+            repeats.append(steps)
     checked = not job.clock.stopped
     held_out = np.array(folds)
     size = _enough(held_out, job.min_gain) if checked else len(path) - 1
@@ -173,7 +174,7 @@ def select(job: Job) -> Selection:
     sign = job.metric.sign
     checks = np.c_[sign * held_out.mean(0), _error(held_out)].tolist() if checked else None
     trace = job.trace(job.metric.name, path, signs, sign * scores, checks, size)
-    lost = np.array([fit.value - model.moved(fit, out=index).value for index in fit.chosen])
+    lost = np.array([fit.value - model.moved(fit, [index]).value for index in fit.chosen])
     return Selection(
         fit.chosen,
         lost / model.weight.sum(),

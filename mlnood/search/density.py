@@ -123,6 +123,7 @@ class Density(Model):
         # equally well, the one with fewer exceptions reads as true.
         lengths = job.candidates.lengths()
         self.costs = lengths * costs(lengths, self.ids, self.rows) + np.log1p(exceptions)
+        self.families = job.candidates.families()
         # Facts go first. Otherwise half-truths that cover many rows at once crowd them out.
         chance = job.candidates.totals(self.ids, sample.marginals())
         chance = np.where(self.signs[self.ids] < 0, groundings[self.ids] - chance, chance)
@@ -200,9 +201,13 @@ def select(job: Job) -> Selection:
         path[size],
         job.trace("log pseudo-likelihood", path, model.signs, scores, held_out, size),
     )
+    without = []
+    with job.clock.running("weighing", " rules", len(fit.chosen)):
+        for index in fit.chosen:
+            job.clock.tick(1)
+            without.append(model.by_world(model.moved(fit, [index])))
     if job.clock.stopped or not fit.chosen:
         return Selection(fit.chosen, losses(fit) / model.rows, None, trace, len(model.ids))
-    without = [model.by_world(model.moved(fit, out=index)) for index in fit.chosen]
     lost = model.by_world(fit) - np.array(without)
     draws = np.random.default_rng(job.seed).multinomial(model.rows, times / model.rows, RESAMPLES)
     stability = (draws @ lost.T > model.costs[list(fit.chosen)]).mean(0)

@@ -86,10 +86,11 @@ def select(job: Job) -> Selection:
     values = values[: len(chosen) + 1]  # Ctrl-C may come between two appends
 
     stability = None
-    if not job.clock.stopped:
+    with job.clock.running("resampling", " resamples", RESAMPLES):
         stacked = [np.concatenate(each) for each in zip(*history, strict=True)]
         random, steady = np.random.default_rng(job.seed), []
         for _ in range(RESAMPLES if chosen else 1):
+            job.clock.tick(1)
             again = [
                 s[:, _resample(n.ends, random)] for s, n in zip(stacked, networks, strict=True)
             ]

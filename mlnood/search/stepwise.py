@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -20,8 +21,9 @@ POOL = 256  # the candidates that are priced at every step, between scans of the
 _TRIES = 3  # refits for each kind of move
 _WORTHWHILE = 0.01  # nats
 _UNIT = 1e-7
+_MAX_MERGES = 1 << 22
 
-Move = tuple[int | None, int | None]  # the rule that goes out, and the one that comes in
+Move = tuple[tuple[int, ...], int | None]  # the rules that go out, and the one that comes in
 
 
 class _OutOfTime(Exception):
@@ -34,20 +36,23 @@ class Clock:
     def __init__(self, limit: float | None) -> None:
         self.start, self.limit = time.monotonic(), limit
         self.stopped: str | None = None
+        self._bars: list[tqdm] = []
 
     @contextmanager
     def running(self, label: str, unit: str, total: int | None = None) -> Iterator[None]:
-        self._bar = tqdm(desc=label, unit=unit, total=total, disable=None, delay=1, leave=False)
+        bar = tqdm(desc=label, unit=unit, total=total, disable=None, delay=1, leave=False)
+        self._bars.append(bar)
         try:
-            with self._bar:
-                yield
+            yield
         except KeyboardInterrupt:
             self.stopped = "interrupted"
         except _OutOfTime:
             self.stopped = self.stopped or "time limit"
+        finally:
+            self._bars.pop().close()
 
     def tick(self, done: int = 0) -> None:
-        self._bar.update(done)
+        self._bars[-1].update(done)
         if self.stopped or (self.limit is not None and self.elapsed > self.limit):
             raise _OutOfTime
 
@@ -75,6 +80,7 @@ class Model(ABC):
 
     ids: np.ndarray  # of the candidates
     costs: np.ndarray  # in nats, by id
+    families: np.ndarray  # by id: equal for candidates that differ only in signs and connectives
     start: np.ndarray  # for the weights that it always holds
     thorough = True  # whether refits are cheap enough to compare several, and to walk back
     stages: Sequence[np.ndarray | slice] = (slice(None),)  # which of `ids` to try, in turn
@@ -92,6 +98,13 @@ class Model(ABC):
     @abstractmethod
     def scan(self, fit: Fit, clock: Clock) -> np.ndarray:
         """A rough estimate of the gain from adding each of `ids`."""
+
+    def pool(self, fit: Fit, eligible: np.ndarray | slice, clock: Clock) -> np.ndarray:
+        """The most promising additions, and the variants that might replace a chosen rule."""
+        ids = self.ids[eligible]
+        promise = self.scan(fit, clock)[eligible] / self.costs[ids]
+        variants = np.isin(self.families[ids], self.families[list(fit.chosen)])
+        return np.union1d(ids[np.argsort(-promise, kind="stable")[:POOL]], ids[variants])
 
     def fit(self, chosen: tuple[int, ...], start: np.ndarray) -> Fit:
         objective, curvature = self.problem(chosen)
@@ -116,12 +129,11 @@ class Model(ABC):
         merit = value - self.costs[list(chosen)].sum()
         return Fit(chosen, weights, value, merit, np.linalg.inv(hessians[0]))
 
-    def moved(self, fit: Fit, out: int | None = None, into: int | None = None) -> Fit:
-        """The refit without one rule and with another."""
-        chosen, start = fit.chosen, fit.weights
-        if out is not None:
-            start = np.delete(start, fit.own.start + chosen.index(out))
-            chosen = tuple(index for index in chosen if index != out)
+    def moved(self, fit: Fit, out: Sequence[int], into: int | None = None) -> Fit:
+        """The refit without some rules, and perhaps with another."""
+        always = len(self.start)
+        start = np.delete(fit.weights, [always + fit.chosen.index(index) for index in out])
+        chosen = tuple(index for index in fit.chosen if index not in out)
         if into is not None:
             chosen, start = (*chosen, into), np.append(start, 0)
         return self.fit(chosen, start)
@@ -129,7 +141,7 @@ class Model(ABC):
     def positive(self, fit: Fit) -> Fit:
         """Without the rules whose weights are not positive."""
         while fit.chosen and fit.weights[fit.own].min() <= 0:
-            fit = self.moved(fit, out=fit.chosen[fit.weights[fit.own].argmin()])
+            fit = self.moved(fit, [fit.chosen[fit.weights[fit.own].argmin()]])
         return fit
 
 
@@ -150,7 +162,7 @@ def losses(fit: Fit) -> np.ndarray:
     return fit.weights[fit.own] ** 2 / (2 * np.diag(fit.covariance)[fit.own])
 
 
-def search(model: Model, most: float, clock: Clock, label: str = "searching") -> list[Fit]:
+def search(model: Model, most: float, clock: Clock) -> list[Fit]:
     """The best fit found with no rule, one, two, and so on up to the best of all."""
     best = {0: model.fit((), model.start)}
 
@@ -159,14 +171,13 @@ def search(model: Model, most: float, clock: Clock, label: str = "searching") ->
             best[len(fit.chosen)] = fit
         return fit
 
-    with clock.running(label, " moves"):
+    with clock.running("searching", " moves"):
         fit = best[0]
         for eligible in model.stages if most else ():
             scanned = None
             while fit is not scanned:
                 scanned, failed = fit, set[Move]()
-                promise = (model.scan(fit, clock) / model.costs[model.ids])[eligible]
-                pool = np.sort(model.ids[eligible][np.argsort(-promise, kind="stable")[:POOL]])
+                pool = model.pool(fit, eligible, clock)
                 # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
                 while len(fit.chosen) <= 2 * len(scanned.chosen):
                     if (better := _improve(model, fit, pool, most, failed, clock)) is None:
@@ -176,7 +187,7 @@ def search(model: Model, most: float, clock: Clock, label: str = "searching") ->
                     fit = record(_prune(model, fit, clock))
         while fit.chosen and model.thorough:  # what was learned late may improve the shorter lists
             clock.tick()
-            fit = record(model.positive(model.moved(fit, out=fit.chosen[losses(fit).argmin()])))
+            fit = record(model.positive(model.moved(fit, [fit.chosen[losses(fit).argmin()]])))
     path = [best[0]]
     for size in range(1, len(max(best.values(), key=lambda fit: fit.merit).chosen) + 1):
         path.append(best.get(size, path[-1]))
@@ -184,29 +195,10 @@ def search(model: Model, most: float, clock: Clock, label: str = "searching") ->
 
 
 def _improve(
-    model: Model,
-    fit: Fit,
-    pool: np.ndarray,
-    most: float,
-    failed: set[Move],
-    clock: Clock,
+    model: Model, fit: Fit, pool: np.ndarray, most: float, failed: set[Move], clock: Clock
 ) -> Fit | None:
-    """The best refit of the first kind of move that helps: a removal or swap, else an addition."""
-    gradient, curvature, cross = model.slopes(fit, pool)
-    shift = fit.covariance @ cross  # how the present weights give way to each candidate
-    curvature = curvature - (shift * cross).sum(0)
-    cost = np.where(np.isin(pool, fit.chosen), np.inf, model.costs[pool])
-    weights, variances = fit.weights[fit.own, None], np.diag(fit.covariance)[fit.own, None]
-    shift = shift[fit.own]
-    removals = (model.costs[list(fit.chosen)] - losses(fit))[:, None]
-    swaps = gains(gradient + shift * weights / variances, curvature + shift**2 / variances)
-    exchanges = np.c_[removals, removals + swaps - cost]
-    if len(fit.chosen) < most:  # a swap must then do better than adding alone
-        exchanges[:, 1:] -= (gains(gradient, curvature) - cost).max(initial=0)
-    # The parabola halves the gain of a rule that is never broken, so near misses are tried too.
-    additions = (3 * gains(gradient, curvature) - cost)[None]
-    kinds = [(exchanges, fit.chosen, [None, *pool.tolist()]), (additions, [None], pool.tolist())]
-    for promise, outs, intos in kinds[: 1 + (len(fit.chosen) < most)]:
+    """The best refit of the first kind of move that helps."""
+    for promise, outs, intos in _moves(model, fit, pool, most):
         trials = []
         hopeful = np.flatnonzero(promise > _WORTHWHILE)
         for at in hopeful[np.argsort(-promise.flat[hopeful], kind="stable")]:
@@ -214,9 +206,8 @@ def _improve(
             if move in failed:
                 continue
             clock.tick()
-            trial = model.positive(model.moved(fit, *move))
-            trials.append(trial)
-            if trial.merit <= fit.merit + _WORTHWHILE:
+            trials.append(model.positive(model.moved(fit, *move)))
+            if trials[-1].merit <= fit.merit + _WORTHWHILE:
                 failed.add(move)
             if len(trials) == _TRIES or not (model.thorough or move in failed):
                 break
@@ -227,11 +218,42 @@ def _improve(
     return None
 
 
+def _moves(
+    model: Model, fit: Fit, pool: np.ndarray, most: float
+) -> Iterator[tuple[np.ndarray, list[tuple[int, ...]], list[Any]]]:
+    """Each kind of move, as a table of the merit that the parabola promises: (outs, intos)."""
+    gradient, curvature, cross = model.slopes(fit, pool)
+    shift = fit.covariance @ cross  # how the present weights give way to each candidate
+    curvature, shift = curvature - (shift * cross).sum(0), shift[fit.own]
+    cost = np.where(np.isin(pool, fit.chosen), np.inf, model.costs[pool])
+    weights, covariance = fit.weights[fit.own], fit.covariance[fit.own, fit.own]
+    chosen, room = np.array(fit.chosen, int), len(fit.chosen) < most
+
+    def exchanges(outs: np.ndarray) -> tuple[np.ndarray, list[tuple[int, ...]]]:
+        """Removing the rules at each row of places, and then adding nothing or a candidate."""
+        precision = np.linalg.inv(covariance[outs[:, :, None], outs[:, None]])
+        pull = np.einsum("mij,mj->mi", precision, weights[outs])
+        saved = (model.costs[chosen[outs]] - pull * weights[outs] / 2).sum(1, keepdims=True)
+        steeper = gradient + np.einsum("mi,mic->mc", pull, shift[outs])
+        added = gains(steeper, curvature + (shift[outs] * (precision @ shift[outs])).sum(1))
+        return np.c_[saved, saved + added - cost], list(map(tuple, chosen[outs].tolist()))
+
+    promise, outs = exchanges(np.arange(len(chosen))[:, None])
+    if room:  # a swap must then do better than adding alone
+        promise[:, 1:] -= (gains(gradient, curvature) - cost).max(initial=0)
+    yield promise, outs, [None, *pool.tolist()]
+    if room:  # the parabola halves the gain of a rule that is never broken: try near misses too
+        yield 3 * gains(gradient, curvature) - cost, [()], pool.tolist()
+    pairs = np.transpose(np.triu_indices(len(chosen), 1))  # one rule may say what two say
+    if 0 < len(pairs) * len(pool) <= _MAX_MERGES:
+        yield *exchanges(pairs), [None, *pool.tolist()]
+
+
 def _prune(model: Model, fit: Fit, clock: Clock) -> Fit:
     """Try each removal in earnest, since the parabola is poor for a weight that is large."""
     for index, loss in zip(fit.chosen, losses(fit), strict=True):
         clock.tick()
         if index in fit.chosen and loss < 2 * model.costs[index]:
-            trial = model.positive(model.moved(fit, out=index))
+            trial = model.positive(model.moved(fit, [index]))
             fit = trial if trial.merit > fit.merit + _WORTHWHILE else fit
     return fit
