@@ -32,6 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         const="refine",
         help="refine the scores on the rows' features: refine (the default), rtl, rtl_plus, online",
     )
+    parser.add_argument(
+        "--missing",
+        metavar="HOW",
+        help="'marginalise' accepts rows that lack a concept, 'error' refuses (default: as fitted)",
+    )
     add_scheduler(parser)
     add_json(parser)
 
@@ -41,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.detector import Detector, Verdict
 
     refuse_overwrite(args.output, args.model)
-    detector = Detector.load(args.model)
+    detector = Detector.load(args.model, missing=args.missing)
     keep = kept_columns(args, Verdict._fields)
     rows, outliers = 0, None
 

@@ -52,6 +52,15 @@ def test_refined_scores_line_up_with_their_ids(cli, model, detector, data, folde
     assert online.out.startswith("score\n") and "no valid p-values" in online.err
 
 
+def test_missing_concepts_on_request(cli, model, data, tmp_path):
+    write(tmp_path / "a.csv", data | {"stop_logits": np.where(data["id"] == 5, np.nan, 0)})
+    assert "row 5 (line 7), column 'stop_logits'" in cli("score", model, tmp_path / "a.csv").err
+    rows = json.loads(
+        cli("score", model, tmp_path / "a.csv", "--missing", "marginalise", "--json").out
+    )
+    assert len(rows) == 1200 and rows[5]["score"] > 0
+
+
 def test_ids_stay_text(cli, model, data, tmp_path):
     names = {"id": ["007", "1.50"], "file": ["=cmd()", "b.png"]}
     write(tmp_path / "a.parquet", dict(load(data).take([0, 1])) | names)
@@ -98,11 +107,11 @@ def places(state):
             yield from places(state[key])
 
 
-def test_loading_forged_contents_raises_only_our_errors(model, tmp_path):
+def test_forged_contents_raise_only_our_errors(model, data, tmp_path):
     """The checksum is right, so these reach the code that rebuilds a detector."""
     state, random = storage.load(model, "detector"), np.random.default_rng(0)
     junk = [None, "x", -1, np.nan, [], {}, torch.zeros(0), torch.ones(2, 2, 2)]
-    refused = 0
+    rows, refused = load(data).take(slice(3)), 0
     for _ in range(120):
         forged = copy.deepcopy(state)
         everywhere = list(places(forged))
@@ -110,7 +119,7 @@ def test_loading_forged_contents_raises_only_our_errors(model, tmp_path):
         container[key] = junk[random.integers(len(junk))]
         storage.save(tmp_path / "forged", "detector", forged)
         try:
-            Detector.load(tmp_path / "forged")
+            Detector.load(tmp_path / "forged").assess(rows)
         except mlnood.Error:
             refused += 1
     assert refused > 20
