@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from mlnood.errors import DataError
 T = TypeVar("T")
 
 LARGEST = 1e100  # sums of squares of such values still fit in float64
-CACHED = 2**17  # float64 values that stay in a core's cache
+CACHED = 2**18  # float64 values that stay in a core's cache
 
 
 class Source(Protocol):
@@ -48,7 +49,8 @@ def checked_features(features: Any, name: str = "features") -> Tensor:
 
 def _finite(values: Tensor, name: str) -> Tensor:
     # The extremes show any NaN without a temporary as large as the input.
-    if len(values) and not all(abs(end.item()) < LARGEST for end in values.aminmax()):
+    array = native(values) if values.element_size() > 2 else values  # NumPy is slow in half
+    if len(values) and not all(abs(end.item()) < LARGEST for end in (array.min(), array.max())):
         where = tuple((~(values.double().abs() < LARGEST)).nonzero()[0].tolist())
         raise DataError(
             f"{name} hold {values[where].item()} in row {where[0]}; "
@@ -68,12 +70,36 @@ def blocks(features: Tensor, least: int = 1) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(features), step)]
 
 
-def lengths(rows: Tensor) -> Tensor:
+def native(values: Tensor) -> Any:
+    """On a CPU, a NumPy view: its BLAS is the faster, and takes XᵀX by syrk at half price.
+
+    Torch and NumPy have a thread pool each, and one spins while the other waits for its cores.
+    A pass over the rows therefore stays in one library, using the operators that they share.
+    """
+    if not values.is_cpu:
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+
+
+def library(array: Any) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def doubles(values: Tensor) -> Any:
+    """`native`, in float64."""
+    array = native(values)
+    return library(array).asarray(array, dtype=library(array).float64)
+
+
+def lengths(rows: Any) -> Any:
     """What to divide rows by to give them unit length. A row of zeros stays as it is."""
-    norms = torch.linalg.vector_norm(rows, dim=1)
-    return norms.masked_fill_(norms == 0, 1)
+    norms = library(rows).einsum("ij,ij->i", rows, rows) ** 0.5
+    return norms + (norms == 0)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. NumPy's BLAS is the faster on a CPU, and takes XᵀX by syrk at half price."""
-    return torch.from_numpy(left.numpy() @ right.numpy()) if left.is_cpu else left @ right
+    """`left @ right` amid torch code: by NumPy where that repays the change of thread pools."""
+    large = left.numel() * right.shape[-1] > 2**29
+    if left.is_cpu and (large or torch.get_num_threads() == 1):
+        return torch.from_numpy(left.numpy() @ right.numpy())
+    return left @ right

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mlnood.testtime.batch import blocks, check_width, lengths, product
+from mlnood.testtime.batch import blocks, check_width, doubles, lengths, library, native
 
 # A direction with less than this share of the largest variance is rounding error.
 NEGLIGIBLE = 1e-13
@@ -20,10 +20,10 @@ class Linear(NamedTuple):
 
     def __call__(self, features: Tensor) -> Tensor:
         fitted = features.new_empty(len(features), dtype=torch.float64)
-        coefficients = self.coefficients.to(features.device)
+        coefficients = native(self.coefficients.to(features.device))
         for rows in blocks(features):
-            torch.mv(features[rows].double(), coefficients, out=fitted[rows])
-        return fitted.add_(self.intercept)
+            native(fitted)[rows] = doubles(features[rows]) @ coefficients + self.intercept
+        return fitted
 
 
 @dataclass(eq=False)
@@ -62,28 +62,30 @@ class Gram:
         self, features: Tensor, scores: Tensor, weights: Tensor | None = None, unit: bool = False
     ) -> Tensor:
         """Take in a block of rows. Returns U such that the scatter grew by UᵀU."""
-        if weights is not None and not weights.all():
-            chosen = weights.nonzero()[:, 0]
-            features, scores, weights = features[chosen], scores[chosen], weights[chosen]
-        rows = self.mean.new_empty(len(features), self.width + 1)
-        if not len(rows):
-            return rows
-        rows[:, :-1], rows[:, -1] = features, scores
+        z, s = native(features), native(scores)
+        shares = library(s).ones_like(s) if weights is None else doubles(weights)
+        if not shares.all():
+            z, s, shares = z[shares > 0], s[shares > 0], shares[shares > 0]
+        block = self.mean.new_empty(len(s), self.width + 1)
+        if not len(block):
+            return block
+        rows, before, scatter = native(block), native(self.mean), native(self.scatter)
+        rows[:, :-1], rows[:, -1] = z, s
         if unit:
             rows[:, :-1] /= lengths(rows[:, :-1])[:, None]
-        shares = torch.ones_like(scores) if weights is None else weights.double()
         added = shares.sum().item()
         mean, total = (shares @ rows) / added, self.weight + added
         # About this point the block's products include the term for the move of the mean.
-        rows -= mean.lerp(self.mean, (self.weight / total) ** 0.5)
+        rows -= mean + (before - mean) * (self.weight / total) ** 0.5
         if weights is not None and weights.is_floating_point():
-            rows *= shares.sqrt()[:, None]
+            rows *= shares[:, None] ** 0.5
         if len(rows) < 32:
-            self.scatter.addmm_(rows.T, rows)  # in place: a new d × d matrix would cost more
+            self.scatter.addmm_(block.T, block)  # in place: a new d × d matrix would cost more
         else:
-            self.scatter += product(rows.T, rows)
-        self.weight, self.mean = total, self.mean.lerp(mean, added / total)
-        return rows
+            scatter += rows.T @ rows
+        before += (mean - before) * (added / total)
+        self.weight = total
+        return block
 
     def fade(self, factor: float) -> None:
         """Multiply the weight of every row so far."""
@@ -115,21 +117,19 @@ class Gram:
         if dims is not None and dims < self.width:
             return _inverse_root(self.scatter[:-1, :-1], dims)
         matrix, factors = self.correlation()
-        lower = _cholesky(matrix)
-        if lower is None:
-            return (factors[:, None] * _inverse_root(matrix, self.width)).contiguous()
-        inverse = torch.linalg.solve_triangular(lower, factors.diag(), upper=False)
-        return inverse[factors > 0].T
+        if not _regular(matrix):
+            return factors[:, None] * _inverse_root(matrix, self.width)
+        return cholesky_root(matrix, factors)[:, factors > 0]
 
     def solve(self) -> Linear:
         """The least-squares line; of equally good ones, the shortest in standardised features."""
         matrix, factors = self.correlation()
         moment = factors * self.scatter[:-1, -1]
-        lower = _cholesky(matrix)
-        if lower is None:
+        if not _regular(matrix):
             root = _inverse_root(matrix, self.width)
             return self.line(factors * (root @ (moment @ root)))
-        return self.line(factors * torch.cholesky_solve(moment[:, None], lower)[:, 0])
+        solved = library(native(matrix)).linalg.solve(native(matrix), native(moment))
+        return self.line(factors * torch.as_tensor(solved))
 
     def line(self, coefficients: Tensor) -> Linear:
         """The line with these coefficients that passes through the mean."""
@@ -142,13 +142,23 @@ class Gram:
     def from_state(cls, state: dict[str, Any]) -> Self:
         size = len(state["mean"])
         scatter = state["scatter"].double().reshape(size, size).clone()
-        return cls(float(state["weight"]), state["mean"].double().reshape(size), scatter)
+        return cls(float(state["weight"]), state["mean"].double().reshape(size).clone(), scatter)
 
 
-def _cholesky(correlation: Tensor) -> Tensor | None:
-    """The factor, unless some feature is nearly a combination of the others."""
-    lower, failed = torch.linalg.cholesky_ex(correlation)
-    return None if failed or lower.diagonal().min() < 1e-3 else lower
+def cholesky_root(correlation: Tensor, factors: Tensor) -> Tensor:
+    """W with W Wᵀ the inverse of the matrix that `factors` scaled to `correlation`."""
+    lower = torch.linalg.cholesky(correlation)
+    return torch.linalg.solve_triangular(lower, factors.diag(), upper=False).T
+
+
+def _regular(correlation: Tensor) -> bool:
+    """Whether no feature is nearly a combination of the others."""
+    matrix = native(correlation)
+    linalg = library(matrix).linalg
+    try:
+        return bool(linalg.cholesky(matrix).diagonal().min() > 1e-3)
+    except linalg.LinAlgError:
+        return False
 
 
 def _inverse_root(matrix: Tensor, dims: int) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mlnood.errors import SettingError
-from mlnood.testtime.batch import Source, blocks, checked, in_memory, lengths
+from mlnood.testtime.batch import Source, blocks, checked, doubles, in_memory, lengths, native
 from mlnood.testtime.gram import Gram, Linear
 
 HUBER = 1.345  # robust deviations: 95% as efficient as least squares when the noise is normal
@@ -123,8 +123,8 @@ def residuals(line: Linear, features: Tensor, scores: Tensor) -> Tensor:
     """What a line on the unit-length features leaves of the scores."""
     left = scores - line.intercept
     for rows in blocks(features):
-        block = features[rows].double()
-        left[rows] -= block @ line.coefficients / lengths(block)
+        block = doubles(features[rows])
+        native(left)[rows] -= block @ native(line.coefficients) / lengths(block)
     return left
 
 
@@ -171,14 +171,14 @@ def _huber(
 
 def _huber_sums(line: Linear, lam: float, features: Tensor, scores: Tensor) -> Tensor:
     """[Zᵀψ, Σψ, loss] for the residuals in units of λ, with ψ their values clipped to ±1."""
-    sums = scores.new_zeros(features.shape[1] + 2)
-    left = scores - line.intercept
+    found = scores.new_zeros(features.shape[1] + 2)
+    sums, slope, target = native(found), native(line.coefficients), native(scores)
     for rows in blocks(features):
-        block = features[rows].double()
+        block = doubles(features[rows])
         norms = lengths(block)
-        left[rows] -= block @ line.coefficients / norms
-        sums[:-2] += (left[rows] / lam).clamp_(-1, 1).div_(norms) @ block
-    left /= lam
-    clipped = left.clamp(-1, 1)
-    sums[-2], sums[-1] = clipped.sum(), clipped @ (left - clipped / 2)
-    return sums
+        left = (target[rows] - line.intercept - block @ slope / norms) / lam
+        clipped = left.clip(-1, 1)
+        sums[:-2] += (clipped / norms) @ block
+        sums[-2] += clipped.sum()
+        sums[-1] += clipped @ (left - clipped / 2)
+    return found

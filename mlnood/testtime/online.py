@@ -11,7 +11,7 @@ from mlnood import storage
 from mlnood.errors import SettingError
 from mlnood.files import PathLike
 from mlnood.testtime.batch import check_width, checked, checked_features
-from mlnood.testtime.gram import Gram, Linear
+from mlnood.testtime.gram import Gram, Linear, cholesky_root
 
 RIDGE = 1e-12  # on the correlation matrix, so that a direction with no rows yet can gain some
 
@@ -87,8 +87,7 @@ class OnlineRTL:
             return
         matrix.diagonal().mul_(factors > 0).add_(RIDGE * max(1, gram.width / 64))
         factors = factors.where(factors > 0, factors[factors > 0].median())
-        lower = torch.linalg.cholesky(matrix)
-        self._root = torch.linalg.solve_triangular(lower, factors.diag(), upper=False).T
+        self._root = cholesky_root(matrix, factors)
         for _ in range(2):  # the second round takes out the ridge's bias
             unexplained = gram.scatter[:-1, -1] - gram.scatter[:-1, :-1] @ self._slope
             self._slope += self._root @ (unexplained @ self._root)

@@ -36,9 +36,9 @@ def test_each_batch_gets_the_offline_fit_of_all_rows_so_far(size, device):
 
 def test_small_batches_seldom_factorise(monkeypatch):
     calls = []
-    for name in ("cholesky", "cholesky_ex", "eigh"):
-        real = getattr(torch.linalg, name)
-        monkeypatch.setattr(torch.linalg, name, lambda x, real=real: calls.append(1) or real(x))
+    for linalg in (torch.linalg, np.linalg):
+        real = linalg.cholesky
+        monkeypatch.setattr(linalg, "cholesky", lambda x, real=real: calls.append(1) or real(x))
     feed(OnlineRTL(), *stream(1000, 64), 1)
     assert 1 <= len(calls) <= 8
 
