@@ -35,7 +35,7 @@ _LONGEST = 600  # characters of any one text
 def write(
     path: PathLike, detector: Detector, inliers: Any, outliers: Any = None, **options: Any
 ) -> Path:
-    """Write `page(detector, inliers, outliers, **options)` to an .html file, whole or not at all."""
+    """Write the `page` to an .html file, whole or not at all. It takes the same options."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"a report is an HTML page: its name must end in .html, unlike {path}")
     inliers, outliers = Table.of(inliers), named_sets(outliers)
@@ -109,7 +109,7 @@ def _metrics(own: Scored, sets: Mapping[str, Scored]) -> dict[str, Any]:
     each = {name: measure(own.scores, [data.scores]) for name, data in sets.items()}
     # AUROC's axis starts at the round number just under the lowest interval.
     lowest = min((found["auroc"].low for found in [*means.values(), *each.values()]), default=0)
-    floor = max(start for start in (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99) if start <= lowest)
+    floor = max(start / 100 for start in (*range(0, 100, 10), 95, 99) if start <= 100 * lowest)
     return {"means": means, "each": each, "floor": floor}
 
 
@@ -153,7 +153,8 @@ def _rules(
     mln: MLN, own: Scored, sets: Mapping[str, Scored], beliefs: dict[int, dict[str, Any]] | None
 ) -> dict[str, Any]:
     tables = {name: data.table for name, data in sets.items()}
-    broken, weights = Breakage.of(mln, own.detector.missing, own.table, tables), mln.weights.numpy()
+    broken = Breakage.of(mln, own.detector.missing, own.table, tables)
+    weights = broken.weights
     rows = [
         {
             "rule": mln.rules[index],
@@ -170,6 +171,7 @@ def _rules(
     return {
         "rows": rows,
         "total": len(weights),
+        "negative": (weights < 0).any(),
         "span": (min(ends), max(ends) if max(ends) > min(ends) else 1),
         "widest": max(max(row["inliers"], row["outliers"] or 0) for row in rows) or 1,
         "sampled": COUNTED * any(data.rows > COUNTED for data in (own, *sets.values())),
@@ -232,6 +234,7 @@ def _render(**context: Any) -> str:
     templates.filters |= {
         "plot": _plot,
         "share": _share,
+        "exp": math.exp,
         "counted": counted,
         "points": lambda value, digits=2: f"{100 * value:.{digits}f}",
         "number": lambda value, digits=3: f"{value + 0.0:.{digits}g}".replace("-", "−"),

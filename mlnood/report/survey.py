@@ -119,6 +119,7 @@ class Breakage:
 
     inliers: np.ndarray
     sets: dict[str, np.ndarray]
+    weights: np.ndarray
 
     @classmethod
     def of(cls, mln: MLN, missing: str, inliers: Any, outliers: Mapping[str, Table]) -> Self:
@@ -131,7 +132,8 @@ class Breakage:
             counts = table.map(count, 2**22 // len(mln.rules) + 1, "counting")
             return torch.stack(list(counts)).sum(0).numpy() / table.rows
 
-        return cls(shares(Table.of(inliers)), {k: shares(each) for k, each in outliers.items()})
+        sets = {name: shares(table) for name, table in outliers.items()}
+        return cls(shares(Table.of(inliers)), sets, mln.weights.numpy())
 
     @cached_property
     def outliers(self) -> np.ndarray | None:
@@ -140,5 +142,7 @@ class Breakage:
 
     @property
     def gap(self) -> np.ndarray:
-        """How much each rule tells the outliers from the inliers; with none, how often it breaks."""
-        return self.inliers if self.outliers is None else np.abs(self.outliers - self.inliers)
+        """How well each rule tells outliers from inliers; with no outliers, how often it breaks."""
+        if self.outliers is None:
+            return self.inliers
+        return np.sign(self.weights) * (self.outliers - self.inliers)

@@ -69,7 +69,9 @@ def _caught(inliers: np.ndarray, outliers: np.ndarray, rates: np.ndarray) -> np.
 def scores(id_scores: Any, ood_scores: Any = None, threshold: float | None = None) -> Figure:
     """A histogram for the inliers and for each set of outliers, on one axis."""
     sets = [("inliers", _sorted(id_scores, "inlier")), *_named(ood_scores).items()]
-    figure, (axes,) = style.panels(size=(PANEL, max(2.4, 1 + 0.36 * len(sets))))
+    figure, (axes,) = style.panels(
+        size=(PANEL, max(2.6, 2 + 0.25 * len(sets)) + 0.6 * (len(sets) > 1))
+    )
     # Each set counts alike, and its most extreme rows do not set the range.
     typical = np.concatenate([np.quantile(s, np.linspace(0.001, 0.999, 100)) for _, s in sets])
     typical = typical[np.isfinite(typical)]

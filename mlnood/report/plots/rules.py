@@ -102,7 +102,7 @@ def shrinkage(posterior: "Posterior", top: int = 50) -> Figure:
     for ends, width in ((0.05, 0.95), 1.1), ((0.25, 0.75), 3.2):
         axes.hlines(rows, *np.quantile(kappa, ends, axis=0), color=INLIER, linewidth=width)
     axes.plot(np.median(kappa, 0), rows, "o", color=INLIER, markersize=5.5)
-    axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0\ndata decide", "", "0.5", "", "1\nprior decides"])
+    axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0\ndata decides", "", "0.5", "", "1\nprior decides"])
     axes.set(xlabel="κ: median, 50% and 90% intervals", xlim=(-0.04, 1.04))
     _caution(figure, posterior)
     return figure
