@@ -56,22 +56,37 @@ def bootstrap(
 ) -> dict[str, tuple[float, float]]:
     """Percentile intervals of `auroc` and `fpr95`, each averaged over the outlier sets.
 
-    Rows are resampled as if independent. The sets share each resample of the inliers.
+    Rows are resampled as if independent. The sets share each resample of the inliers. Only counts
+    are drawn, so after the sort the cost does not grow with the rows.
     """
     if not (ood_sets and 0 < level < 1 and draws > 1):
         raise SettingError("bootstrap needs outlier scores, 0 < level < 1 and two draws or more")
     inliers = _ordered(id_scores, "inlier")
     sets = [_ordered(scores, "outlier") for scores in ood_sets]
-    ranks = [np.stack([inliers.searchsorted(s), inliers.searchsorted(s, "right")]) for s in sets]
     n, random = len(inliers), np.random.default_rng(seed)
-    means = np.zeros((draws, 2))
-    for mean in means:
-        # A resample changes only how often each inlier counts, so nothing is sorted again.
-        below = np.bincount(random.integers(n, size=n) + 1, minlength=n + 1).cumsum()
-        for rank in ranks:
-            beaten = below[rank.take(random.integers(rank.shape[1], size=rank.shape[1]), axis=1)]
-            mean += beaten.mean() / n, np.mean(beaten[0] < _accepted(n))
-    low, high = np.quantile(means / len(sets), [(1 - level) / 2, (1 + level) / 2], axis=0).tolist()
+
+    # For AUROC, rows are counted between edges that are closest among the highest inliers.
+    ranks = np.append(np.geomspace(1, n, 64), np.linspace(1, n, 64)).round().astype(int)
+    edges = np.unique(inliers[n - ranks])
+
+    def shares(scores: np.ndarray) -> np.ndarray:
+        """Of the rows between and on the edges: as observed, then in each resample."""
+        ends = np.stack([scores.searchsorted(edges), scores.searchsorted(edges, "right")], 1)
+        observed = np.diff(ends.ravel(), prepend=0, append=len(scores)) / len(scores)
+        return np.vstack([observed, random.multinomial(len(scores), observed, draws) / len(scores)])
+
+    own = shares(inliers)
+    beaten = own.cumsum(1) - own / 2
+    # A resample's k-th score lies at a quantile that is Beta(k, n - k + 1).
+    quantile = random.beta(_accepted(n), n - _accepted(n) + 1, draws)
+    thresholds = inliers[np.ceil(n * quantile).astype(int) - 1]
+    means = np.zeros((2, draws))
+    for outliers in sets:
+        areas, m = (shares(outliers) * beaten).sum(1), len(outliers)
+        exact = float(_auroc(torch.from_numpy(inliers), torch.from_numpy(outliers)))
+        means[0] += (exact + areas[1:] - areas[0]).clip(0, 1)
+        means[1] += random.binomial(m, outliers.searchsorted(thresholds, "right") / m) / m
+    low, high = np.quantile(means / len(sets), [(1 - level) / 2, (1 + level) / 2], axis=1).tolist()
     return {"auroc": (low[0], high[0]), "fpr95": (low[1], high[1])}
 
 
@@ -97,8 +112,19 @@ def _sort(scores: Tensor) -> Tensor:
 
 
 def _auroc(inliers: Tensor, outliers: Tensor) -> Tensor:
-    twice = sum(torch.searchsorted(inliers, outliers, side=s).sum(-1) for s in ("left", "right"))
-    return torch.as_tensor(twice).double() / (2 * inliers.shape[-1] * outliers.shape[-1])
+    """Both are sorted, which NumPy's search exploits."""
+    pairs = 2 * inliers.shape[-1] * outliers.shape[-1]
+    if not inliers.is_cpu:
+        below, up_to = (torch.searchsorted(inliers, outliers, right=r) for r in (False, True))
+        return (below + up_to).sum(-1).double() / pairs
+    twice = np.empty(inliers.shape[:-1])
+    lows, highs = inliers.numpy(), outliers.numpy()
+    for at in np.ndindex(twice.shape):
+        low, high = lows[at], highs[at]
+        beaten = low.searchsorted(high)
+        tied = low.take(beaten, mode="clip") == high
+        twice[at] = 2 * beaten.sum() + (low.searchsorted(high[tied], "right") - beaten[tied]).sum()
+    return torch.from_numpy(twice) / pairs
 
 
 def _accepted(rows: int) -> int:

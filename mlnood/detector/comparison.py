@@ -1,5 +1,6 @@
 """The parts alone and together, on known inliers and outliers."""
 
+import html
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from mlnood.detector.calibration import Drift
 from mlnood.detector.fusion import RULES, Fusion
-from mlnood.display import Records, Tabular, table
+from mlnood.display import Records, Tabular, printable, table
 from mlnood.metrics import Evaluation
 
 FUSION, REFINED = "fusion", "refined"
@@ -43,7 +44,11 @@ class Comparison(Tabular):
         ]
 
     def notes(self) -> list[str]:
-        return [f"False alarms on the inliers: {self.drift.notes()[0]}"]
+        return [f"False alarms on the inliers: {self.drift.notes()[0]}"] + [
+            f"'{name}' is below chance: it finds these outliers more usual than the inliers."
+            for name in self.results
+            if self.mean(name) < 0.45
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         means = {n: {m: self.mean(n, m) for m in ("auroc", "fpr95")} for n in self.results}
@@ -68,7 +73,8 @@ class Comparison(Tabular):
         return tables
 
     def __repr__(self) -> str:
-        return "\n\n".join([*self._side_by_side(False), *self.notes()])
+        return "\n\n".join([*self._side_by_side(False), printable("\n".join(self.notes()))])
 
     def _repr_html_(self) -> str:
-        return f"{''.join(self._side_by_side(True))}<p>{self.notes()[0]}</p>"
+        notes = [f"<p>{html.escape(note)}</p>" for note in self.notes()]
+        return "".join(self._side_by_side(True) + notes)

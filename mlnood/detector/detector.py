@@ -310,7 +310,7 @@ class Detector:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         fusion, kept = Fusion.from_state(state["fusion"]), state["calibration"]
-        target = fusion.layout.target and fusion.layout.target.name
+        target = fusion.layout.target.name if fusion.layout.target else None
         settings = {"reading": fusion.reading, "method": fusion.method, "missing": fusion.missing}
         detector = cls(fusion.mln, fusion.bases, target=target, **settings)
         calibration = Calibration(**kept | {"ranks": Ranks(**kept["ranks"])})

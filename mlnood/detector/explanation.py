@@ -40,6 +40,16 @@ class Explanation(Tabular):
         """The rules that the networks' most probable values break, heaviest first."""
         return [] if self.seen is None else [term for term in self.seen.terms if term.weight > 0]
 
+    @property
+    def reason(self) -> str:
+        """One sentence on an outlier: its repair, or else the part that it surprised most."""
+        if self.repair:
+            return str(self.repair)
+        most = max(self.parts, key=lambda part: part.surprisal).name
+        if most == RULES:
+            return "The networks are unusually unsure that it keeps the rules."
+        return f"It looks unfamiliar, most of all to the base detector '{most}'."
+
     def records(self) -> Records:
         """A line for each part, and under the rules' line, one for each term."""
         lines: list[dict[str, Any]] = [

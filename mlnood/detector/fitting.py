@@ -85,7 +85,7 @@ def automatic(batch: Batch, method: str) -> list[str]:
 
 def fit(fusion: Fusion, table: Table, train: Table | None, auto: bool) -> Fitted:
     """Fit a fusion's parts and tails. If `auto`, choose its bases too."""
-    notes = []
+    notes: list[str] = []
     if auto:
         fusion, notes = _with_automatic_bases(fusion, table)
     for label, base in fusion.bases.items():
@@ -139,11 +139,12 @@ def calibrate(fitted: Fitted, table: Table) -> Fitted:
     fusion = fitted.fusion
     batch, raw = fusion.batch(table), fusion.raw_on_cpu(table, "calibrating")
     if len(fitted.seen) and not (new := ~torch.isin(_fingerprints(batch), fitted.seen)).all():
-        warnings.warn(
-            f"left out {int((~new).sum()):,} of {len(new):,} rows, which the base detectors "
-            "learned from and would score too well" + "; nothing has changed" * (not new.any()),
-            stacklevel=3,
-        )
+        if (left := int((~new).sum())) > len(new) / 100:  # more than the odd duplicate
+            warnings.warn(
+                f"left out {left:,} of {len(new):,} rows, which the base detectors learned from "
+                "and would score too well" + "; nothing has changed" * (left == len(new)),
+                stacklevel=3,
+            )
         if not new.any():
             return fitted
         batch, raw = batch.take(new), raw[:, new]

@@ -5,7 +5,7 @@ Both tails here rise with the score, stay finite, and are the same at any scale 
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ class GEV:
         )
         edges = (edges - centre) / spread
 
-        def loss(x: np.ndarray) -> float:
+        def loss(x: Any) -> float:
             z = x[0] * (edges - x[1]) / math.exp(x[2])
             if not -1 < x[0] < 10 or x[0] == 0 or z.min() <= -1:
                 return math.inf
@@ -98,8 +98,12 @@ class GEV:
             location = edges[0] + 0.8 * (0 - edges[0]) if shape > 0 else -0.3
             return [shape, location, math.log(1.5 * max(np.max(-shape * (edges - location)), 0.3))]
 
-        fits = [minimize(loss, start(shape), method="Nelder-Mead") for shape in (-0.1, 0.3, 1.5)]
-        shape, location, log_scale = min(fits, key=lambda fit: fit.fun).x.tolist()
+        first = np.array(min(map(start, (-0.4, -0.1, 0.1, 0.3, 0.7, 1.5, 3)), key=loss))
+        simplex = first + np.vstack([np.zeros(3), 0.1 * np.eye(3)])
+        options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": 1e-6}
+        shape, location, log_scale = minimize(
+            loss, first, method="Nelder-Mead", options=options
+        ).x.tolist()
         return cls(shape, centre + spread * location, spread * math.exp(log_scale))
 
     def __call__(self, scores: Tensor) -> Tensor:
