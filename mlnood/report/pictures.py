@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from mlnood.data import Table
+from mlnood.data.arrays import BLANKS, text
 from mlnood.errors import DataError, FileError
 from mlnood.files import PathLike
 from mlnood.nn import read_image
@@ -27,8 +28,7 @@ def thumbnails(rows: Table, column: str, root: PathLike) -> list[tuple[bytes, st
 
 
 def _from_file(rows: Table, row: int, cell: Any, root: PathLike) -> tuple[bytes, str, str]:
-    name = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell or "")).strip()
-    if not name:
+    if (name := text(cell)).casefold() in BLANKS:
         return b"", "", ""
     try:
         return *_encoded(read_image(Path(root, name.replace("\\", "/")))), name

@@ -27,7 +27,7 @@ def rtl(features: Any, scores: Any, outlier: Any = None) -> Figure:
     rows = _drawn(len(given))
     entries = _dots(axes, fitted[rows], given[rows], None if known is None else known[rows])
     ends = [fitted[rows].min(), fitted[rows].max()]
-    entries.append((*axes.plot(ends, ends, color=INK, linewidth=1), "fit"))
+    entries.append((axes.plot(ends, ends, color=INK, linewidth=1)[0], "fit"))
     title = f"RTL fit: R² = {fitted.var() / given.var():.2f}"
     if known is not None and 0 < known.sum() < len(known):
         before, after = (100 * float(auroc(s[~known], s[known])) for s in (given, fitted))

@@ -83,7 +83,8 @@ def forest(posterior: "Posterior", top: int = 50, level: float = 0.9) -> Figure:
         axes.hlines(rows, low, high, colors=colors, linewidth=width)
     for which, label, face in (kept, "supported", INLIER), (~kept, "not supported", "white"):
         look: dict[str, Any] = {"color": INLIER if face == INLIER else QUIET, "mfc": face}
-        entries.append((*axes.plot(mean[shown][which], rows[which], "o", ms=5.5, **look), label))
+        (marks,) = axes.plot(mean[shown][which], rows[which], "o", markersize=5.5, **look)
+        entries.append((marks, label))
     axes.axvline(0, color=QUIET, linewidth=0.8)
     axes.set_xlabel(f"weight: mean, 50% and {100 * level:g}% intervals")
     style.legend(figure, entries)
@@ -118,7 +119,8 @@ def trace(posterior: "Posterior", top: int = 6) -> Figure:
     figure.set_figheight(figure.get_figheight() + 0.3)
     grid[0].get_gridspec().set_width_ratios([6, 1])  # type: ignore[union-attr]
     draws = np.arange(0, samples.shape[1], samples.shape[1] // 1000 + 1)
-    diverged, entries = posterior.diverged.numpy().nonzero()[1], {}
+    diverged = posterior.diverged.numpy().nonzero()[1]
+    entries: dict[str, Any] = {}
     for rule, left, right in zip(shown, grid[::2], grid[1::2], strict=True):
         right.sharey(left)
         edges = np.histogram_bin_edges(samples[..., rule], 20)
