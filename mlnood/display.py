@@ -8,7 +8,7 @@ import shutil
 import sys
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def table(records: Records, *, floats: str = ".4g", as_html: bool = False) -> st
     if not as_html:
         widths = _fitted([[name, *(row[at] for row in cells)] for at, name in enumerate(columns)])
         cells = [list(map(_wrap, row, widths)) for row in cells]
-    return str(
+    text = str(
         tabulate(
             cells,
             headers=[printable(column) for column in columns],
@@ -53,12 +53,34 @@ def table(records: Records, *, floats: str = ".4g", as_html: bool = False) -> st
             disable_numparse=True,
         )
     )
+    if as_html:  # notebooks align every cell to the right unless told otherwise
+        text = _inert(
+            re.sub("<(t[dh])>", r'<\1 style="text-align: left; white-space: pre-line">', text)
+        )
+    return text
+
+
+def prose(sentences: Iterable[str], *, as_html: bool = False) -> str:
+    """Sentences as lines that fit the terminal, or as escaped HTML paragraphs."""
+    lines = map(printable, sentences)
+    if as_html:
+        return _inert("".join(f"<p>{html.escape(line)}</p>" for line in lines))
+    return "\n".join(_wrap(line, _terminal_width()) for line in lines)
+
+
+def _inert(markup: str) -> str:
+    """Keep a notebook from reading the dollar signs in a name as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
+def _terminal_width() -> int:
+    return shutil.get_terminal_size((sys.maxsize, 0)).columns
 
 
 def _fitted(columns: list[list[str]]) -> list[int]:
     """Column widths, the widest narrowed until all fit the terminal, if there is one."""
     widths = [max(len(name) + 2, *map(len, cells)) for name, *cells in columns]
-    room = shutil.get_terminal_size((sys.maxsize, 0)).columns - 2 * len(columns)
+    room = _terminal_width() - 2 * len(columns)
     limit = min(max(widths), room)
     while limit > 24 and sum(min(width, limit) for width in widths) > room:
         limit -= 1
@@ -66,7 +88,11 @@ def _fitted(columns: list[list[str]]) -> list[int]:
 
 
 def _wrap(text: str, width: int) -> str:
-    return text if len(text) <= width else textwrap.fill(text, width, break_on_hyphens=False)
+    if len(text) <= width:
+        return text
+    return "\n".join(
+        textwrap.fill(line, width, break_on_hyphens=False) for line in text.split("\n")
+    )
 
 
 def to_json(value: Any) -> str:
@@ -106,9 +132,9 @@ class Tabular(ABC):
         return polars.DataFrame(list(self.records()), infer_schema_length=None)
 
     def __repr__(self) -> str:
-        parts = [table(self.records(), floats=self.floats), *map(printable, self.notes())]
+        parts = [table(self.records(), floats=self.floats), prose(self.notes())]
         return "\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{html.escape(printable(note))}</p>" for note in self.notes())
+        notes = prose(self.notes(), as_html=True)
         return table(self.records(), floats=self.floats, as_html=True) + notes
