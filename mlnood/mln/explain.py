@@ -15,6 +15,7 @@ from mlnood.mln.readings import Scorer
 from mlnood.schema import Value
 
 _SHOWN = 3  # groundings in a rule's reason
+_SPELT = 6  # changes in a repair's sentence
 _NEGLIGIBLE = 1e-3  # of the largest term: smaller ones are summed into one line when printed
 
 
@@ -204,7 +205,8 @@ class RuleExplanation(Tabular):
         context = [a for a in dict.fromkeys(read) if a not in changed and a < network.modelled]
 
         def facts(which: list[int], world: np.ndarray) -> str:
-            return " and ".join(_fact(atoms[atom], world[atom]) for atom in which)
+            words = [_fact(atoms[atom], world[atom]) for atom in which[:_SPELT]]
+            return " and ".join(words + [f"{len(which) - _SPELT} more"] * (len(which) > _SPELT))
 
         but = f"{facts(context, found.seen)}, but " if 0 < len(context) <= 3 else ""
         outcome = "satisfy the rules" if satisfies and len(mended) else "fit the rules better"

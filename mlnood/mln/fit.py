@@ -115,7 +115,9 @@ def newton(
     """Minimise a convex function by damped Newton steps: the minimiser, steps taken, success."""
     value, gradient = objective(x)
     for iteration in range(1, 501):
-        step = -np.linalg.solve(curvature(x), gradient)
+        hessian = curvature(x)
+        # Rules that overlap, under a very wide prior, would leave it singular to rounding.
+        step = -np.linalg.solve(hessian + np.diag(1e-13 * hessian.diagonal()), gradient)
         decrement = -gradient @ step  # the squared distance to the optimum, in standard errors
         if decrement < 1e-10:
             return x + step, iteration, True

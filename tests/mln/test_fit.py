@@ -141,3 +141,9 @@ def test_rules_alone_on_real_traffic_signs(shared_data):
     inliers = mln.score(mlnood.load(folder / "test.npz"))
     sets = [mln.score(mlnood.load(path)) for path in folder.glob("ood-*.npz")]
     assert np.mean([mlnood.evaluate(inliers, outliers).auroc for outliers in sets]) >= 0.984
+
+
+def test_redundant_rules_under_a_flat_prior_still_fit():
+    rules = Rules.parse("concept k: {x, y, z}\neach v in k: k = v @ normal(0, 1e6)")
+    mln = MLN(rules).fit({"k": np.repeat([0, 1, 2], [50_000, 30_000, 20_000])})
+    assert mln.marginals()["k"].tolist() == pytest.approx([0.5, 0.3, 0.2])
