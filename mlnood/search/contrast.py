@@ -21,6 +21,7 @@ MAX_ROWS = 20_000  # of each data set
 _SCAN_CELLS, _SCAN_ROWS = 1 << 23, 2048  # a scan reads this many truth values, or rows if more
 _HARD = 20.0  # nats for breaking a hard rule: certainty, as far as the regression can tell
 _BARRIER = 0.01  # keeps a kept rule's weight above zero
+_ALIKE = 0.9  # the correlation past which two rules count as one finding
 
 TRAIN, INLIER = -2, -1  # the roles of rows; outliers have the number of their set
 
@@ -165,7 +166,7 @@ def select(job: Job) -> Selection:
             steps = search(other, len(path) - 1, job.clock)
             steps += steps[-1:] * (len(path) - len(steps))
             folds.append(rows.metric(job, np.array([*map(other.scores, steps)]), rows.fold == fold))
-            repeats.append(steps)
+            repeats.append(steps[-1])
     checked = not job.clock.stopped
     held_out = np.array(folds)
     size = _enough(held_out, job.min_gain) if checked else len(path) - 1
@@ -178,14 +179,24 @@ def select(job: Job) -> Selection:
     return Selection(
         fit.chosen,
         lost / model.weight.sum(),
-        [np.mean([i in steps[-1].chosen for steps in repeats]) for i in fit.chosen]
-        if checked
-        else None,
+        _stability(model, fit, repeats) if checked else None,
         trace,
         len(ids),
         fit.weights[model.networks :] * np.r_[np.ones(len(job.open)), signs[list(fit.chosen)]],
         calibration,
     )
+
+
+def _stability(model: Contrast, fit: Fit, repeats: list[Fit]) -> np.ndarray:
+    """The share of the repeated searches that found each rule, or one that the same rows break."""
+
+    def standardised(chosen: tuple[int, ...]) -> np.ndarray:
+        columns = model.columns(np.array(chosen, int), model.rows.sample)
+        columns -= columns.mean(1, keepdims=True)
+        return columns / np.linalg.norm(columns, axis=1, keepdims=True).clip(1e-30)
+
+    ours = standardised(fit.chosen)
+    return np.mean([(ours @ standardised(r.chosen).T > _ALIKE).any(1) for r in repeats], 0)
 
 
 def _error(values: np.ndarray) -> np.ndarray:

@@ -104,7 +104,7 @@ class Density(Model):
                 seen = np.flatnonzero(counts)  # that a value never occurs is a rule
                 logs = np.log(counts[seen] / counts[seen].mean())
                 features.append(dict(enumerate(logs, len(self.rules))))
-                self.rules = self.rules.extend("\n".join(statement(concept, v) for v in seen))
+                self.rules = self.rules.extend("\n".join(statement(concept, int(v)) for v in seen))
         self.start = np.r_[np.full(len(features) - 1, 0.5), np.zeros(len(job.open))]
         self.frequencies = slice(0, len(features) - 1)
         features += [{index: 1} for index in job.open]

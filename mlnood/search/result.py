@@ -62,9 +62,10 @@ class Finding:
 _ABOUT = {
     "contrast": [
         "The weights were fitted against the validation outliers. They are log-odds of being an "
-        "outlier, not a density of the in-distribution data: keep them fixed.",
+        "outlier under the expected reading, not a density of the in-distribution data: keep them "
+        "fixed. Outliers of other kinds may break other rules: test on some.",
         "gain: log-likelihood lost without the rule, in nats a row. "
-        "stability: share of cross-validation searches that found the very same rule.",
+        "stability: share of cross-validation searches that found it, or a near twin.",
     ],
     "density": [
         "The rules were chosen by penalised pseudo-likelihood, with no outliers. The weights "

@@ -121,7 +121,7 @@ def discover(
 
 
 def _check(
-    name: str, value: Any, kind: type, low: float, high: float = math.inf, optional: bool = True
+    name: str, value: Any, kind: Any, low: float, high: float = math.inf, optional: bool = True
 ) -> None:
     if not (optional if value is None else isinstance(value, kind) and low <= value <= high):
         what = "a whole number" if kind is Integral else "a number"
