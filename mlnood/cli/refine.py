@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
 from mlnood.errors import SettingError
 from mlnood.files import refuse_overwrite
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", nargs="+", help="the batch: files, folders or globs with features")
     add("-o", "--output", metavar="FILE", help="where to write (default: CSV on standard output)")
     add("--method", choices=METHODS, default="refine", help="(default: refine)")
-    add("--keep", metavar="COLUMN", action="append", default=[], help="copy this to the output")
+    add_keep(parser)
     add_scheduler(parser)
     add_json(parser)
 
@@ -63,7 +63,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options, keep = _options(args), _kept_columns(args)
+    options = _options(args)
+    keep = kept_columns(args, ["score", "unrefined", *METHODS[args.method][1]])
 
     from mlnood.data import load, write
     from mlnood.testtime import Chunks
@@ -114,14 +115,6 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     if args.model and args.target:
         raise SettingError("--target does not apply to --model, whose target was set by its fit")
     return given
-
-
-def _kept_columns(args: argparse.Namespace) -> list[str]:
-    keep = list(dict.fromkeys(name for names in args.keep for name in names.split(",")))
-    for name in keep:
-        if name.strip().casefold() in ("score", "unrefined", *METHODS[args.method][1]):
-            raise SettingError(f"cannot keep '{name}': the output has a column of that name")
-    return keep
 
 
 def _scorer(args: argparse.Namespace, table: "Table") -> tuple[str, Callable[["Table"], "Tensor"]]:

@@ -97,6 +97,15 @@ def lengths(rows: Any) -> Any:
     return norms + (norms == 0)
 
 
+def add_product(total: Tensor, left: Any, right: Any) -> None:
+    """Add `left @ right`, both native, to `total`."""
+    if left.shape[1] < 32 and total.numel() > CACHED:  # writing the product out would cost most
+        total.addmm_(torch.as_tensor(left), torch.as_tensor(right))
+    else:
+        view = native(total)
+        view += left @ right
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` amid torch code: by NumPy where that repays the change of thread pools."""
     large = left.numel() * right.shape[-1] > 2**29

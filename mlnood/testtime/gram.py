@@ -6,7 +6,15 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mlnood.testtime.batch import blocks, check_width, doubles, lengths, library, native
+from mlnood.testtime.batch import (
+    add_product,
+    blocks,
+    check_width,
+    doubles,
+    lengths,
+    library,
+    native,
+)
 
 # A direction with less than this share of the largest variance is rounding error.
 NEGLIGIBLE = 1e-13
@@ -69,7 +77,7 @@ class Gram:
         block = self.mean.new_empty(len(s), self.width + 1)
         if not len(block):
             return block
-        rows, before, scatter = native(block), native(self.mean), native(self.scatter)
+        rows, before = native(block), native(self.mean)
         rows[:, :-1], rows[:, -1] = z, s
         if unit:
             rows[:, :-1] /= lengths(rows[:, :-1])[:, None]
@@ -79,10 +87,7 @@ class Gram:
         rows -= mean + (before - mean) * (self.weight / total) ** 0.5
         if weights is not None and weights.is_floating_point():
             rows *= shares[:, None] ** 0.5
-        if len(rows) < 32:
-            self.scatter.addmm_(block.T, block)  # in place: a new d × d matrix would cost more
-        else:
-            scatter += rows.T @ rows
+        add_product(self.scatter, rows.T, rows)
         before += (mean - before) * (added / total)
         self.weight = total
         return block
@@ -133,7 +138,8 @@ class Gram:
 
     def line(self, coefficients: Tensor) -> Linear:
         """The line with these coefficients that passes through the mean."""
-        return Linear(coefficients, (self.mean[-1] - self.mean[:-1] @ coefficients).item())
+        mean = native(self.mean)
+        return Linear(coefficients, (mean[-1] - mean[:-1] @ native(coefficients)).item())
 
     def state(self) -> dict[str, Any]:
         return {"weight": self.weight, "mean": self.mean.clone(), "scatter": self.scatter.clone()}

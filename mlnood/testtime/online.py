@@ -10,7 +10,14 @@ from torch import Tensor
 from mlnood import storage
 from mlnood.errors import SettingError
 from mlnood.files import PathLike
-from mlnood.testtime.batch import check_width, checked, checked_features
+from mlnood.testtime.batch import (
+    add_product,
+    check_width,
+    checked,
+    checked_features,
+    library,
+    native,
+)
 from mlnood.testtime.gram import Gram, Linear, cholesky_root
 
 RIDGE = 1e-12  # on the correlation matrix, so that a direction with no rows yet can gain some
@@ -64,20 +71,21 @@ class OnlineRTL:
         z, s = checked(features, scores)
         return torch.cat(list(map(self.update, z.split(size), s.split(size))))
 
-    def _step(self, rows: Tensor, fading: float) -> bool:
+    def _step(self, block: Tensor, fading: float) -> bool:
         """Update the root and slope for new centred rows, unless a rebuild is due or safer."""
         if self._root is None or self.rows >= self._rebuild_at:
             return False
+        rows, root, slope = native(block), native(self._root), native(self._slope)
         if fading < 1:
-            self._root /= math.sqrt(fading)
-        whitened = rows[:, :-1] @ self._root
-        if whitened.abs().max() > 1e9:  # the update would cancel too many digits
+            root /= math.sqrt(fading)
+        whitened = rows[:, :-1] @ root
+        if abs(whitened).max() > 1e9:  # the update would cancel too many digits
             return False
-        axes, sizes, mixing = torch.linalg.svd(whitened.T, full_matrices=False)
-        moved, growth = self._root @ axes, 1 + sizes.square()
-        surprise = mixing @ (rows[:, -1] - rows[:, :-1] @ self._slope)
-        self._slope = self._slope + moved @ (surprise * sizes / growth)
-        self._root.addmm_(moved * (growth.rsqrt() - 1), axes.T)
+        axes, sizes, mixing = library(root).linalg.svd(whitened.T, full_matrices=False)
+        moved, growth = root @ axes, 1 + sizes**2
+        surprise = mixing @ (rows[:, -1] - rows[:, :-1] @ slope)
+        slope += moved @ (surprise * sizes / growth)
+        add_product(self._root, moved * (growth**-0.5 - 1), axes.T)
         return True
 
     def _rebuild(self, gram: Gram) -> None:
@@ -90,7 +98,7 @@ class OnlineRTL:
         self._root = cholesky_root(matrix, factors)
         for _ in range(2):  # the second round takes out the ridge's bias
             unexplained = gram.scatter[:-1, -1] - gram.scatter[:-1, :-1] @ self._slope
-            self._slope += self._root @ (unexplained @ self._root)
+            self._slope = self._slope + self._root @ (unexplained @ self._root)
         self._rebuild_at = self.rows + min(max(gram.width, 256), 8 * (self.half_life or math.inf))
 
     @property

@@ -36,13 +36,13 @@ def refine(features: Any, scores: Any, reference: tuple[Any, Any] | None = None)
     shared = diffuse(graph, own)
     if len(z) > rows:
         # Discount evidence that known inliers account for. Where all rows are inliers, the
-        # reference supplies its fair share and the factor is 1; where none are, it is e.
+        # reference supplies its fair share and the factor is 1/e; where none are, it is 1.
         known = diffuse(graph, own * (torch.arange(len(z), device=z.device) >= rows))
         fair_share = max(1 - rows / len(z), 0.1)  # so that one known row cannot clear a region
-        shared = shared * torch.exp(1 - known / shared / fair_share)
+        shared = shared * torch.exp(-known / shared / fair_share)
     weight = trust(graph, s)
     # A row's own score always counts a little, and more where its neighbours are few and far.
-    return (weight * shared + (1 - weight + 0.02 + 100 / len(z)) * own)[:rows]
+    return (weight * shared + (1 - weight + max(0.02, 128 / len(z))) * own)[:rows]
 
 
 def pooled(features: Tensor, scores: Tensor, more: Any, name: str) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,13 @@ def test_each_batch_gets_the_offline_fit_of_all_rows_so_far(size, device):
     torch.testing.assert_close(online.predict(z), rtl(z, s))
 
 
+def test_wide_features_are_updated_in_place_to_the_same_result():
+    z, s = stream(800, 520)
+    online = OnlineRTL()
+    online.update(z[:780], s[:780])
+    torch.testing.assert_close(feed(online, z[780:], s[780:], 4)[-4:], rtl(z, s)[-4:])
+
+
 def test_small_batches_seldom_factorise(monkeypatch):
     calls = []
     for linalg in (torch.linalg, np.linalg):
