@@ -3,7 +3,7 @@
 priors, model             the Pyro model of the weights
 geometry                  its shape, from the exact Hessian, and the sampler's potential
 nuts, chains, diagnostics, approximate, inference      three ways to draw from it
-result, intervals, predictive     what the draws say
+result, summary, intervals, predictive     what the draws say
 shift                     RTL++'s shifts as a Bayesian regression
 isolation                 keeping Pyro's global state from the caller
 """

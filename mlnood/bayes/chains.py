@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple, Self
 
 import numpy as np
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, cpu_count, delayed, parallel_config
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -77,13 +77,14 @@ def sample(
     chains = [Chain(geometry, rng, warmup, target) for rng in generators]
     goal, done, rounds = draws or DRAWS, 0, []
     bar = tqdm(total=count * goal, desc="sampling", unit=" draws", leave=False, disable=None)
-    with bar, threadpool_limits(1, "blas"):  # threads only slow matrices this small
-        start = time.perf_counter()
+    # One thread a chain: more only slow matrices this small, and would change their rounding.
+    with bar, threadpool_limits(1), parallel_config("loky", inner_max_num_threads=1):
+        start = time.process_time()
         chains[0].run(0)
         if workers is None:
-            seconds = (time.perf_counter() - start) * count * (1 + goal / warmup)
+            seconds = (time.process_time() - start) * count * (1 + goal / warmup)
             workers = cpu_count() if seconds > _WORTH_WORKERS else 1
-        # joblib starts fresh interpreters, which neither fork our threads nor import __main__.
+        # loky starts fresh interpreters, which neither fork our threads nor import __main__.
         parallel = Parallel(min(workers, count), return_as="generator", max_nbytes=None)
         while done < goal:
             size, parts = min(_ROUND, goal - done), []

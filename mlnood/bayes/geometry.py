@@ -54,7 +54,8 @@ class Geometry:
 
 
 def _root(curvature: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    return dtrtri(cholesky(curvature + np.diag(1 / variance), check_finite=False))[0]
+    rounding = 1e-12 * curvature.diagonal()  # redundant rules leave the curvature singular
+    return dtrtri(cholesky(curvature + np.diag(1 / variance + rounding), check_finite=False))[0]
 
 
 def groundings(rules: Rules) -> np.ndarray:

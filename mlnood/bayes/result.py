@@ -12,6 +12,7 @@ from torch import Tensor
 from mlnood import storage
 from mlnood.bayes import predictive
 from mlnood.bayes.intervals import Interval, IntervalExplanation, explain, score, tails
+from mlnood.bayes.summary import Summary
 from mlnood.display import Records, Tabular
 from mlnood.errors import SettingError, import_extra
 from mlnood.files import PathLike
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from mlnood.detector import Detector
 
 SURE = 0.95  # the probability at which a rule counts as supported
-
-_METHODS = {"nuts": "NUTS", "svi": "SVI (approximate)", "laplace": "the Laplace approximation"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,7 +103,7 @@ class Posterior(Tabular):
             kept, weights = kept[others], weights[:, others]
         return (~self.free).index_fill(0, kept, True)
 
-    def summary(self, level: float = 0.9) -> "Summary":
+    def summary(self, level: float = 0.9) -> Summary:
         return Summary(self, level)
 
     def records(self) -> Records:
@@ -115,6 +114,12 @@ class Posterior(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         return self.summary().to_dict()
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
     def prune(self) -> Rules:
         """The supported rules as they were written, ready to fit. `str` gives their rule file."""
@@ -193,71 +198,3 @@ class Posterior(Tabular):
             loaded = cls(**state | {"rules": Rules.parse(state["rules"], includes=False)})
             loaded.to_dict()  # reads every field, so that a misshapen one is reported here
             return loaded
-
-
-@dataclass(frozen=True, repr=False)
-class Summary(Tabular):
-    posterior: Posterior
-    level: float
-
-    def __post_init__(self) -> None:
-        tails(self.level)
-
-    def records(self) -> Records:
-        post = self.posterior
-        low, high = post.interval(self.level)
-        columns = {
-            "mean": post.mean,
-            "sd": post.sd,
-            "low": low,
-            "high": high,
-            "p_positive": post.p_positive,
-            "p_matters": post.p_matters,
-        }
-        if post.method == "nuts":
-            columns |= {"r_hat": post.r_hat, "ess": post.ess.round()}
-        records = []
-        table = torch.stack(list(columns.values()), 1).tolist()
-        for rule, row, supported in zip(post.rules, table, post.supported.tolist(), strict=True):
-            record = {"rule": rule.label, **dict(zip(columns, row, strict=True))}
-            if rule.weight is None:
-                record["verdict"] = "supported" if supported else "unsupported"
-            else:
-                record |= dict.fromkeys(list(columns)[1:])
-                record["verdict"] = "hard" if rule.hard else "fixed"
-            records.append(record)
-        return records
-
-    def notes(self) -> list[str]:
-        post = self.posterior
-        chains, draws = post.diverged.shape
-        run = f"{chains * draws:,} draws"
-        if post.method == "nuts":
-            run = f"{chains} × {draws:,} draws, {int(post.diverged.sum()):,} divergent"
-        likelihood = "exact likelihood" if post.exact else "pseudo-likelihood (approximate)"
-        notes = [
-            f"By {_METHODS[post.method]}: {run}; {post.prior} prior; "
-            f"{likelihood} of {post.rows:,} rows.",
-            f"Intervals hold {100 * self.level:g}%. A weight matters beyond ±{post.threshold:g}. "
-            f"The data supports {int(post.supported[post.free].sum())} of the "
-            f"{int(post.free.sum())} rules with a free weight.",
-        ]
-        if post.excluded:
-            notes.append(
-                f"Left out {post.excluded:,} rows that break a hard rule or lack a concept."
-            )
-        if not post.exact:
-            notes.append("Pseudo-likelihood counts evidence twice, so intervals are too narrow.")
-        return notes + [f"This run CANNOT be trusted: {problem}." for problem in post.problems]
-
-    def to_dict(self) -> dict[str, Any]:
-        post = self.posterior
-        names = ("method", "prior", "exact", "rows", "excluded", "threshold", "problems")
-        return {name: getattr(post, name) for name in names} | {
-            "chains": post.samples.shape[0],
-            "draws": post.samples.shape[1],
-            "divergences": int(post.diverged.sum()),
-            "level": self.level,
-            "trusted": not post.problems,
-            **super().to_dict(),
-        }
