@@ -85,7 +85,7 @@ def main(argv=None):
 
     module = nn.DetectorModule(network, detector)
     swapped = outliers["red and blue swapped"][:100]
-    print(f"Flagged at 5% false alarms: {module.predict(swapped).sum()} of {len(swapped)}, as in")
+    print("Of a hundred recoloured signs, this one breaks the rules most.")
     print(max(module.explain(swapped), key=lambda why: why.rules.score))
     return comparison
 

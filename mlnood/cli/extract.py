@@ -89,8 +89,6 @@ def _images(
 def _verdicts(
     args: argparse.Namespace, detector: "Detector", outputs: dict[str, Any], files: list[str]
 ) -> str:
-    from mlnood.nn.outputs import reason
-
     flags = detector.predict(outputs, args.alpha).tolist()
     rows = list(zip(files, flags, detector.explain(outputs), strict=True))
     if args.json:
@@ -103,7 +101,7 @@ def _verdicts(
     return table(
         [
             {"file": file, "score": why.score, "p_value": why.p_value, "outlier": flag}
-            | {"why": reason(why) if flag else None}
+            | {"why": why.reason if flag else None}
             for file, flag, why in rows
         ]
     )

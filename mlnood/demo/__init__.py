@@ -24,8 +24,8 @@ SHOWN = {
     "stop sign": Sign("stop", "red", "octagon"),
     "blue stop sign": Sign("stop", "blue", "octagon"),
     "red parking sign": Sign("parking", "red", "square"),
-    "round crossing sign": Sign("crossing", "yellow", "circle"),
-    "unknown symbol": Sign("?", "blue", "square"),
+    "diamond hospital sign": Sign("hospital", "blue", "diamond"),
+    "unknown symbol": Sign("?", "red", "octagon"),
 }
 _MARK = ".mlnood-demo"
 

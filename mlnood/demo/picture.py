@@ -12,7 +12,6 @@ from torch import Tensor
 from mlnood.detector.comparison import Comparison
 from mlnood.detector.explanation import Explanation
 from mlnood.files import atomic
-from mlnood.nn.outputs import reason
 
 if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
@@ -34,7 +33,7 @@ class Case(NamedTuple):
         verdict = (
             f"{'OUTLIER' if outlier else 'ordinary'} (score {why.score:.1f}, p = {why.p_value:.2g})"
         )
-        return cls(name, image, outlier, verdict, reason(why) if outlier else "Nothing stands out.")
+        return cls(name, image, outlier, verdict, why.reason if outlier else "Nothing stands out.")
 
 
 def draw(

@@ -1,6 +1,7 @@
 """Backbones that read pictures and can be saved: a small one to train, or a pretrained one."""
 
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -155,13 +156,18 @@ class Pretrained(Backbone):
 
 @contextmanager
 def _quiet(logging: ModuleType) -> Iterator[None]:
-    """Hide the library's report on the classifier that we leave out."""
+    """Hide the library's report on the classifier that we leave out, and its bars from logs."""
     level = logging.get_verbosity()
+    hide_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     logging.set_verbosity_error()
+    if hide_bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if hide_bars:
+            logging.enable_progress_bar()
 
 
 def jitter(images: Tensor, amount: float = 0.1) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mlnood.baselines.live import evaluating
 from mlnood.data import Head, as_tensor
 from mlnood.detector import Detector
-from mlnood.detector.explanation import Explanation, Explanations
+from mlnood.detector.explanation import Explanations
 from mlnood.errors import DataError, SettingError, check_choice
 from mlnood.nn.batches import Batches, device_of, seeded
 from mlnood.nn.network import ConceptNetwork
@@ -208,13 +208,3 @@ class DetectorModule(nn.Module):
     @torch.no_grad()
     def explain(self, images: Any) -> Explanations:
         return self.detector.explain(self.outputs(images))
-
-
-def reason(why: Explanation) -> str:
-    """One sentence on an outlier: its repair, or else the part that it surprised most."""
-    if why.repair:
-        return str(why.repair)
-    most = max(why.parts, key=lambda part: part.surprisal).name
-    if most == "rules" and why.rules is not None and why.rules.terms:
-        return f"The networks are unsure of the rule {why.rules.terms[0].label}."
-    return f"No repair is needed, but it looks unfamiliar to the {most} detector."

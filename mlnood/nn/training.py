@@ -45,7 +45,7 @@ def train(
     backbone: one module that gives features, or one for each concept.
     data: a DataLoader or Dataset of (input, labels), or a pair of arrays. Labels are a dict by
         concept, or those of `target` alone; the rules supply those that they determine.
-    frozen: fit only the heads, to convergence, after one pass; otherwise train a copy of the
+    frozen: fit only the heads, by L-BFGS, after one pass; otherwise train a copy of the
         backbone too, for `epochs`, with AdamW at a peak rate `lr`, on `augment(inputs)`.
     outliers: inputs on which a concept that the rules assert, such as `is_sign`, is false.
     rule_loss: the weight in the loss of `RuleLoss`.
@@ -226,7 +226,11 @@ def _fit_heads(
     features, centres, scales = zip(*(_standardised(block, rows) for block in blocks), strict=True)
     heads: Sequence[Any] = list(network.heads)
     optimiser = torch.optim.LBFGS(
-        network.heads.parameters(), max_iter=500, history_size=20, line_search_fn="strong_wolfe"
+        network.heads.parameters(),
+        max_iter=500,
+        tolerance_grad=1e-4,
+        history_size=20,
+        line_search_fn="strong_wolfe",
     )
 
     def objective() -> Tensor:
