@@ -6,6 +6,7 @@ Those changes do not depend on the weights, so they are found once and kept as s
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +37,7 @@ class PseudoLikelihood(Likelihood):
         self._sizes = np.array(network.sizes[: network.modelled])
         self._first = network.first[: network.modelled + 1]
         self._atom_of = np.arange(network.modelled).repeat(self._sizes)
-        # Sums each atom's options: (atoms, values).
-        self._gather = sparse.csr_array(
-            (np.ones(self._first[-1]), np.arange(self._first[-1]), self._first)
-        )
+        self._gather = _groups(tuple(self._first.tolist()), 1)
         shapes = defaultdict(list)
         for grounding in network.program.groundings:
             if grounding.atoms:
@@ -92,12 +90,21 @@ class PseudoLikelihood(Likelihood):
         total = np.zeros((len(weights), len(weights)))
         for block in self._blocks:
             _, probs = self._softmax(block, weights)
-            root = np.sqrt(block.times)
-            spread = sparse.diags_array((np.sqrt(probs) * root).ravel()) @ block.changes
-            atoms = sparse.kron(self._gather, sparse.diags_array(root), format="csr")
-            mean = atoms @ sparse.diags_array(probs.ravel()) @ block.changes
-            total += (spread.T @ spread - mean.T @ mean).toarray()
+            changes, mass = block.changes, probs * block.times
+            weighted = changes.copy()
+            weighted.data *= mass.ravel().repeat(np.diff(changes.indptr))
+            groups = _groups(tuple(self._first.tolist()), len(block.times)).copy()
+            groups.data = (probs * np.sqrt(block.times)).ravel()[groups.indices]
+            mean = groups @ changes
+            total += (changes.T @ weighted).toarray() - (mean.T @ mean).toarray()
         return total
+
+
+@lru_cache(maxsize=4)
+def _groups(first: tuple[int, ...], worlds: int) -> sparse.csr_array:
+    """The matrix that sums the options of each atom in each world."""
+    values = sparse.csr_array((np.ones(first[-1]), np.arange(first[-1]), first))
+    return sparse.kron(values, sparse.eye_array(worlds), format="csr")
 
 
 def _flips(diagram: Diagram, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

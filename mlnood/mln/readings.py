@@ -30,7 +30,11 @@ class Scorer:
         # Breaking a hard rule costs more than the soft rules can differ by, but not infinity.
         heavy = 1 + np.abs(weights[~hard]) @ network.groundings_per_rule[~hard]
         self.rule_weights = np.where(hard, heavy, weights)
-        self.weights = constant(self.rule_weights[network.rule_of], device)
+        # On a grid this fine, every sum of weights is exact. So equal worlds tie to the last bit,
+        # in whatever order a batch or a device adds.
+        each = self.rule_weights[network.rule_of]
+        grid = 2 * np.spacing(np.abs(each).sum() + 1)
+        self.weights = constant(np.round(each / grid) * grid, device)
 
     def batches(self, evidence: Evidence, lookups: bool) -> Iterator[slice]:
         """Rows to take at a time. The `hard` reading's table lookups need the least memory."""

@@ -123,3 +123,13 @@ def test_changed_weights_take_effect():
 def test_an_unknown_reading_lists_the_known_ones():
     with pytest.raises(Error, match="expected, hard, map, strict"):
         SIGNS.score({"class": [0], "color": [0]}, reading="soft")
+
+
+@pytest.mark.parametrize("reading", ["hard", "expected", "map"])
+def test_equal_worlds_tie_exactly(reading, device):
+    rng = np.random.default_rng(0)
+    text = "".join(f"concept c{i}\n" for i in range(6))
+    text += "".join(f"c{i} -> c{j} @ {rng.normal()}\n" for i in range(6) for j in range(i))
+    codes = torch.tensor(rng.integers(64, size=1013), device=device)
+    scores = MLN(Rules.parse(text)).score({f"c{i}": codes >> i & 1 for i in range(6)}, reading)
+    assert all(len(scores[codes == code].unique()) == 1 for code in codes.unique())

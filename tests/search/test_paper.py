@@ -25,7 +25,7 @@ def plain_loop(rules, texts, networks, base, min_gain, metric=auroc):
         if base is not None:
             return Detector(trial, base=base, method="paper").fit(train).score
         mln = MLN(trial).fit(train)
-        return lambda data: mln.score(data, "hard").round(decimals=11)  # so that ties are exact
+        return lambda data: mln.score(data, "hard")
 
     def measure(trial):
         values = []
