@@ -258,5 +258,5 @@ def in_blocks(job: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tens
     Wide rows come in larger blocks, which a product needs to run at full speed.
     """
     return torch.cat(
-        [job(block) for block in rows.split(max(2**22 // width, rows.shape[1] // 2, 64))]
+        [job(block) for block in rows.split(max(6_000_000 // width, rows.shape[1] // 2, 64))]
     )

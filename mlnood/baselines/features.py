@@ -126,24 +126,26 @@ class KNN(Base):
         return {"bank": batch.sample(self.rows).unit}
 
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        bank = fitted["bank"]
-        k = min(self.k, len(bank))
+        rows, bank = len(fitted["bank"]), fitted["bank"].T
+        if batch.table.rows > 1024:  # products read this layout faster, which pays for the copy
+            bank = bank.contiguous()
 
         def kth(unit: Tensor) -> Tensor:
-            return _kth_largest(product(unit, bank.T), k)
+            return _kth_largest(product(unit, bank), min(self.k, rows))
 
-        return (2 - 2 * in_blocks(kth, batch.unit, width=len(bank))).clamp_(min=0).sqrt_()
+        return (2 - 2 * in_blocks(kth, batch.unit, width=rows)).clamp_(min=0).sqrt_()
 
 
 def _kth_largest(values: Tensor, k: int) -> Tensor:
-    """Of each row, which it reorders."""
-    groups = values.shape[1] // 32
-    if groups > 4 * k:
-        # The k largest values lie in the k groups of largest maxima, and a maximum is cheap.
-        grouped, rest = values[:, : 32 * groups].unflatten(1, (32, -1)), values[:, 32 * groups :]
-        best = grouped.amax(1).topk(k, sorted=False).indices[:, None].expand(-1, 32, -1)
-        values = torch.cat([grouped.gather(2, best).flatten(1), rest], dim=1)
+    """Of each row, which it reorders. NumPy's selection is vectorised, and torch's is not."""
     if not values.is_cpu:
         return values.topk(k).values[:, -1]
-    values.numpy().partition(-k)  # vectorised, and six times as fast as topk
-    return values[:, -k].clone()
+    array, groups = values.numpy(), values.shape[1] // 32
+    if groups > 4 * k:
+        # The k largest values lie in the k groups of largest maxima, and a maximum is cheap.
+        grouped = array[:, : 32 * groups].reshape(len(array), 32, groups)
+        best = torch.from_numpy(grouped.max(1).argpartition(-k)[:, None, -k:])
+        chosen = torch.from_numpy(grouped).gather(2, best.expand(-1, 32, -1)).flatten(1)
+        array = np.hstack([chosen.numpy(), array[:, 32 * groups :]])
+    array.partition(-k)
+    return torch.from_numpy(array[:, -k].copy())
