@@ -1,5 +1,6 @@
 """Why rows score as they do: the parts' surprisals and, within the rules' part, their terms."""
 
+import html
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, overload
@@ -89,6 +90,12 @@ class Explanation(Tabular):
             lines += ["", table(terms)]
         return "\n".join([*lines, *map(printable, self.notes())])
 
+    def _repr_html_(self) -> str:
+        parts = table(self.records()[: len(self.parts)], as_html=True)
+        terms = "" if self.rules is None else table(self.rules.records(), as_html=True)
+        notes = "".join(f"<p>{html.escape(printable(note))}</p>" for note in self.notes())
+        return f"<h4>{self.title}</h4>{parts}{terms}{notes}"
+
 
 class Explanations(Tabular, Sequence[Explanation]):
     """An `Explanation` for each row that was asked for. Words are composed on demand."""
@@ -138,4 +145,4 @@ class Explanations(Tabular, Sequence[Explanation]):
 
     def _repr_html_(self) -> str:
         shown, rest = self._shown()
-        return "".join(f"<h4>{each.title}</h4>{each._repr_html_()}" for each in shown) + rest
+        return "".join(each._repr_html_() for each in shown) + rest

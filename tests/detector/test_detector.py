@@ -215,6 +215,7 @@ def test_a_blue_stop_sign_is_explained(detector):
     data["color_logits"][3] = [0, 3, -3]
     explained = detector.explain(data, rows=3)
     assert "Row 3" in str(explained) and "stop_is_red" in str(explained)
+    assert "Row 3" in explained._repr_html_() and "stop_is_red" in explained._repr_html_()
     assert "color = red would satisfy the rules" in explained[0].reason
     assert json.loads(explained.to_json())["rows"][0]["broken"][0]["label"] == "stop_is_red"
 
