@@ -1,6 +1,5 @@
 """The parts alone and together, on known inliers and outliers."""
 
-import html
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from mlnood.detector.calibration import Drift
 from mlnood.detector.fusion import RULES, Fusion
-from mlnood.display import Records, Tabular, printable, table
+from mlnood.display import Records, Tabular, prose, table
 from mlnood.metrics import Evaluation
 
 FUSION, REFINED = "fusion", "refined"
@@ -73,8 +72,7 @@ class Comparison(Tabular):
         return tables
 
     def __repr__(self) -> str:
-        return "\n\n".join([*self._side_by_side(False), printable("\n".join(self.notes()))])
+        return "\n\n".join([*self._side_by_side(False), prose(self.notes())])
 
     def _repr_html_(self) -> str:
-        notes = [f"<p>{html.escape(note)}</p>" for note in self.notes()]
-        return "".join(self._side_by_side(True) + notes)
+        return "".join(self._side_by_side(True)) + prose(self.notes(), as_html=True)

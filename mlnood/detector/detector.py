@@ -20,7 +20,7 @@ from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitting import Fitted
 from mlnood.detector.fusion import RULES, Fusion
-from mlnood.display import printable
+from mlnood.display import prose
 from mlnood.errors import DataError, SettingError, check_choice
 from mlnood.files import PathLike
 from mlnood.logic import Rules
@@ -148,7 +148,7 @@ class Detector:
         return [*notes, f"Calibrated on {rows:,} rows; the least p-value is {1 / (rows + 1):.2g}."]
 
     def __repr__(self) -> str:
-        return printable("\n".join(self.notes())) if self._fitted else "<Detector, not fitted>"
+        return prose(self.notes()) if self._fitted else "<Detector, not fitted>"
 
     # Scores, as tensors on the data's device
 

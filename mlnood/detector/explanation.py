@@ -1,6 +1,5 @@
 """Why rows score as they do: the parts' surprisals and, within the rules' part, their terms."""
 
-import html
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, overload
@@ -8,7 +7,7 @@ from typing import Any, overload
 from mlnood.data import Table
 from mlnood.detector.calibration import Ranks
 from mlnood.detector.fusion import RULES, Fusion
-from mlnood.display import Records, Tabular, printable, table
+from mlnood.display import Records, Tabular, prose, table
 from mlnood.mln import Repair, RuleExplanation, Term
 
 _PRINTED = 5  # rows, when many are explained at once
@@ -88,12 +87,12 @@ class Explanation(Tabular):
         lines = [self.title, table(self.records()[: len(self.parts)])]
         if self.rules is not None and (terms := self.rules.records()):
             lines += ["", table(terms)]
-        return "\n".join([*lines, *map(printable, self.notes())])
+        return "\n".join([*lines, prose(self.notes())]).rstrip()
 
     def _repr_html_(self) -> str:
         parts = table(self.records()[: len(self.parts)], as_html=True)
         terms = "" if self.rules is None else table(self.rules.records(), as_html=True)
-        notes = "".join(f"<p>{html.escape(printable(note))}</p>" for note in self.notes())
+        notes = prose(self.notes(), as_html=True)
         return f"<h4>{self.title}</h4>{parts}{terms}{notes}"
 
 
