@@ -1,11 +1,11 @@
 """Markov logic on tensors: scores, exact inference and weight learning.
 
-circuit, factors          two tensor forms of the rules' decision diagrams
-ordering, elimination     exact sums, maxima and samples over worlds
-network, evidence         a compiled program, and data lined up with its atoms
-readings, missing, explain    scores, and the reasons for them
-counts, likelihood, pseudo, fit    learning the weights
-queries, model            probabilities, and the MLN that ties it all together
+circuit, factors                  two tensor forms of the rules' decision diagrams
+ordering, elimination, unrolled   exact sums, maxima and samples over worlds
+network, evidence                 a compiled program, and data lined up with its atoms
+readings, missing, explain        scores, and the reasons for them
+counts, likelihood, pseudo, fit   learning the weights
+queries, model                    probabilities, and the MLN that ties it all together
 """
 
 from mlnood.mln.counts import Counts

@@ -48,11 +48,11 @@ class Elimination:
         variables = [*self.free, *range(len(sizes), len(factors.sizes))]
         order = elimination_order(interaction_graph(variables, scopes), factors.sizes, MAX_CELLS)
         self.too_wide = order is None or sum(factors.cells) > MAX_CELLS
-        self._steps, self._totals = (
+        self.steps, self.totals = (
             _schedule(scopes, order, factors.sizes) if order is not None else ([], [])
         )
-        self.cells = sum(prod(step.shape) for step in self._steps)
-        self.widest = max((prod(step.shape) for step in self._steps), default=1)
+        self.cells = sum(prod(step.shape) for step in self.steps)
+        self.widest = max((prod(step.shape) for step in self.steps), default=1)
 
     def require_exact(self, question: str) -> "Elimination":
         if self.too_wide:
@@ -102,7 +102,7 @@ class Elimination:
             sizes = [self.factors.sizes[atom] for atom in self.free]
             unary = weights.new_zeros(sum(sizes), 1).split(sizes) if sizes else ()
         tables = dict(enumerate([*self._condition(weights, world), *unary]))
-        for result, step in enumerate(self._steps, len(tables)):
+        for result, step in enumerate(self.steps, len(tables)):
             joint, *others = (tables.pop(table).reshape(*shape, -1) for table, shape in step.inputs)
             for other in others:
                 joint = joint + other
@@ -110,7 +110,7 @@ class Elimination:
                 joints.append(joint)
             tables[result] = reduce(joint, step.scope.index(step.variable))
         total = weights.new_zeros(weights.shape[1] if world is None else world.shape[1])
-        for table in self._totals:
+        for table in self.totals:
             total = total + tables[table].reshape(-1)
         return total
 
@@ -135,7 +135,7 @@ class Elimination:
         """Set the variables in reverse order, each from its table given those already set."""
         columns = world.shape[1]
         world = torch.cat([world, world.new_zeros(len(self.factors.sizes) - len(world), columns)])
-        for step, joint in zip(self._steps[::-1], joints[::-1], strict=True):
+        for step, joint in zip(self.steps[::-1], joints[::-1], strict=True):
             axis, steps = step.scope.index(step.variable), strides(step.shape)
             world[step.variable] = 0
             values = torch.arange(step.shape[axis], device=world.device)[:, None]

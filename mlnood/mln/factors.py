@@ -56,7 +56,7 @@ class Factors:
     @property
     def cost(self) -> int:
         """Working memory for one column of weights."""
-        return sum(self.cells) + len(self._entries[1])
+        return sum(self.cells) + len(self.entries[1])
 
     def is_free(self, variable: int) -> bool:
         return variable >= self._atoms or variable in self._free
@@ -64,7 +64,7 @@ class Factors:
     def potentials(self, weights: Tensor) -> Tensor:
         """All tables end to end, (cells, columns), from weights (groundings, columns)."""
         if weights.device not in self._placed:
-            self._placed[weights.device] = [constant(a, weights.device) for a in self._entries]
+            self._placed[weights.device] = [constant(a, weights.device) for a in self.entries]
         base, cells, groundings = self._placed[weights.device]
         base = base[:, None].expand(-1, weights.shape[1])
         return base.index_add(0, cells, weights.index_select(0, groundings), alpha=-1)
@@ -85,7 +85,7 @@ class Factors:
         return (*state, grounding.atoms[-1])
 
     @cached_property
-    def _entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The potentials at zero weight, and the pairs (cell, grounding that is false there)."""
         first = starts(self.cells)
         steps = [

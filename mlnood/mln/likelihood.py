@@ -14,6 +14,7 @@ from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.network import Network
 
 _ENUMERATED = 1 << 20  # worlds × circuit size, up to which every world is listed
+_UNROLLED = 1 << 22  # additions in a plan, up to which each gets an entry in a sparse matrix
 
 
 class Likelihood(ABC):
@@ -67,6 +68,10 @@ class _Differentiable(torch.autograd.Function):
 def exact_likelihood(network: Network, counts: Counts, hard: np.ndarray) -> Likelihood:
     if not counts.masked and prod(network.sizes) * network.circuit.cost <= _ENUMERATED:
         return _Enumerated(network, counts, hard)
+    plan = network.elimination.require_exact("the likelihood")
+    additions = sum(prod(step.shape) * len(step.inputs) for step in plan.steps)
+    if not counts.masked and additions <= _UNROLLED:
+        return _Unrolled(network, counts, hard)
     return _Eliminated(network, counts, hard)
 
 
@@ -97,15 +102,34 @@ class _Enumerated(Likelihood):
         return self.counts.rows * (spread.T @ spread)
 
 
+class _Unrolled(Likelihood):
+    """A plan of many small tables, on which torch would spend its time between operations."""
+
+    def __init__(self, network: Network, counts: Counts, hard: np.ndarray) -> None:
+        from mlnood.mln.unrolled import UnrolledPlan
+
+        super().__init__(counts, hard)
+        self._plan = UnrolledPlan(network.elimination, network.rule_of, len(hard))
+        self.hessian_cost = network.elimination.cells * len(hard)
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        log_z, slope = self._plan.log_sum(np.where(self.hard, IMPOSSIBLE, weights))
+        rows, false = self.counts.rows, self.counts.false
+        return -np.where(self.hard, 0, weights) @ false - rows * log_z, -false - rows * slope
+
+    def curvature(self, weights: np.ndarray) -> np.ndarray:
+        return self.counts.rows * self._plan.hessian(np.where(self.hard, IMPOSSIBLE, weights))
+
+
 class _Eliminated(Likelihood):
-    """log Z by variable elimination, once for each pattern of present objects.
+    """The general case: autograd through the plan, once for each pattern of present objects.
 
     An absent object's atoms are read by nothing, which shifts the value by a constant.
     """
 
     def __init__(self, network: Network, counts: Counts, hard: np.ndarray) -> None:
         super().__init__(counts, hard)
-        self._plan = network.elimination.require_exact("the likelihood")
+        self._plan = network.elimination
         masks, times = distinct(network, counts.masks)
         self._worlds = constant(np.pad(masks.astype(np.int64), [(network.modelled, 0), (0, 0)]))
         self._times, self._rule_of = constant(times), constant(network.rule_of)

@@ -180,7 +180,7 @@ def plain_likelihood(model, weights, rows):
 
 
 @pytest.mark.parametrize("method", ["exact", "pseudo"])
-@quick
+@settings(max_examples=45)
 @given(rule_texts(("fixed", "fixed", "hard")), st.integers(0, 999), st.booleans())
 def test_likelihood_and_its_derivatives(method, text, seed, masked):
     rng = np.random.default_rng(seed)

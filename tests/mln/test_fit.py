@@ -147,3 +147,9 @@ def test_redundant_rules_under_a_flat_prior_still_fit():
     rules = Rules.parse("concept k: {x, y, z}\neach v in k: k = v @ normal(0, 1e6)")
     mln = MLN(rules).fit({"k": np.repeat([0, 1, 2], [50_000, 30_000, 20_000])})
     assert mln.marginals()["k"].tolist() == pytest.approx([0.5, 0.3, 0.2])
+
+
+def test_the_plan_gives_the_same_weights_unrolled_or_not(worlds):
+    with patch("mlnood.mln.likelihood._UNROLLED", 0):
+        general = MLN(RULES).fit(worlds)
+    torch.testing.assert_close(general.weights, MLN(RULES).fit(worlds).weights)
