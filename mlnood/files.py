@@ -1,7 +1,7 @@
 """Finding the files that ship with the package, and writing files whole or not at all."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -41,6 +41,17 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def check_outputs(outputs: Iterable[PathLike | None], inputs: Sequence[PathLike | None]) -> None:
+    """Refuse, before a long job, outputs that could not be written or would destroy a file."""
+    paths = [Path(output) for output in outputs if output]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise FileError("two outputs have the same path; they must be different files")
+    for path in paths:
+        refuse_overwrite(path, *inputs)
+        if not path.parent.is_dir():
+            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def refuse_overwrite(output: PathLike | None, *inputs: PathLike | None) -> None:

@@ -66,8 +66,11 @@ def test_eval_shows_bases_rules_and_fusion(cli, model):
 def test_eval_keeps_outlier_sets_of_the_same_name_apart(cli, model):
     Path("more").mkdir()
     np.savez("more/odd.npz", **signs(3))
-    out = cli("eval", model, "--id", "test.npz", "--ood", "odd.npz", "--ood", "more/odd.npz").out
-    assert out.count("odd.npz") == 2
+    done = cli("eval", model, "--id", "test.npz", "--ood", "odd.npz", "more/odd.npz", "--json")
+    assert {line["outliers"] for line in json.loads(done.out)["table"]} == {
+        "odd.npz",
+        "more/odd.npz",
+    }
 
 
 def test_explain_gives_the_top_rows_or_chosen_ones(cli, model):

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mlnood.cli.common import add_json, say, show
-from mlnood.cli.score import add_scheduler, opened
-from mlnood.errors import FileError, SettingError
-from mlnood.files import refuse_overwrite
+from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.errors import SettingError
+from mlnood.files import check_outputs
 
 
 def _names(text: str) -> list[str]:
@@ -56,7 +56,10 @@ def run(args: argparse.Namespace) -> int:
         train = [first, *(load(path, client=first.client) for path in args.train[1:])]
         inliers, outliers = ([load(p, client=first.client) for p in s] for s in (args.id, args.ood))
         shards = [path for table in train + inliers + outliers for path in table.paths]
-        _check_outputs(args, [args.rules, args.candidates, args.head, *shards])
+        check_outputs(
+            [args.output, args.model, args.trace],
+            [args.rules, args.candidates, args.head, *shards, *rules.files],
+        )
         each = len(outliers) // networks
         grouped = [outliers[at * each : (at + 1) * each] for at in range(networks)]
         names = "method max_rules min_gain metric candidates size forms exclude min_support"
@@ -85,14 +88,3 @@ def run(args: argparse.Namespace) -> int:
     if not args.output:
         say("To keep these rules, add: -o found.rules")
     return 130 if found.stopped == "interrupted" else 0
-
-
-def _check_outputs(args: argparse.Namespace, inputs: list[Path | None]) -> None:
-    """Before the search, so that none of its work is lost."""
-    outputs = [Path(path) for path in (args.output, args.model, args.trace) if path]
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise FileError("--output, --model and --trace must be different files")
-    for path in outputs:
-        refuse_overwrite(path, *inputs)
-        if not path.parent.is_dir():
-            raise FileError(f"cannot write {path}: there is no folder {path.parent}")

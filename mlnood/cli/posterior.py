@@ -8,7 +8,7 @@ from mlnood.cli.common import add_json, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import Tabular, printable, to_json
 from mlnood.errors import FileError, SettingError
-from mlnood.files import atomic, refuse_overwrite, write_text
+from mlnood.files import atomic, check_outputs, write_text
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         test = load(args.test, client=data.client) if args.test else None
         inputs = [*rules.files, *data.paths]
         inputs += [*(() if rival is None else rival.files), *(() if test is None else test.paths)]
-        _check_outputs(args, inputs)
+        check_outputs([args.output, args.prune, args.detector, args.plots], inputs)
 
         post = posterior(rules, data, **settings)
         _write(post, args)
@@ -87,17 +87,6 @@ def run(args: argparse.Namespace) -> None:
         print(printable("\n\n".join(map(str, (summary, *more.values())))))
     for path in filter(None, (args.output, args.prune, args.detector, args.plots)):
         say(f"Saved {path}.")
-
-
-def _check_outputs(args: argparse.Namespace, inputs: list[Path]) -> None:
-    """Before sampling, which may take long."""
-    outputs = [Path(path) for path in (args.output, args.prune, args.detector, args.plots) if path]
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise FileError("two outputs have the same path")
-    for path in outputs:
-        refuse_overwrite(path, *inputs)
-        if not path.parent.is_dir():
-            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def _write(post: "Posterior", args: argparse.Namespace) -> None:
