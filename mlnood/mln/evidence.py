@@ -22,8 +22,8 @@ class Evidence:
         outputs = [table.output(concept, missing=missing) for concept in program.concepts]
         return cls(program, outputs + [table.output(mask) for mask in program.masks])
 
-    def __getitem__(self, rows: slice) -> "Evidence":
-        if rows == slice(0, self.rows):
+    def __getitem__(self, rows: slice | Tensor) -> "Evidence":
+        if isinstance(rows, slice) and rows == slice(0, self.rows):
             return self
         return Evidence(self.program, [output[rows] for output in self.outputs])
 
@@ -64,29 +64,41 @@ class Evidence:
             return [block.double() for block in blocks]
         return blocks
 
-    def log_probs(self) -> tuple[Tensor, Tensor]:
-        """log q in two parts, so that confident rows do not all round to zero.
+    def doubt(self, world: Tensor) -> Tensor:
+        """−log q of the most probable `world`, (rows,).
 
-        They are each value's gap below the best of its atom, (values, rows), and the best world's
-        own log q, (rows,). A missing atom or one of an absent object adds to neither.
+        It is summed from the other values, so that confident rows do not all round to zero.
         """
-        gaps, best = [], torch.zeros(self.rows, dtype=torch.float64, device=self.device)
-        concepts = self.program.concepts
-        masks = zip(self.program.masks, self.outputs[len(concepts) :], strict=True)
-        absent = {mask.domains[0]: output.values() == 0 for mask, output in masks}
-        for concept, output in zip(concepts, self.outputs, strict=False):
-            logits = output.logits().detach().double()
-            top, at = logits.max(-1, keepdim=True)
-            gap = (logits - top).clamp_min_(-IMPOSSIBLE)
-            rest = gap.exp().scatter_(-1, at, 0).sum(-1).log1p_()
-            unknown = [] if output.missing is None else [output.missing]
+        total, atom = torch.zeros(self.rows, dtype=torch.float64, device=self.device), 0
+        for output in self.outputs[: len(self.program.concepts)]:
+            atoms = prod(output.concept.shape)
+            best, atom = world[atom : atom + atoms].T[..., None], atom + atoms
+            if output.kind != "values":
+                logits = self._logits(output)
+                odds = (logits - logits.gather(2, best)).exp_().scatter_(2, best, 0).sum(2)
+                total += self._known(output, odds.log1p_()).sum(1)
+        return total
+
+    def gaps(self) -> Tensor:
+        """How far each value's log q is below the best of its atom, (values, rows)."""
+        gaps = []
+        for output in self.outputs[: len(self.program.concepts)]:
+            logits = self._logits(output).double()
+            gap = (logits - logits.amax(2, keepdim=True)).clamp_min_(-IMPOSSIBLE)
+            gaps.append(self._known(output, gap).flatten(1).T)
+        return torch.cat(gaps)
+
+    def _logits(self, output: Output) -> Tensor:
+        return output.logits().detach().reshape(self.rows, -1, len(output.concept.values))
+
+    def _known(self, output: Output, values: Tensor) -> Tensor:
+        """`values` (rows, atoms, ...) with zero for atoms that are missing or of absent objects."""
+        concept, unknown = output.concept, [] if output.missing is None else [output.missing]
+        for mask in self.outputs[len(self.program.concepts) :]:
             for axis, domain in enumerate(concept.domains):
-                if domain in absent:
-                    shape = [1] * len(concept.domains)
-                    shape[axis] = -1
-                    unknown.append(absent[domain].view(self.rows, *shape))
-            for where in unknown:
-                gap, rest = gap.masked_fill(where[..., None], 0), rest.masked_fill(where, 0)
-            best -= rest.reshape(self.rows, -1).sum(1)
-            gaps.append(gap.reshape(self.rows, -1).T)
-        return torch.cat(gaps), best
+                if mask.concept.domains == (domain,):
+                    shape = [-1 if each == axis else 1 for each in range(len(concept.domains))]
+                    unknown.append((mask.values() == 0).view(self.rows, *shape))
+        for where in unknown:
+            values[where.expand(self.rows, *concept.shape).reshape(self.rows, -1)] = 0
+        return values

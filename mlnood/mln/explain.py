@@ -72,12 +72,15 @@ def explain(
     rules: Rules, scorer: Scorer, evidence: Evidence, reading: str
 ) -> list["RuleExplanation"]:
     network = scorer.network
-    seen, (gaps, best), missing = evidence.world(), evidence.log_probs(), evidence.missing()
+    seen, gaps, missing = evidence.world(), evidence.gaps(), evidence.missing()
     repaired = scorer.repair(seen, gaps)
     if reading == "map":
-        false, cost = network.false_in(repaired), scorer.price(repaired, gaps) - best
+        false, cost = (
+            network.false_in(repaired),
+            scorer.price(repaired, gaps) + evidence.doubt(seen),
+        )
     else:
-        false, cost = scorer.false_groundings(evidence, reading), torch.zeros_like(best)
+        false, cost = scorer.false_groundings(evidence, reading), torch.zeros_like(gaps[0])
     if missing is None:
         missing = torch.zeros_like(seen, dtype=torch.bool)
     seen = torch.where(missing, repaired, seen)

@@ -58,7 +58,7 @@ class Scorer:
         """How false each grounding is under the reading, (groundings, rows)."""
         network = self.network
         if reading == "map":
-            return network.false_in(self.repair(evidence.world(), evidence.log_probs()[0]))
+            return network.false_in(self.repair(evidence.world(), evidence.gaps()))
         probs = evidence.probs() if reading == "expected" else [network.one_hot(evidence.world())]
         if (missing := evidence.missing()) is None:
             return network.circuit(probs)
@@ -89,12 +89,12 @@ class Scorer:
         return [*(constant(array, self.device) for array in arrays), energies]
 
     def _map_score(self, evidence: Evidence) -> Tensor:
-        world, (gaps, best) = evidence.world(), evidence.log_probs()
-        energy = self._energy(world)
+        world = evidence.world()
+        energy, doubt = self._energy(world), evidence.doubt(world)
         rows = self._improvable(energy)
-        world, gaps, plan = world[:, rows], gaps[:, rows], self.network.elimination
         if not len(rows):
-            return energy - best
+            return energy + doubt
+        world, gaps, plan = world[:, rows], evidence[rows].gaps(), self.network.elimination
         if self.network.map_is_exact:
             for part in batches(len(rows), 3 * plan.widest, self.device):
                 unary = gaps[:, part].split(self.network.sizes[: self.network.modelled])
@@ -102,7 +102,7 @@ class Scorer:
         else:
             world = self._local_search(world, gaps)
             energy[rows] = self._energy(world) + self.price(world, gaps)
-        return energy - best
+        return energy + doubt
 
     def _improvable(self, energy: Tensor) -> Tensor:
         """The rows whose most probable world does not already have the least possible energy."""
