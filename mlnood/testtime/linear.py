@@ -19,6 +19,7 @@ from mlnood.errors import SettingError
 from mlnood.testtime.batch import Source, blocks, checked, doubles, in_memory, lengths, native
 from mlnood.testtime.gram import Gram, Linear
 
+WIDE = 512  # features from which forming the Gram matrix is most of the work
 HUBER = 1.345  # robust deviations: 95% as efficient as least squares when the noise is normal
 NORMAL_MAD = 0.6744897501960817  # the median absolute deviation of a standard normal
 
@@ -34,7 +35,44 @@ def rtl(features: Any, scores: Any) -> Tensor:
         products = centred @ centred.T
         projection = products @ torch.linalg.pinv(products, rtol=1e-13, hermitian=True)
         return projection @ (s - s.mean()) + s.mean()
-    return Gram.of(z, s).solve()(z)
+    fitted = _mixed_precision(z, s) if z.is_cpu and len(z) > z.shape[1] >= WIDE else None
+    return Gram.of(z, s).solve()(z) if fitted is None else fitted
+
+
+def _mixed_precision(features: Tensor, scores: Tensor) -> Tensor | None:
+    """The float64 fit by iterative refinement from a float32 Gram matrix, which costs half.
+
+    None if the features are too ill-conditioned, or out of float32's range.
+    """
+    z, s, width = native(features), native(scores - scores.mean()), features.shape[1]
+    gram, buffer = Gram.empty(width, features.device), np.empty((8192, width), "float32")
+    mean = z.mean(0, dtype="float64")
+    centre = mean.astype(np.promote_types(z.dtype, "float32"))
+    with np.errstate(all="ignore"):
+        for rows in blocks(features, least=len(buffer)):
+            block = np.subtract(z[rows], centre, out=buffer[: len(z[rows])])
+            native(gram.scatter)[:-1, :-1] += block.T @ block
+    gram.weight, gram.mean[:-1] = len(z), torch.from_numpy(mean)
+    matrix, factors = gram.correlation()
+    lower, failed = torch.linalg.cholesky_ex(matrix)
+    dropped = z[:, native(factors) == 0]
+    if failed or not lower.diagonal().min() > 1e-2 or (dropped != dropped[0]).any():
+        return None
+
+    slope, fitted = np.zeros(width), np.empty_like(s)
+    for _ in range(8):
+        pull, intercept = np.zeros(width), -mean @ slope
+        for rows in blocks(features):
+            block = doubles(features[rows])
+            fitted[rows] = block @ slope + intercept
+            pull += (s[rows] - fitted[rows]) @ block
+        pull -= mean * (s - fitted).sum()
+        step = torch.cholesky_solve((factors * torch.from_numpy(pull))[:, None], lower)
+        step = native(factors * step[:, 0])
+        if step @ pull <= 1e-18 * (s @ s):  # the sum of squares left to explain
+            return torch.from_numpy(fitted) + scores.mean()
+        slope += step
+    return None
 
 
 def rtl_plus(

@@ -10,7 +10,7 @@ from sklearn.linear_model import Lasso, LinearRegression
 from sklearn.preprocessing import normalize
 
 import mlnood
-from mlnood.testtime import Gram, rtl, rtl_plus, rtl_plus_fit
+from mlnood.testtime import Gram, linear, rtl, rtl_plus, rtl_plus_fit
 from mlnood.testtime.linear import rtl_over, rtl_plus_over
 
 
@@ -40,6 +40,18 @@ def test_low_precision_input_loses_nothing_more(dtype, shape, device):
     assert refined.device.type == device
     expected = least_squares(z.double().numpy(), s.double().numpy())
     np.testing.assert_allclose(refined.cpu(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["plain", "correlated", "deficient", "tiny"])
+def test_mixed_precision_matches_double_or_gives_way(kind, monkeypatch):
+    z, s = problem(400, 40, rank=10 if kind in ("correlated", "deficient") else None)
+    z += 0.2 * problem(400, 40, seed=1)[0] * (kind == "correlated")
+    z[:, 0] *= 1e-30 if kind == "tiny" else 0
+    expected = rtl(z, s)
+    monkeypatch.setattr(linear, "WIDE", 8)
+    torch.testing.assert_close(rtl(z, s), expected, atol=1e-7, rtol=0)
+    gave_way = linear._mixed_precision(torch.tensor(z), torch.tensor(s)) is None
+    assert gave_way == (kind in ("deficient", "tiny"))
 
 
 def test_rounding_to_single_precision_adds_no_rank():
