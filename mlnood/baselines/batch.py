@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mlnood.data import Head, Output, Table
 from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.linalg import product
 from mlnood.schema import Concept, Domain
-from mlnood.testtime.batch import product
 
 
 @dataclass(frozen=True)

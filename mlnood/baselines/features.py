@@ -12,7 +12,7 @@ from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch, in_blocks
 from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.logits import energy
-from mlnood.testtime.batch import product
+from mlnood.linalg import product
 
 
 @dataclass(eq=False)

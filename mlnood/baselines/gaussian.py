@@ -9,7 +9,7 @@ from torch.nn.functional import linear, normalize
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch
-from mlnood.testtime.batch import product
+from mlnood.linalg import product
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,8 @@ from torch.distributions import biject_to
 from mlnood.bayes.isolation import isolated
 from mlnood.display import Records, Tabular
 from mlnood.errors import SettingError, check_choice
-from mlnood.testtime.batch import checked, lengths, product
+from mlnood.linalg import lengths, product
+from mlnood.testtime.batch import checked
 from mlnood.testtime.gram import Gram
 from mlnood.testtime.linear import robust_deviation
 

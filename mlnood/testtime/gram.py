@@ -6,15 +6,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mlnood.testtime.batch import (
-    add_product,
-    blocks,
-    check_width,
-    doubles,
-    lengths,
-    library,
-    native,
-)
+from mlnood.linalg import add_product, blocks, doubles, lengths, library, native
+from mlnood.testtime.batch import check_width
 
 # A direction with less than this share of the largest variance is rounding error.
 NEGLIGIBLE = 1e-13

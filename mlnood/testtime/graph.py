@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mlnood.testtime.batch import blocks, lengths, product
+from mlnood.linalg import blocks, lengths, product
 from mlnood.testtime.gram import Gram
 
 NEIGHBOURS = 30

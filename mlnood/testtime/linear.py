@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from mlnood.errors import SettingError
-from mlnood.testtime.batch import Source, blocks, checked, doubles, in_memory, lengths, native
+from mlnood.linalg import blocks, doubles, lengths, native
+from mlnood.testtime.batch import Source, checked, in_memory
 from mlnood.testtime.gram import Gram, Linear
 
 WIDE = 512  # features from which forming the Gram matrix is most of the work

@@ -46,6 +46,7 @@ def apply(
     "refine" uses a reference. Calibration rows join the batch unlabelled: the methods are blind to
     row order, so they stay exchangeable with the batch's inliers, and ranking a refined score among
     theirs gives a valid conformal p-value. "online" depends on order, and so returns none.
+    Near-copies, such as frames of one video, must not be split between the two sets.
     """
     check_choice("refinement method", method, METHODS)
     z, s = checked(features, scores)

@@ -10,14 +10,8 @@ from torch import Tensor
 from mlnood import storage
 from mlnood.errors import SettingError
 from mlnood.files import PathLike
-from mlnood.testtime.batch import (
-    add_product,
-    check_width,
-    checked,
-    checked_features,
-    library,
-    native,
-)
+from mlnood.linalg import add_product, library, native
+from mlnood.testtime.batch import check_width, checked, checked_features
 from mlnood.testtime.gram import Gram, Linear, cholesky_root
 
 RIDGE = 1e-12  # on the correlation matrix, so that a direction with no rows yet can gain some
