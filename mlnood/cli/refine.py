@@ -128,6 +128,8 @@ def _scorer(args: argparse.Namespace, table: "Table") -> tuple[str, Callable[["T
     columns = [key.removesuffix("_score") for key in table if key.endswith("_score")]
     if not args.base and len(columns) > 1:
         raise SettingError(f"choose the score to refine with --base: {', '.join(columns)}")
+    if not (args.base or columns or table.concepts()):
+        raise SettingError("there is no score to refine: add a column NAME_score or logits")
     chosen = args.base or next(iter(columns), "energy")
     if (column := chosen.casefold().removesuffix("_score")) in columns:
         return f"{column}_score", lambda chunk: chunk.score(column)

@@ -99,6 +99,11 @@ def test_mistakes_get_one_message(cli, data, words, cause):
     assert result.status == 1 and cause in result.err and not result.out
 
 
+def test_features_alone_are_refused(cli, data):
+    np.savez("bare.npz", features=data[0])
+    assert "no score to refine" in cli("refine", "bare.npz").err
+
+
 def test_a_cluster_gives_the_results_of_one_process(cli, data):
     distributed = pytest.importorskip("distributed")
     here = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
