@@ -72,15 +72,10 @@ class Calibration:
         """A batch's refined scores, and the ranks of kept rows that went through the same fit."""
         if self.features is None:
             raise DataError("refinement needs a detector that was calibrated on rows with features")
-        # Some rows pose as part of the batch, and the others tell it what inliers look like.
-        rows = len(self.scores)
-        posing = torch.zeros(rows, dtype=torch.bool)
-        posing[sample(rows, rows if rows < 200 else min(rows // 2, 1000))] = True
-        calibration, reference = (
-            (self.features[chosen], self.scores[chosen]) if chosen.any() else None
-            for chosen in (posing, ~posing)
-        )
-        found = testtime.apply(method, features, scores, reference, calibration, **options)
+        # They all join the batch unlabelled. If some were its reference instead, their near copies
+        # among the rest, such as frames of one video, would score too low and multiply alarms.
+        kept = self.features, self.scores
+        found = testtime.apply(method, features, scores, calibration=kept, **options)
         return found.scores, None if found.calibration is None else Ranks.of(found.calibration)
 
 

@@ -338,3 +338,13 @@ def test_refined_p_values_are_recalibrated(detector, method):
 def test_mistakes_are_named(detector, job, cause):
     with pytest.raises(mlnood.Error, match=cause):
         job(detector)
+
+
+def test_near_copies_among_calibration_rows_do_not_multiply_refined_alarms(shared_data):
+    folder = shared_data / "gtsrb"  # its validation rows are frames of videos
+    detector = Detector(mlnood.Rules.shipped("gtsrb")).fit(
+        folder / "val.npz", train=folder / "train.npz"
+    )
+    inliers = mlnood.load(folder / "test.npz").take(slice(0, None, 2))
+    before, after = detector.predict(inliers), detector.refined(inliers).outlier
+    assert after.double().mean() < 1.5 * before.double().mean()
