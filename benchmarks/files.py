@@ -79,6 +79,10 @@ def run(folder, rows):
         )
     show(f"The default detector on {rows:,} rows, Parquet to Parquet, past start-up", records)
 
+    Detector(detector.mln, base=None, reading="expected").fit(frame[:5_000]).save(folder / "alone")
+    ours = seconds(lambda: score(folder / "alone", small, "-o", folder / "scores.parquet"), 3)
+    show("The rules alone, flat columns", [{"mlnood score (s)": ours, "ratio": ours / read}])
+
     pl.concat([frame.lazy()] * 10).sink_parquet(large)
     low, high = (
         peak_megabytes(model, data, "-o", folder / "scores.parquet") for data in (small, large)
