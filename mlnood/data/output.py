@@ -50,14 +50,14 @@ class Output:
         if self.concept.boolean:
             return (self.tensor > (0 if self.kind == "logits" else 0.5)).long()
         if self.tensor.is_cpu:  # NumPy's is vectorised, and nearly three times as fast
-            return torch.from_numpy(self._floats().numpy(force=True).argmax(-1))
+            return torch.from_numpy(self.floats().numpy(force=True).argmax(-1))
         return self.tensor.argmax(-1)
 
     def logits(self) -> Tensor:
         """(n, *shape, values). A Boolean's are (0, x); without logits, log-probabilities."""
         if self.kind != "logits":
             return self.log_probs()
-        x = self._floats()
+        x = self.floats()
         return torch.stack([torch.zeros_like(x), x], -1) if self.concept.boolean else x
 
     def probs(self) -> Tensor:
@@ -65,7 +65,7 @@ class Output:
         if self.kind == "values":
             indices = torch.arange(len(self.concept.values), device=self.tensor.device)
             return (self.values().unsqueeze(-1) == indices).float()
-        x = self._floats()
+        x = self.floats()
         if self.kind == "logits":
             return torch.stack([-x, x], -1).sigmoid() if self.concept.boolean else x.softmax(-1)
         return torch.stack([1 - x, x], -1) if self.concept.boolean else x / x.sum(-1, keepdim=True)
@@ -78,10 +78,11 @@ class Output:
                 return probs.log()
             zero = probs == 0  # kept out of the logarithm, whose gradient there would be NaN
             return probs.masked_fill(zero, 1).log().masked_fill(zero, -torch.inf)
-        x = self._floats()
+        x = self.floats()
         return logsigmoid(torch.stack([-x, x], -1)) if self.concept.boolean else x.log_softmax(-1)
 
-    def _floats(self) -> Tensor:
+    def floats(self) -> Tensor:
+        """`tensor`, in at least single precision."""
         return self.tensor if self.tensor.dtype == torch.float64 else self.tensor.float()
 
 

@@ -35,7 +35,7 @@ def batches(rows: int, cost: int, device: torch.device | str = "cpu") -> Iterato
     """
     cost = max(1, cost)
     if torch.device(device).type == "cpu":
-        size = max(1, (1 << 21) // cost, min(2048, (1 << 24) // cost))
+        size = max(1, (1 << 21) // cost, min(2048, (1 << 22) // cost))
     else:
         size = max(1, (1 << 27) // cost)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))

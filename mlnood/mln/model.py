@@ -1,7 +1,7 @@
 """A Markov logic network: P(z) ∝ exp(Σ wᵢ nᵢ(z)), where nᵢ counts rule i's true groundings."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import reduce
 from math import exp, prod
@@ -106,7 +106,7 @@ class MLN:
             evidence = Evidence.read(network.program, table, missing != "error")
             return count(network, evidence, hard, self._is_pseudo(network, method))
 
-        return reduce(operator.add, Table.of(data).map(chunk, label="counting"))
+        return reduce(operator.add, self._map(data, chunk, "counting"))
 
     def likelihood(self, counts: Counts, method: str = "auto") -> Likelihood:
         """The log-likelihood of the counts, as a function of all the weights."""
@@ -196,7 +196,12 @@ class MLN:
             scorer = self._scorer(network, weights, evidence.device)
             return [job(scorer, evidence[rows]) for rows in scorer.batches(evidence, lookups)]
 
-        return [part for parts in Table.of(data).map(chunk, label="scoring") for part in parts]
+        return [part for parts in self._map(data, chunk, "scoring") for part in parts]
+
+    def _map(self, data: Any, job: Callable[[Table], T], label: str) -> Iterator[T]:
+        table, values = Table.of(data), int(self._network().first[-1])
+        budget = 1 << 23 if table.device.type == "cpu" else 1 << 27  # numbers in a chunk
+        return table.map(job, min(max(budget // values, 1024), budget >> 7), label)
 
     # Queries
 

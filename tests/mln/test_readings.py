@@ -133,3 +133,18 @@ def test_equal_worlds_tie_exactly(reading, device):
     codes = torch.tensor(rng.integers(64, size=1013), device=device)
     scores = MLN(Rules.parse(text)).score({f"c{i}": codes >> i & 1 for i in range(6)}, reading)
     assert all(len(scores[codes == code].unique()) == 1 for code in codes.unique())
+
+
+@pytest.mark.parametrize("reading", ["hard", "expected", "map"])
+def test_similar_concepts_score_the_same_stacked_or_apart(reading, device):
+    text = "".join(f"concept b{i}\n" for i in range(12))
+    text += "".join(f"concept k{i}: 1..3\n" for i in range(6))
+    text += "".join(f"b{i} -> b{(i + 1) % 12} or k{i // 2} = 2 @ {i / 4 - 1}\n" for i in range(12))
+    data = {f"b{i}_logits": logits(50, seed=i) for i in range(6)}
+    data |= {f"b{i}_probs": logits(50, seed=i).sigmoid() for i in range(6, 12)}
+    data |= {f"k{i}_logits": logits(50, 3, seed=i) for i in range(6)}
+    data["b0_logits"][3] = torch.nan
+    data, mln = {name: column.to(device) for name, column in data.items()}, MLN(Rules.parse(text))
+    with patch("mlnood.mln.evidence._FEW", 100):
+        apart = mln.score(data, reading, "marginalise")
+    torch.testing.assert_close(mln.score(data, reading, "marginalise"), apart)
