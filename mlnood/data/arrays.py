@@ -1,7 +1,7 @@
 """Whatever users hold their numbers in, as tensors: without a copy where one can be avoided."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -165,6 +165,24 @@ def cut(column: Any, rows: range | np.ndarray) -> Any:
     if isinstance(column, list | tuple):
         return [column[row] for row in rows]
     return getattr(column, "iloc", column)[rows]
+
+
+def joined(parts: Iterable[Tensor], total: int, dim: int) -> Tensor:
+    """Parts end to end, copied as they come.
+
+    Small results that outlive large temporaries would pin the heap, and memory would grow.
+    """
+    start = 0
+    for part in parts:
+        size = part.shape[dim]
+        if size == total:
+            whole = part
+            continue
+        if not start:
+            whole = part.new_empty(*part.shape[:dim], total, *part.shape[dim:][1:])
+        whole.narrow(dim, start, size).copy_(part)
+        start += size
+    return whole
 
 
 def entry(column: Any) -> Any:

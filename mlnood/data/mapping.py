@@ -23,9 +23,8 @@ def mapped(table: Table, fn: Callable[[Table], T], rows: int, label: str) -> Ite
         results = ((chunk.rows, fn(chunk)) for chunk in table.chunks(rows))
     else:
         results = _on_cluster(table, fn, rows)
-    total = table.known_rows if isinstance(table, Shards) else table.rows
     look: Any = {"unit": " rows", "unit_scale": True, "delay": 1, "leave": False}
-    with tqdm(total=total, desc=label, disable=None, **look) as progress:
+    with tqdm(total=table.known_rows, desc=label, disable=None, **look) as progress:
         for done, result in results:
             progress.update(done)
             yield result

@@ -116,7 +116,6 @@ class Shards(Table):
 
     @property
     def known_rows(self) -> int | None:
-        """The number of rows, if it takes no pass over the files."""
         counted = self._small or all(source.rows is not None for source in self.sources)
         return self.rows if counted else None
 

@@ -11,7 +11,17 @@ import torch
 from torch import Tensor
 
 from mlnood.data import implied, layout
-from mlnood.data.arrays import Fault, cells, check_finite, cut, entry, length, numbers, stack
+from mlnood.data.arrays import (
+    Fault,
+    cells,
+    check_finite,
+    cut,
+    entry,
+    joined,
+    length,
+    numbers,
+    stack,
+)
 from mlnood.data.layout import column_name, listing
 from mlnood.data.output import Kind, Output, observed, predicted
 from mlnood.errors import DataError, SettingError, did_you_mean
@@ -166,6 +176,18 @@ class Table(Mapping[str, Any]):
         from mlnood.data.mapping import mapped
 
         return mapped(self, fn, rows, label)
+
+    def join(
+        self, fn: Callable[["Table"], Tensor], rows: int = CHUNK, label: str = "", dim: int = 0
+    ) -> Tensor:
+        """`map` for a function that gives one entry for each row, along `dim`, as one tensor."""
+        parts, total = self.map(fn, rows, label), self.known_rows
+        return torch.cat(list(parts), dim) if total is None else joined(parts, total, dim)
+
+    @property
+    def known_rows(self) -> int | None:
+        """The number of rows, if it takes no pass over files."""
+        return self.rows
 
     def has(self, concept: Concept) -> bool:
         return self._find(concept) is not None

@@ -199,10 +199,8 @@ class Detector:
 
     def _map(self, data: Any, finish: Callable[[Tensor], Tensor]) -> Tensor:
         fusion = self._state.fusion
-        chunks = Table.of(data).map(
-            lambda c: finish(fusion.raw(c)), fusion.layout.chunk_rows, "scoring"
-        )
-        return torch.cat(list(chunks), dim=-1)
+        rows = fusion.layout.chunk_rows
+        return Table.of(data).join(lambda c: finish(fusion.raw(c)), rows, "scoring", dim=-1)
 
     # Results to read
 

@@ -56,8 +56,7 @@ class Fusion:
         return raw.clamp_(-LARGEST, LARGEST)
 
     def raw_on_cpu(self, table: Table, label: str) -> Tensor:
-        chunks = table.map(lambda chunk: self.raw(chunk).cpu(), self.layout.chunk_rows, label)
-        return torch.cat(list(chunks), dim=1)
+        return table.join(lambda chunk: self.raw(chunk).cpu(), self.layout.chunk_rows, label, dim=1)
 
     def surprisals(self, raw: Tensor) -> Tensor:
         """A part with nothing to read gives 1, the mean surprisal of an in-distribution row."""

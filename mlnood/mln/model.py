@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data import Table
+from mlnood.data.arrays import joined
 from mlnood.errors import DataError, RuleError, SettingError, check_choice
 from mlnood.logic import Rules
 from mlnood.mln.arrays import constant
@@ -106,7 +107,8 @@ class MLN:
             evidence = Evidence.read(network.program, table, missing != "error")
             return count(network, evidence, hard, self._is_pseudo(network, method))
 
-        return reduce(operator.add, self._map(data, chunk, "counting"))
+        table = Table.of(data)
+        return reduce(operator.add, table.map(chunk, self._chunk_rows(table), "counting"))
 
     def likelihood(self, counts: Counts, method: str = "auto") -> Likelihood:
         """The log-likelihood of the counts, as a function of all the weights."""
@@ -145,8 +147,7 @@ class MLN:
 
         `missing="marginalise"` accepts rows that lack a concept.
         """
-        scores = self._each(data, reading, missing, lambda s, e: s.score(e, reading))
-        return torch.cat(scores) if len(scores) > 1 else scores[0]
+        return self._join(data, self._batched(reading, missing, lambda s, e: s.score(e, reading)))
 
     def violations(self, data: Any, reading: str = "expected", missing: str = "error") -> Tensor:
         """vᵢ, each rule's false groundings under a reading, (n, rules).
@@ -159,29 +160,30 @@ class MLN:
             return scorer.network.by_rule(false).T.double()
 
         weighted = reading == "map" or missing != "error"
-        return torch.cat(self._each(data, reading, missing, job, weighted))
+        return self._join(data, self._batched(reading, missing, job, weighted))
 
     def explain(
         self, data: Any, reading: str = "expected", missing: str = "error"
     ) -> list[RuleExplanation]:
         """For each row: the rules' exact terms, the values behind them, and a repair."""
-        parts = self._each(data, reading, missing, lambda s, e: explain(self.rules, s, e, reading))
-        return [row for part in parts for row in part]
+        job = self._batched(reading, missing, lambda s, e: explain(self.rules, s, e, reading))
+        table = Table.of(data)
+        chunks = table.map(lambda chunk: list(job(chunk)), self._chunk_rows(table), "explaining")
+        return [row for chunk in chunks for batch in chunk for row in batch]
 
     @property
     def map_is_exact(self) -> bool:
         """False if the rules are too wide, and `map` scores and repairs come from local search."""
         return self._network().map_is_exact
 
-    def _each(
+    def _batched(
         self,
-        data: Any,
         reading: str,
         missing: str,
         job: Callable[[Scorer, Evidence], T],
         weighted: bool = True,
-    ) -> list[T]:
-        """A job's results for consecutive batches of the data."""
+    ) -> Callable[[Table], Iterator[T]]:
+        """A function from a chunk to the job's results for consecutive batches of it."""
         check_choice("reading", reading, READINGS)
         check_choice("setting for missing", missing, MISSING)
         if self._weights is None and (reading == "strict" or not weighted):
@@ -190,18 +192,21 @@ class MLN:
             weights = self.weights.numpy()
         lookups = reading == "hard" and missing == "error"
 
-        def chunk(table: Table) -> list[T]:
+        def chunk(table: Table) -> Iterator[T]:
             network = self._network(table.masked(self.rules.domains))
             evidence = Evidence.read(network.program, table, missing != "error")
             scorer = self._scorer(network, weights, evidence.device)
-            return [job(scorer, evidence[rows]) for rows in scorer.batches(evidence, lookups)]
+            return (job(scorer, evidence[rows]) for rows in scorer.batches(evidence, lookups))
 
-        return [part for parts in self._map(data, chunk, "scoring") for part in parts]
+        return chunk
 
-    def _map(self, data: Any, job: Callable[[Table], T], label: str) -> Iterator[T]:
-        table, values = Table.of(data), int(self._network().first[-1])
+    def _join(self, data: Any, job: Callable[[Table], Iterator[Tensor]]) -> Tensor:
+        table = Table.of(data)
+        return table.join(lambda c: joined(job(c), c.rows, 0), self._chunk_rows(table), "scoring")
+
+    def _chunk_rows(self, table: Table) -> int:
         budget = 1 << 23 if table.device.type == "cpu" else 1 << 27  # numbers in a chunk
-        return table.map(job, min(max(budget // values, 1024), budget >> 7), label)
+        return max(budget // max(int(self._network().first[-1]), 64), 1024)
 
     # Queries
 

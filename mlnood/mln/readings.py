@@ -72,7 +72,8 @@ class Scorer:
         atoms, segments, steps, first, energies = self._lookup
         cells = embedding_bag(atoms, world.float(), segments, mode="sum", per_sample_weights=steps)
         cells = cells.int().add_(first)
-        return energies.index_select(0, cells.view(-1)).view(cells.shape).sum(0)
+        found = energies.index_select(0, cells.view(-1))
+        return found if len(cells) == 1 else found.view(cells.shape).sum(0)
 
     @cached_property
     def _lookup(self) -> list[Tensor] | None:
