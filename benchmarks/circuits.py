@@ -16,8 +16,6 @@ from pysdd.sdd import SddManager, Vtree
 from mlnood import MLN, Rules
 from mlnood.files import shipped
 
-ROWS = 20_000
-
 
 def manager(variables):
     return SddManager.from_vtree(Vtree(variables, vtree_type="right"))
@@ -71,12 +69,14 @@ def digits_peer(digits, total, compiled):
 
 
 def compare(job, text, peer, data):
+    rows = len(next(iter(data.values())))
+
     def build():
         rules = Rules.parse(text)
         return MLN(rules.with_weights([1] * len(rules)))
 
     def batched(score, size):
-        cuts = range(0, ROWS, size)
+        cuts = range(0, rows, size)
         return torch.cat([score({k: v[i : i + size] for k, v in data.items()}) for i in cuts])
 
     mln, plain = build(), peer(False)
@@ -94,6 +94,7 @@ def compare(job, text, peer, data):
     for compilation, time in ours.items():
         yield {
             "rules": job,
+            "rows": rows,
             "compilation": compilation,
             "ours (ms)": 1e3 * time,
             "KLay (ms)": 1e3 * theirs[compilation],
@@ -106,9 +107,11 @@ def main():
     arrays("gtsrb", "val")
     torch.manual_seed(0)
     sizes = {"class": 43, "color": 4, "shape": 5}
-    data = {f"{name}_logits": torch.randn(ROWS, size) for name, size in sizes.items()}
     text = (shipped("rules") / "gtsrb.rules").read_text()
-    records = list(compare("traffic signs", text, signs_peer, data))
+    records = []
+    for rows in (20_000, 200_000):
+        data = {f"{name}_logits": torch.randn(rows, size) for name, size in sizes.items()}
+        records += compare("traffic signs", text, signs_peer, data)
     for digits, total in [(4, 20), (20, 90)]:
         text = f"domain slot: 1..{digits}\nconcept digit(slot): 0..9\n"
         text += f"sum(digit(s) for s in slot) = {total}"
@@ -116,9 +119,9 @@ def main():
             f"sum of {digits} digits",
             text,
             lambda compiled, d=digits, t=total: digits_peer(d, t, compiled),
-            {"digit_logits": torch.randn(ROWS, digits, 10)},
+            {"digit_logits": torch.randn(20_000, digits, 10)},
         )
-    show(f"The expected reading of {ROWS:,} rows", records)
+    show("The expected reading", records)
 
 
 if __name__ == "__main__":

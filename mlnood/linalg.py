@@ -1,12 +1,20 @@
 """Passes over many rows, in cache-sized blocks and by the faster library for the device."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from threading import Lock
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 CACHED = 2**18  # float64 values that stay in a core's cache
+
+_SHARING = Lock()
 
 
 def blocks(features: Tensor, least: int = 1) -> list[slice]:
@@ -53,7 +61,27 @@ def add_product(total: Tensor, left: Any, right: Any) -> None:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` amid torch code: by NumPy where that repays the change of thread pools."""
-    large = left.numel() * right.shape[-1] > 2**29
+    large = left.numel() * right.shape[-1] > 2**32
     if left.is_cpu and (large or torch.get_num_threads() == 1):
         return torch.from_numpy(left.numpy() @ right.numpy())
     return left @ right
+
+
+def in_threads(job: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
+    """A NumPy job on each part, with a part to a core, since NumPy threads only its products."""
+    threads = min(torch.get_num_threads(), len(parts))
+    # The limit on BLAS is for the whole process, so one caller at a time may set and restore it.
+    if threads < 2 or not _SHARING.acquire(blocking=False):
+        return [job(part) for part in parts]
+    try:
+        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(job, parts))
+    finally:
+        _SHARING.release()
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

@@ -12,7 +12,7 @@ from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch, in_blocks
 from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.logits import energy
-from mlnood.linalg import product
+from mlnood.linalg import in_threads, product
 
 
 @dataclass(eq=False)
@@ -126,26 +126,30 @@ class KNN(Base):
         return {"bank": batch.sample(self.rows).unit}
 
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        rows, bank = len(fitted["bank"]), fitted["bank"].T
-        if batch.table.rows > 1024:  # products read this layout faster, which pays for the copy
-            bank = bank.contiguous()
+        bank, unit = fitted["bank"], batch.unit
+        k = min(self.k, len(bank))
+        if unit.is_cpu:
+            columns, parts = (
+                bank.numpy().T,
+                unit.split(max(2**21 // len(bank), unit.shape[1] // 4, 64)),
+            )
+            if len(unit) > 1024:  # products read this layout faster, which pays for the copy
+                columns = np.ascontiguousarray(columns)
+            found = in_threads(lambda part: _kth_largest(part.numpy() @ columns, k), parts)
+            cosines = torch.from_numpy(np.concatenate(found))
+        else:
+            cosines = in_blocks(lambda part: (part @ bank.T).topk(k).values[:, -1], unit, len(bank))
+        return (2 - 2 * cosines).clamp_(min=0).sqrt_()
 
-        def kth(unit: Tensor) -> Tensor:
-            return _kth_largest(product(unit, bank), min(self.k, rows))
 
-        return (2 - 2 * in_blocks(kth, batch.unit, width=rows)).clamp_(min=0).sqrt_()
-
-
-def _kth_largest(values: Tensor, k: int) -> Tensor:
+def _kth_largest(values: np.ndarray, k: int) -> np.ndarray:
     """Of each row, which it reorders. NumPy's selection is vectorised, and torch's is not."""
-    if not values.is_cpu:
-        return values.topk(k).values[:, -1]
-    array, groups = values.numpy(), values.shape[1] // 32
+    groups = values.shape[1] // 32
     if groups > 4 * k:
         # The k largest values lie in the k groups of largest maxima, and a maximum is cheap.
-        grouped = array[:, : 32 * groups].reshape(len(array), 32, groups)
-        best = torch.from_numpy(grouped.max(1).argpartition(-k)[:, None, -k:])
-        chosen = torch.from_numpy(grouped).gather(2, best.expand(-1, 32, -1)).flatten(1)
-        array = np.hstack([chosen.numpy(), array[:, 32 * groups :]])
-    array.partition(-k)
-    return torch.from_numpy(array[:, -k].copy())
+        grouped = values[:, : 32 * groups].reshape(len(values), 32, groups)
+        best = grouped.max(1).argpartition(-k)[:, -k:]
+        chosen = grouped[np.arange(len(values))[:, None], :, best].reshape(len(values), -1)
+        values = np.hstack([chosen, values[:, 32 * groups :]])
+    values.partition(-k)
+    return values[:, -k].copy()

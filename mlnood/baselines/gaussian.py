@@ -1,6 +1,8 @@
 """Mahalanobis distances to the classes, in four views of a row."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch.nn.functional import linear, normalize
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.batch import Batch
-from mlnood.linalg import product
+from mlnood.linalg import in_threads, library, native, product
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -21,18 +23,21 @@ def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor,
 
 def scatter(features: Tensor, centres: Tensor, labels: Tensor | None = None) -> Tensor:
     """The mean outer product of rows about one centre, or about their own class's."""
-    total = features.new_zeros(features.shape[1], features.shape[1], dtype=torch.float64)
-    size = 4 * max(features.shape[1], 512)  # in cache, yet enough rows to pay for the sum
-    buffer = torch.empty_like(features[:size], memory_format=torch.contiguous_format)
-    for start in range(0, len(features), size):
-        rows = slice(start, start + size)
-        centred = buffer[: len(features[rows])]
-        own = (
-            centres if labels is None else torch.index_select(centres, 0, labels[rows], out=centred)
-        )
-        torch.sub(features[rows], own, out=centred)
-        total += product(centred.T, centred)
-    return total / len(features)
+    rows, origins = native(features), native(centres)
+    size = 4 * max(features.shape[1], 256)  # in cache, yet enough rows to pay for the sum
+
+    def summed(span: range) -> Any:
+        total: Any = 0
+        for start in span[::size]:
+            block = slice(start, min(start + size, span.stop))
+            centred = rows[block] - (origins if labels is None else origins[native(labels)[block]])
+            total += library(rows).asarray(centred.T @ centred, dtype=library(rows).float64)
+        return total
+
+    cores = torch.get_num_threads() if features.is_cpu else 1
+    share = max(math.ceil(len(rows) / cores), size)
+    spans = [range(len(rows))[start : start + share] for start in range(0, len(rows), share)]
+    return torch.as_tensor(sum(in_threads(summed, spans))) / len(rows)
 
 
 @dataclass(eq=False)

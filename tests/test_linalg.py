@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+from threadpoolctl import threadpool_info
+
+from mlnood.baselines import KNN
+from mlnood.baselines.gaussian import scatter
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    limits = [library["num_threads"] for library in threadpool_info()]
+    yield
+    assert [library["num_threads"] for library in threadpool_info()][: len(limits)] == limits
+    torch.set_num_threads(before)
+
+
+def test_a_scatter_shared_among_threads_is_the_plain_one(threads, device):
+    generator = torch.Generator().manual_seed(0)
+    rows, centres = (torch.randn(n, 5, generator=generator).to(device) for n in (7001, 3))
+    labels = torch.arange(7001, device=device) % 3
+    centred = (rows - centres[labels]).double()
+    plain = centred.T @ centred / 7001
+    torch.testing.assert_close(scatter(rows, centres, labels), plain, rtol=1e-5, atol=1e-6)
+
+
+def test_neighbours_found_by_several_threads_are_the_plain_ones(threads):
+    bank, rows = (np.random.default_rng(n).normal(size=(n, 8)) for n in (5003, 1500))
+    unit = [torch.nn.functional.normalize(torch.from_numpy(x)) for x in (rows, bank)]
+    found = KNN(k=5).fit({"features": bank}).score({"features": rows})
+    np.testing.assert_allclose(found, torch.cdist(*unit).kthvalue(5).values, atol=1e-5)
