@@ -74,7 +74,8 @@ def _inert(markup: str) -> str:
 
 
 def _terminal_width() -> int:
-    return shutil.get_terminal_size((sys.maxsize, 0)).columns
+    """Text for a pipe or a file is never wrapped, so that it can be searched."""
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else sys.maxsize
 
 
 def _fitted(columns: list[list[str]]) -> list[int]:

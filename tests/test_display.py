@@ -13,6 +13,7 @@ def test_text_stays_text():
 
 def test_a_table_fits_the_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     text = table([{"rule": "word " * 30, "because": "other " * 30, "weight": 1.5}])
     assert max(map(len, text.splitlines())) <= 60
     assert (text.count("word"), text.count("other")) == (30, 30)
