@@ -27,7 +27,7 @@ def in_memory(features: Any, scores: Any) -> Source:
 
 
 def checked(features: Any, scores: Any, whose: str = "") -> tuple[Tensor, Tensor]:
-    """Features (n, d) in their own precision, and scores (n,) in float64 on the same device."""
+    """Features (n, d) in floating point, and scores (n,) in float64 on the same device."""
     z = checked_features(features, f"{whose}features")
     s = as_tensor(scores, f"{whose}scores").detach().to(z.device, torch.float64)
     if s.shape not in ((len(z),), (len(z), 1)):
@@ -43,6 +43,8 @@ def checked_features(features: Any, name: str = "features") -> Tensor:
     if z.ndim != 2 or not z.shape[1]:
         hint = "; pool over the middle axes, as in features.mean(1)" if z.ndim > 2 else ""
         raise DataError(f"{name} have shape {tuple(z.shape)}, not (rows, width){hint}")
+    if z.dtype == torch.float16 and z.numel() <= 2**24:
+        z = z.float()  # once, since NumPy would widen it slowly in every pass
     return _finite(z if z.is_floating_point() else z.double(), name)
 
 
