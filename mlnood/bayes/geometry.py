@@ -8,7 +8,7 @@ from scipy.linalg.lapack import dtrtri
 from scipy.special import wrightomega
 
 from mlnood.bayes.model import RuleModel
-from mlnood.logic import Prior, Rules
+from mlnood.logic import Prior
 from mlnood.mln.fit import maximise
 
 
@@ -33,7 +33,7 @@ class Geometry:
         # If the data never breaks a rule, its likelihood is about exp(−e^(edge − w)): a cliff on
         # one side, and flat on the other. There the curvature is the number of violations expected.
         false = likelihood.counts.false[priors.free]
-        most = likelihood.counts.rows * groundings(model.rules)[priors.free]
+        most = likelihood.counts.rows * model.rules.ground().groundings_per_rule[priors.free]
         expected = np.diag(self.curvature)
         # Where other rules can stand in for this one, the cliff is askew, and bending one weight
         # would only curve it. That shows as an inflated variance.
@@ -56,11 +56,6 @@ class Geometry:
 def _root(curvature: np.ndarray, variance: np.ndarray) -> np.ndarray:
     rounding = 1e-12 * curvature.diagonal()  # redundant rules leave the curvature singular
     return dtrtri(cholesky(curvature + np.diag(1 / variance + rounding), check_finite=False))[0]
-
-
-def groundings(rules: Rules) -> np.ndarray:
-    """How many groundings each rule has in one row."""
-    return np.bincount([each.rule for each in rules.ground().groundings], minlength=len(rules))
 
 
 class Potential:

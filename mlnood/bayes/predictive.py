@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.bayes.geometry import groundings
 from mlnood.bayes.intervals import tails
 from mlnood.bayes.isolation import check_seed
 from mlnood.data import Table
@@ -74,7 +73,10 @@ def check(post: "Posterior", data: Any, level: float, seed: int, missing: str) -
     check_seed(seed)
     mln = MLN(post.rules)
     counts = data if isinstance(data, Counts) else mln.count(data, "exact", missing)
-    likelihood, trials = mln.likelihood(counts, "exact"), counts.rows * groundings(post.rules)
+    likelihood, trials = (
+        mln.likelihood(counts, "exact"),
+        counts.rows * post.rules.ground().groundings_per_rule,
+    )
 
     def share(weights: np.ndarray) -> np.ndarray:
         return ((likelihood.evaluate(weights)[1] + counts.false) / trials).clip(0, 1)

@@ -63,6 +63,11 @@ class Program:
         )
 
     @cached_property
+    def groundings_per_rule(self) -> np.ndarray:
+        rule_of = np.array([grounding.rule for grounding in self.groundings], np.int64)
+        return np.bincount(rule_of, minlength=self.rules)
+
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         """How many values each atom has."""
         return tuple(len(atom.concept.values) for atom in self.atoms)

@@ -215,7 +215,7 @@ class MLN:
         weights, network = self.weights.numpy(), self._network()
         soft = np.isfinite(weights)
         log_sum = self._restriction(None, (), "log Z").log_sum(weights)
-        return float(weights[soft] @ network.groundings_per_rule[soft] + log_sum)
+        return float(weights[soft] @ network.program.groundings_per_rule[soft] + log_sum)
 
     def probability(self, query: str, given: str | None = None) -> float:
         """P(query | given), for formulas in the rule language."""

@@ -21,7 +21,6 @@ class Network:
         self.sizes = program.sizes
         self.first = starts(self.sizes)  # of each atom's values, among those of all atoms
         self.rule_of = np.array([grounding.rule for grounding in program.groundings], np.int64)
-        self.groundings_per_rule = np.bincount(self.rule_of, minlength=program.rules)
         # Masks come last and are always observed; the atoms before them are the modelled ones.
         self.modelled = len(self.sizes) - sum(mask.shape[0] for mask in program.masks)
 

@@ -28,7 +28,7 @@ class Scorer:
         self.network, self.device = network, device
         hard = np.isinf(weights)
         # Breaking a hard rule costs more than the soft rules can differ by, but not infinity.
-        heavy = 1 + np.abs(weights[~hard]) @ network.groundings_per_rule[~hard]
+        heavy = 1 + np.abs(weights[~hard]) @ network.program.groundings_per_rule[~hard]
         self.rule_weights = np.where(hard, heavy, weights)
         # On a grid this fine, every sum of weights is exact. So equal worlds tie to the last bit,
         # in whatever order a batch or a device adds.

@@ -213,8 +213,8 @@ class Candidates:
         return np.concatenate([np.zeros(len(self.listed), bool), *blocks])
 
     def groundings(self) -> np.ndarray:
-        rule_of = [grounding.rule for grounding in self.listed.ground().groundings]
-        return np.r_[np.bincount(rule_of).astype(int), np.ones(len(self) - len(self.listed), int)]
+        listed = self.listed.ground().groundings_per_rule
+        return np.r_[listed, np.ones(len(self) - len(self.listed), int)]
 
     def broken(self, ids: np.ndarray, sample: Sample, dtype: Any = np.float32) -> np.ndarray:
         """Each candidate's false groundings under the sample's reading, (candidates, rows)."""

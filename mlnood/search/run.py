@@ -203,5 +203,4 @@ def _support(rules: Rules, tables: list[Table]) -> np.ndarray:
     if not len(rules):
         return np.empty(0)
     counts = reduce(operator.add, map(MLN(rules).count, tables))
-    groundings = np.bincount([grounding.rule for grounding in rules.ground().groundings])
-    return 1 - counts.false / groundings / counts.rows
+    return 1 - counts.false / rules.ground().groundings_per_rule / counts.rows
