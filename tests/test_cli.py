@@ -153,3 +153,9 @@ assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_train_does_not_overwrite_an_included_rule_file(cli):
+    Path("main.rules").write_text('include "signs.rules"')
+    done = cli("train", "main.rules", ".", "--backbone", "convnet", "-o", "signs.rules")
+    assert "also an input" in done.err

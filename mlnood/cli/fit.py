@@ -5,7 +5,7 @@ import argparse
 from mlnood.cli.common import add_json, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import table, to_json
-from mlnood.files import refuse_overwrite
+from mlnood.files import check_outputs, refuse_overwrite
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.logic import Rules
 
     rules = Rules.load(args.rules)  # first, so that a mistake in them need not wait for torch
-    refuse_overwrite(args.output, args.head, args.rules, *rules.files)
+    check_outputs([args.output], [args.head, *rules.files])
 
     from mlnood.data import load
     from mlnood.detector import Detector

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import say
 from mlnood.errors import FileError, SettingError
-from mlnood.files import refuse_overwrite
+from mlnood.files import PathLike, refuse_overwrite
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.data.layout import listing
 
     rules, device = Rules.load(args.rules), chosen_device(args)
-    check_output(args.output, args.rules, args.labels)
+    check_output(args.output, args.labels, *rules.files)
     scratch = args.backbone == SCRATCH
     if scratch:
         seeds = enumerate(rules.concepts, args.seed)
@@ -97,7 +97,7 @@ def chosen_device(args: argparse.Namespace) -> "torch.device":
         raise SettingError(f"cannot use device '{name}': {str(error).splitlines()[0]}") from error
 
 
-def check_output(output: str, *inputs: str | None) -> None:
+def check_output(output: str, *inputs: PathLike | None) -> None:
     """Before the slow part, and not after it."""
     refuse_overwrite(output, *inputs)
     if Path(output).is_dir() or not Path(output).parent.is_dir():
