@@ -127,7 +127,7 @@ class MLN:
 
     @property
     def _hard(self) -> np.ndarray:
-        return np.array([rule.weight == np.inf for rule in self.rules], bool)
+        return np.array([rule.hard for rule in self.rules], bool)
 
     def _is_pseudo(self, network: Network, method: str) -> bool:
         check_choice("method", method, METHODS)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mlnood.data import Table
 from mlnood.detector import Detector
-from mlnood.errors import DataError, RuleError, SettingError, check_choice
+from mlnood.errors import DataError, SettingError, check_choice
 from mlnood.logic import Rules, quote
 from mlnood.mln import MLN
 from mlnood.search import contrast, paper
@@ -63,10 +63,7 @@ def discover(
     """
     clock = Clock(time_limit)
     check_choice("method", method, ("default", "paper"))
-    if not isinstance(rules, Rules):
-        raise SettingError("rules must come from Rules.load(path) or Rules.parse(text)")
-    if not rules.concepts:
-        raise RuleError("the rules declare no concept")
+    MLN(rules)  # which refuses anything but rules with a concept
     _check("max_rules", max_rules, Integral, 0)
     _check("size", size, Integral, 1)
     _check("seed", seed, Integral, 0, optional=False)
