@@ -1,0 +1,119 @@
+"""Save one object of every kind, with its outputs, for later versions to open.
+
+    python tests/released/freeze.py FOLDER
+
+Run it when a new format is released, and commit the folder beside the earlier ones. Never run it
+over an old folder: those files stand for what users have stored.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from released.outputs import outputs_of
+from signs import HEAD, RULES, signs
+
+import mlnood
+from mlnood import Detector, OnlineRTL, Rules, nn
+from mlnood.baselines import BASES, GMM, IsolationForest
+
+SLOTS = "domain slot: 0..2\nconcept digit(slot): 0..3\ndigit(s) > 0\ndigit(0) <= digit(1) @ 1"
+
+
+def detectors():
+    rules, val, train = Rules.parse(RULES), signs(40, 0), signs(40, 1)
+    hard = rules.with_weights([np.inf, None, None, 2])
+    settings = {
+        "default": {},
+        "paper": {"method": "paper"},
+        "strict": {"reading": "strict"},
+        "expected": {"reading": "expected", "base": None},
+        "hard-rule": {"rules": hard},
+        "marginalise": {"missing": "marginalise"},
+        "column": {"base": "mine"},
+    }
+    small = {"isolation_forest": IsolationForest(trees=3), "gmm": GMM(components=2)}
+    for name in BASES:
+        settings[f"base-{name}"] = {"rules": None, "base": small.get(name, name)}
+    val["mine_score"] = val["features"][:, 0]
+    for name, given in settings.items():
+        yield name, Detector(**{"rules": rules} | given).fit(val, train=train, head=HEAD)
+    yield "cross-fitted", Detector(rules).fit(val)
+    yield "masks", Detector(Rules.parse(SLOTS)).fit(slots(60, 0))
+
+
+def slots(rows, seed):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, 3, (rows, 3, 4)).astype("f4")
+    return {"digit_logits": logits, "slot_mask": random.random((rows, 3)) < 0.7}
+
+
+def online_states():
+    rows = signs(50, 0)
+    for name, half_life in {"all": None, "fading": 20}.items():
+        online = OnlineRTL(half_life)
+        online.update_in_batches(rows["features"], rows["lit_logits"], 10)
+        yield name, online
+    yield "empty", OnlineRTL()
+
+
+def tiny_vision_model(folder):
+    import transformers
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    backbone = nn.Pretrained(folder)
+    backbone.name = folder  # relative, so that the file opens in any checkout
+    return backbone
+
+
+def networks():
+    rules = Rules.parse("concept class: {a, b, c}\nconcept red\nclass = a <-> red")
+    data = torch.rand(12, 3, 8, 8), torch.arange(12) % 3
+    backbones = {"convnet": nn.ConvNet((2, 4), size=8), "pretrained": tiny_vision_model("vit")}
+    for name, backbone in backbones.items():
+        yield f"frozen-{name}", nn.train(rules, backbone, data, frozen=True)
+        yield f"trained-{name}", nn.train(rules, backbone, data, epochs=2, lr=0.01)
+
+
+def inputs():
+    kinds = [signs(3, 2), signs(2, 3, "painted"), signs(1, 4, "noise")]
+    rows = {name: np.concatenate([kind[name] for kind in kinds]) for name in kinds[0]}
+    rows |= slots(6, 1) | {"mine_score": rows["features"][:, 0]}
+    rounded = {name: column.astype(float).round(2).tolist() for name, column in rows.items()}
+    return {"rows": rounded, "picture": np.random.default_rng(0).integers(256, size=300).tolist()}
+
+
+def freeze():
+    torch.manual_seed(0)
+    posterior = mlnood.posterior(Rules.parse(RULES), signs(200, 0), chains=2, draws=20, warmup=20)
+    kinds = {
+        "detector": detectors(),
+        "posterior": [("horseshoe", posterior)],
+        "online": online_states(),
+        "network": networks(),
+    }
+    given, expected = inputs(), {}
+    for kind, objects in kinds.items():
+        for name, saved in objects:
+            path = Path(f"{kind}-{name}.mlnood")
+            saved.save(path)
+            expected[path.name] = outputs_of(path, given)
+    Path("inputs.json").write_text(json.dumps(given) + "\n")
+    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in expected.items()]
+    Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir()
+    os.chdir(sys.argv[1])
+    freeze()
