@@ -18,7 +18,7 @@ from common import seconds, show
 
 from mlnood import MLN, Detector, Rules
 from mlnood.cli import main
-from mlnood.data import Table
+from mlnood.data import as_table
 
 RULES = Rules.shipped("gtsrb")
 
@@ -60,7 +60,7 @@ def run(folder, rows):
     small, large, model = folder / "small.parquet", folder / "large.parquet", folder / "model"
     frame, detector = logits(rows, seed=0), Detector(RULES).fit(logits(5_000, seed=1))
     detector.save(model)
-    table = Table.of(frame)
+    table = as_table(frame)
     arrays = {f"{c.name}_logits": table.output(c).tensor.numpy() for c in RULES.concepts}
     arithmetic, records = seconds(lambda: detector.assess(arrays), repeats=3), []
     for layout, data in {"lists": pl.DataFrame(arrays), "flat": frame}.items():

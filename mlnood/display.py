@@ -25,6 +25,19 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def listing(items: Iterable[Any], most: int = 8) -> str:
+    """The first few of `items`, for a message."""
+    words = [str(item) for item in items]
+    if len(words) <= most:
+        return ", ".join(words)
+    return f"{', '.join(words[:most])} and {len(words) - most} more"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 rule" or "1,200 rules"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def table(records: Records, *, floats: str = ".4g", as_html: bool = False) -> str:
     """Records as aligned text or escaped HTML. Text is never reread as a number."""
     from tabulate import tabulate

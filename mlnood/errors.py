@@ -1,6 +1,6 @@
 """What a user's mistake raises, and the wording that such messages share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -34,13 +34,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message, or nothing if no known word is close."""
     close = get_close_matches(word, list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
-
-
-def check_choice(what: str, given: object, known: Collection[str]) -> None:
-    """Refuse a setting that is not one of `known`, listing them."""
-    if not isinstance(given, str) or given not in known:
-        hint = did_you_mean(str(given), known)
-        raise SettingError(f"unknown {what} {given!r} (choose from {', '.join(known)}){hint}")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,7 +1,7 @@
 """Finding the files that ship with the package, and writing files whole or not at all."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -43,21 +43,23 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def check_outputs(outputs: Iterable[PathLike | None], inputs: Sequence[PathLike | None]) -> None:
-    """Refuse, before a long job, outputs that could not be written or would destroy a file."""
-    paths = [Path(output) for output in outputs if output]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise FileError("two outputs have the same path; they must be different files")
-    for path in paths:
-        refuse_overwrite(path, *inputs)
-        if not path.parent.is_dir():
-            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
+def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
+    """Refuse, before a long job, outputs that could not be written or would destroy an input.
 
-
-def refuse_overwrite(output: PathLike | None, *inputs: PathLike | None) -> None:
-    """Refuse an output path that is also one of the inputs, under any name."""
-    if output is None or not Path(output).exists():
+    None, in either list, stands for a file that was not asked for.
+    """
+    targets = [Path(output) for output in outputs if output]
+    if len({target.resolve() for target in targets}) < len(targets):
+        raise FileError("two outputs have the same path; they cannot go in the same file")
+    for target in targets:
+        if not target.parent.is_dir():
+            raise FileError(f"cannot write {target}: there is no folder {target.parent}")
+        if target.is_dir():
+            raise FileError(f"cannot write {target}: it is a folder; name a file in it")
+    existing = [target for target in targets if target.exists()]
+    if not existing:
         return
-    for source in inputs:
-        if source is not None and Path(source).exists() and Path(source).samefile(output):
-            raise FileError(f"{output} is also an input; choose another output path")
+    sources = [Path(source) for source in inputs if source and Path(source).exists()]
+    for target in existing:
+        if any(target.samefile(source) for source in sources):  # under any name, such as a link
+            raise FileError(f"{target} is also an input; choose another output path")

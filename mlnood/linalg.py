@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from mlnood.memory import CACHED, blocks, rows_at_once
 
-CACHED = 2**18  # float64 values that stay in a core's cache
+T = TypeVar("T")
 
 _SHARING = Lock()
 
 
-def blocks(features: Tensor, least: int = 1) -> list[slice]:
+def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
     """Runs of rows that are cheap to copy into float64."""
-    step = max(least, (CACHED if features.is_cpu else 2**24) // features.shape[1])
-    return [slice(start, start + step) for start in range(0, len(features), step)]
+    size = rows_at_once(features.shape[1], CACHED, at_least=at_least, device=features.device)
+    return blocks(len(features), size)
 
 
 def native(values: Tensor) -> Any:
@@ -65,6 +65,45 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cpu and (large or torch.get_num_threads() == 1):
         return torch.from_numpy(left.numpy() @ right.numpy())
     return left @ right
+
+
+def top_k(values: Any, k: int, group: int) -> tuple[Any, Any]:
+    """The k largest in each row of a native array, in no order, and the columns that they are in.
+
+    Selection is slow and a maximum is cheap. So the columns are dealt into groups of `group`, and
+    only the k groups with the largest maxima are searched: the k largest values lie in those.
+    """
+    rows, width = values.shape
+    groups = width // group
+    if groups <= 2 * k:
+        columns = _largest_columns(values, k)
+        return _take(values, columns), columns
+    xp = library(values)
+    grouped = values[:, : group * groups].reshape(rows, group, groups)
+    left_over = values[:, group * groups :]
+    best_groups = _largest_columns(xp.amax(grouped, 1), k)
+    each_row = np.arange(rows)[:, None]
+    members = grouped[each_row, :, best_groups].reshape(rows, k * group)
+    contenders = xp.hstack([members, left_over])
+    best = _largest_columns(contenders, k)
+
+    # From a place among the contenders back to a column.
+    own_group = _take(best_groups, (best // group).clip(max=k - 1))
+    member_column = own_group + groups * (best % group)
+    left_over_column = best + group * (groups - k)
+    return _take(contenders, best), xp.where(best < k * group, member_column, left_over_column)
+
+
+def _largest_columns(values: Any, k: int) -> Any:
+    if isinstance(values, Tensor):
+        return values.topk(k, sorted=False).indices
+    return values.argpartition(-k)[:, -k:]
+
+
+def _take(values: Any, columns: Any) -> Any:
+    if isinstance(values, Tensor):
+        return values.gather(1, columns)
+    return np.take_along_axis(values, columns, 1)
 
 
 def in_threads(job: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:

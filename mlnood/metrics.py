@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.checks import check_count, check_rate
 from mlnood.data import as_tensor
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
@@ -59,8 +60,10 @@ def bootstrap(
     Rows are resampled as if independent. The sets share each resample of the inliers. Only counts
     are drawn, so after the sort the cost does not grow with the rows.
     """
-    if not (ood_sets and 0 < level < 1 and draws > 1):
-        raise SettingError("bootstrap needs outlier scores, 0 < level < 1 and two draws or more")
+    if not ood_sets:
+        raise SettingError("bootstrap needs the scores of at least one set of outliers")
+    check_rate("level", level)
+    check_count("draws", draws, at_least=2)
     inliers = _ordered(id_scores, "inlier")
     sets = [_ordered(scores, "outlier") for scores in ood_sets]
     n, random = len(inliers), np.random.default_rng(seed)

@@ -15,10 +15,9 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from mlnood import migrations
 from mlnood.errors import Error, FileError
 from mlnood.files import PathLike, atomic
-
-FORMAT = 1
 
 # What code raises when a state lacks the keys, types or shapes that it expects.
 _MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
@@ -42,7 +41,12 @@ def save(path: PathLike, kind: str, state: Any) -> None:
         return item.item() if isinstance(item, np.generic) else item
 
     text = json.dumps(encode(state))
-    header = {"format": FORMAT, "kind": kind, "state": text, "sha256": _checksum(text, tensors)}
+    header = {
+        "format": migrations.current_format(kind),
+        "kind": kind,
+        "state": text,
+        "sha256": _checksum(text, tensors),
+    }
     with atomic(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, {"mlnood": json.dumps(header)}))
 
@@ -71,13 +75,7 @@ def _read(path: PathLike, kind: str) -> Any:
             if "mlnood" not in (file.metadata() or {}):
                 raise FileError(f"{path} holds tensors, but no mlnood {kind}")
             header = json.loads(file.metadata()["mlnood"])
-            if header["format"] != FORMAT:
-                raise FileError(
-                    f"{path} has format {int(header['format'])} and this mlnood reads format "
-                    f"{FORMAT}; if a newer version wrote it, upgrade mlnood"
-                )
-            if header["kind"] != kind:
-                raise FileError(f"{path} holds a saved {header['kind']}, not a {kind}")
+            _check_header(path, kind, header)
             # Cloned, since a mapped tensor would change if someone overwrote the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except OSError as error:
@@ -96,7 +94,18 @@ def _read(path: PathLike, kind: str) -> Any:
             return tensors[item["tensor"]]
         return {key: decode(inner) for key, inner in item["dict"].items()}
 
-    return decode(json.loads(header["state"]))
+    return migrations.upgrade(kind, decode(json.loads(header["state"])), header["format"])
+
+
+def _check_header(path: PathLike, kind: str, header: dict[str, Any]) -> None:
+    if header["kind"] != kind:
+        raise FileError(f"{path} holds a saved {header['kind']}, not a {kind}")
+    newest = migrations.current_format(kind)
+    if header["format"] not in range(1, newest + 1):
+        raise FileError(
+            f"{path} has format {int(header['format'])}, and this mlnood reads a {kind} up to "
+            f"format {newest}; if a newer version wrote it, upgrade mlnood"
+        )
 
 
 def _checksum(text: str, tensors: Mapping[str, torch.Tensor]) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from mlnood.errors import FileError
-from mlnood.files import atomic, refuse_overwrite, write_text
+from mlnood.files import atomic, check_outputs, write_text
 
 
 def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path):
@@ -33,6 +33,6 @@ def test_an_input_under_another_name_is_not_overwritten(tmp_path):
     data, alias = tmp_path / "data", tmp_path / "alias"
     data.touch()
     alias.hardlink_to(data)
-    refuse_overwrite(tmp_path / "new", data, None)
+    check_outputs([tmp_path / "new"], [data, None])
     with pytest.raises(FileError, match="also an input"):
-        refuse_overwrite(alias, None, data)
+        check_outputs([alias], [None, data])

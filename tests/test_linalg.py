@@ -3,6 +3,7 @@ import pytest
 import torch
 from threadpoolctl import threadpool_info
 
+from mlnood import linalg
 from mlnood.baselines import KNN
 from mlnood.baselines.gaussian import scatter
 
@@ -31,3 +32,13 @@ def test_neighbours_found_by_several_threads_are_the_plain_ones(threads):
     unit = [torch.nn.functional.normalize(torch.from_numpy(x)) for x in (rows, bank)]
     found = KNN(k=5).fit({"features": bank}).score({"features": rows})
     np.testing.assert_allclose(found, torch.cdist(*unit).kthvalue(5).values, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [5, 64, 333])
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.clone])
+def test_grouped_top_k_agrees_with_sorting(width, convert):
+    values = torch.randint(200, (20, width), generator=torch.Generator().manual_seed(0)).float()
+    largest, columns = map(torch.as_tensor, linalg.top_k(convert(values), 3, group=8))
+    assert torch.equal(largest.sort().values, values.sort().values[:, -3:])
+    assert torch.equal(values.gather(1, columns), largest)
+    assert all(len(set(row)) == 3 for row in columns.tolist())

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlnood import storage
+from mlnood import migrations, storage
 from mlnood.errors import FileError
 
 WEIGHTS = torch.tensor([[1.5, math.inf], [-2.0, 0.0]], dtype=torch.float64)
@@ -36,8 +36,8 @@ def test_round_trip(saved):
 def test_views_scalars_and_empty_tensors(tmp_path, device):
     weights = WEIGHTS.to(device)
     tensors = [weights, weights.T, weights[0, 0], weights[:0], weights > 0, weights.bfloat16()]
-    storage.save(tmp_path / "a", "state", (*tensors, np.arange(3)[::-1], np.float32(2)))
-    *loaded, array, scalar = storage.load(tmp_path / "a", "state")
+    storage.save(tmp_path / "a", "posterior", (*tensors, np.arange(3)[::-1], np.float32(2)))
+    *loaded, array, scalar = storage.load(tmp_path / "a", "posterior")
     for found, expected in zip(loaded, tensors, strict=True):
         torch.testing.assert_close(found, expected.cpu(), rtol=0, atol=0)
     assert (array.tolist(), scalar) == ([2, 1, 0], 2.0)
@@ -47,7 +47,7 @@ def test_other_files_are_refused(saved, tmp_path, monkeypatch):
     safetensors.torch.save_file({"weight": WEIGHTS}, tmp_path / "plain")
     np.savez(tmp_path / "data.npz", a=[1])
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 2)
+        patch.setitem(migrations.STEPS, "detector", [*migrations.STEPS["detector"], dict])
         storage.save(tmp_path / "newer", "detector", STATE)
     cases = {
         "plain": "no mlnood",
@@ -60,7 +60,16 @@ def test_other_files_are_refused(saved, tmp_path, monkeypatch):
         with pytest.raises(FileError, match=message):
             storage.load(tmp_path / name, "detector")
     with pytest.raises(FileError, match="holds a saved detector"):
-        storage.load(saved, "stream")
+        storage.load(saved, "posterior")
+
+
+def test_each_kind_has_its_own_format_and_old_files_take_every_later_step(tmp_path, monkeypatch):
+    steps = [lambda state: [*state, "second"], lambda state: [*state, "third"]]
+    for taken in range(3):
+        monkeypatch.setitem(migrations.STEPS, "note", steps[:taken])
+        storage.save(tmp_path / str(taken + 1), "note", [])
+    opened = [storage.load(tmp_path / name, "note") for name in "123"]
+    assert opened == [["second", "third"], ["third"], []]
 
 
 def test_a_state_of_the_wrong_shape_is_a_damaged_file(saved):

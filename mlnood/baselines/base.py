@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlnood.baselines.batch import Batch, Layout
-from mlnood.data import Table
+from mlnood.data import as_table
 from mlnood.errors import SettingError
 
 Fitted = dict[str, Tensor]
@@ -28,14 +28,14 @@ class Base(ABC):
 
     def fit(self, data: Any, *, head: Any = None, target: str | None = None) -> Self:
         """Learn from in-distribution rows. Without labels, the predicted classes stand in."""
-        table = Table.of(data)
+        table = as_table(data)
         batch = Batch(table, Layout.of(table, target=target, head=head))
         vars(self).update(vars(self.fitted_on(batch)))
         return self
 
     def score(self, data: Any) -> Tensor:
         """The detector's own uncalibrated score for each row."""
-        table = Table.of(data)
+        table = as_table(data)
         layout = self.layout or Layout.of(table)
         return torch.cat([self(Batch(chunk, layout)) for chunk in table.chunks(layout.chunk_rows)])
 

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.checks import check_choice
 from mlnood.data import Head, Output, Table
-from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.errors import DataError, SettingError
 from mlnood.linalg import product
 from mlnood.schema import Concept, Domain
 

@@ -9,10 +9,11 @@ from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch, in_blocks
+from mlnood.baselines.batch import Batch
 from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.logits import energy
-from mlnood.linalg import in_threads, product
+from mlnood.linalg import in_threads, library, native, product, top_k
+from mlnood.memory import rows_at_once
 
 
 @dataclass(eq=False)
@@ -128,28 +129,16 @@ class KNN(Base):
     def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
         bank, unit = fitted["bank"], batch.unit
         k = min(self.k, len(bank))
-        if unit.is_cpu:
-            columns, parts = (
-                bank.numpy().T,
-                unit.split(max(2**21 // len(bank), unit.shape[1] // 4, 64)),
-            )
-            if len(unit) > 1024:  # products read this layout faster, which pays for the copy
-                columns = np.ascontiguousarray(columns)
-            found = in_threads(lambda part: _kth_largest(part.numpy() @ columns, k), parts)
-            cosines = torch.from_numpy(np.concatenate(found))
-        else:
-            cosines = in_blocks(lambda part: (part @ bank.T).topk(k).values[:, -1], unit, len(bank))
+        columns = native(bank).T
+        if unit.is_cpu and len(unit) > 1024:  # products read this layout faster, which pays
+            columns = np.ascontiguousarray(columns)
+
+        def kth_cosine(rows: Tensor) -> Tensor:
+            nearest, _ = top_k(native(rows) @ columns, k, group=32)
+            return torch.as_tensor(library(nearest).amin(nearest, 1))
+
+        # Wide rows come in larger blocks, which a product needs to run at full speed.
+        fewest = max(unit.shape[1] // 4, 64)
+        parts = unit.split(rows_at_once(len(bank), at_least=fewest, device=unit.device))
+        cosines = torch.cat(in_threads(kth_cosine, parts))
         return (2 - 2 * cosines).clamp_(min=0).sqrt_()
-
-
-def _kth_largest(values: np.ndarray, k: int) -> np.ndarray:
-    """Of each row, which it reorders. NumPy's selection is vectorised, and torch's is not."""
-    groups = values.shape[1] // 32
-    if groups > 4 * k:
-        # The k largest values lie in the k groups of largest maxima, and a maximum is cheap.
-        grouped = values[:, : 32 * groups].reshape(len(values), 32, groups)
-        best = grouped.max(1).argpartition(-k)[:, -k:]
-        chosen = grouped[np.arange(len(values))[:, None], :, best].reshape(len(values), -1)
-        values = np.hstack([chosen, values[:, 32 * groups :]])
-    values.partition(-k)
-    return values[:, -k].copy()

@@ -1,6 +1,5 @@
 """`posterior`: from rules and data to draws of the weights."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from mlnood.bayes.geometry import Geometry
 from mlnood.bayes.isolation import isolated
 from mlnood.bayes.model import RuleModel
 from mlnood.bayes.result import Posterior
-from mlnood.errors import SettingError, check_choice
+from mlnood.checks import check_choice, check_count, check_number, check_rate
+from mlnood.errors import SettingError
 from mlnood.logic import Rules
 from mlnood.mln.fit import PRIOR_SCALE
 
@@ -50,15 +50,15 @@ def posterior(
     likelihood, missing: as `method` and `missing` in `MLN.fit`.
     """
     check_choice("method", method, METHODS)
-    _at_least("chains", chains, 1)
-    _at_least("draws", DRAWS if draws is None else draws, 10)
-    _at_least("warm-up draws", warmup, 10)
-    _at_least("workers", 1 if workers is None else workers, 1)
-    _at_least("steps", steps, 1)
-    if not isinstance(target_accept, Real) or not 0 < float(target_accept) < 1:
-        raise SettingError(f"the target acceptance must be between 0 and 1, not {target_accept!r}")
-    if not isinstance(threshold, Real) or not 0 <= float(threshold) < np.inf:
-        raise SettingError(f"the threshold must be a number from 0 up, not {threshold!r}")
+    check_count("chains", chains)
+    if draws is not None:
+        check_count("draws", draws, at_least=10)
+    check_count("warm-up draws", warmup, at_least=10)
+    if workers is not None:
+        check_count("workers", workers)
+    check_count("steps", steps)
+    check_rate("the target acceptance", target_accept)
+    check_number("the threshold", threshold, at_least=0)
 
     with isolated(seed):
         model = RuleModel(rules, data, prior, scale=scale, likelihood=likelihood, missing=missing)
@@ -97,8 +97,3 @@ def posterior(
         threshold=float(threshold),
         problems=problems,
     )
-
-
-def _at_least(what: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise SettingError(f"{what} must be a whole number, at least {least}, not {value!r}")

@@ -1,16 +1,15 @@
 """Credible intervals on scores and on the terms of explanations."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.data import Table
+from mlnood.checks import check_choice, check_rate
+from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
-from mlnood.errors import SettingError, check_choice
 from mlnood.mln import MLN, RuleExplanation
 from mlnood.mln.network import Network
 from mlnood.mln.readings import Scorer
@@ -29,8 +28,7 @@ class Interval(NamedTuple):
 
 def tails(level: float) -> list[float]:
     """The quantiles at the ends of a central interval."""
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise SettingError(f"an interval's level must be between 0 and 1, not {level!r}")
+    check_rate("an interval's level", level)
     return [(1 - level) / 2, (1 + level) / 2]
 
 
@@ -63,7 +61,7 @@ def score(post: "Posterior", data: Any, reading: str, level: float, missing: str
         low, high = (_quantile(scores, share) for share in ends)
         return torch.stack([scores.mean(1), low, high])
 
-    return Interval(*torch.cat(list(Table.of(data).map(chunk, rows=8192, label="scoring")), 1))
+    return Interval(*torch.cat(list(as_table(data).map(chunk, rows=8192, label="scoring")), 1))
 
 
 def _quantile(scores: Tensor, share: float) -> Tensor:

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 import pyro
 import torch
 
-from mlnood.errors import SettingError
+from mlnood.checks import check_seed
 from mlnood.mln.arrays import gradients
-
-
-def check_seed(seed: object) -> None:
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < 1 << 63:
-        raise SettingError(f"the seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mlnood.bayes.intervals import tails
-from mlnood.bayes.isolation import check_seed
-from mlnood.data import Table
+from mlnood.checks import check_seed
+from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
 from mlnood.mln import MLN, Counts
@@ -162,7 +162,7 @@ def compare(first: "Posterior", second: "Posterior", data: Any) -> Comparison:
             found[:, rows] = torch.stack([density(part) for density in densities])
         return found
 
-    log_density = torch.cat(list(Table.of(data).map(chunk, rows=16384, label="comparing")), 1)
+    log_density = torch.cat(list(as_table(data).map(chunk, rows=16384, label="comparing")), 1)
     if log_density.isfinite().all(0).sum() < 2:
         raise DataError("a comparison needs at least two rows that break no hard rule")
     return Comparison(

@@ -8,13 +8,13 @@ broken would only push a learned one towards infinity.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from mlnood.errors import SettingError, check_choice
+from mlnood.checks import check_choice, check_number
+from mlnood.errors import SettingError
 from mlnood.logic import Rules
 
 PRIORS = ("horseshoe", "normal", "laplace")
@@ -45,8 +45,7 @@ class Priors:
     @classmethod
     def of(cls, rules: Rules, name: str, scale: float) -> "Priors":
         check_choice("prior", name, PRIORS)
-        if not isinstance(scale, Real) or not 1e-6 <= scale <= 100:
-            raise SettingError(f"the prior's scale must be from 1e-06 to 100, not {scale!r}")
+        check_number("the prior's scale", scale, at_least=1e-6, at_most=100)
         free = [index for index, rule in enumerate(rules) if rule.weight is None]
         if not free:
             raise SettingError(

@@ -7,7 +7,6 @@ more unknowns than Z has columns, and Laplace's approximation to it costs time l
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from statistics import NormalDist
 from typing import Any
 
@@ -21,8 +20,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from mlnood.bayes.isolation import isolated
+from mlnood.checks import check_choice, check_number, check_rate
 from mlnood.display import Records, Tabular
-from mlnood.errors import SettingError, check_choice
 from mlnood.linalg import lengths, product
 from mlnood.testtime.batch import checked
 from mlnood.testtime.gram import Gram
@@ -156,8 +155,7 @@ class ShiftPosterior(Tabular):
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of each refined score's central credible interval."""
-        if not (isinstance(level, Real) and 0 < level < 1):
-            raise SettingError(f"level must lie between 0 and 1, not {level!r}")
+        check_rate("an interval's level", level)
         reach = NormalDist().inv_cdf((1 + level) / 2) * self.deviation
         return self.scores - reach, self.scores + reach
 
@@ -187,8 +185,8 @@ def shift_posterior(
     """
     check_choice("prior", prior, PRIORS)
     for name, value in (("noise", noise), ("scale", scale)):
-        if value is not None and not (isinstance(value, Real) and 0 < value < math.inf):
-            raise SettingError(f"{name} must be a positive number, not {value!r}")
+        if value is not None:
+            check_number(name, value, above=0)
     z, s = checked(features, scores)
     if not len(s) or s.min() == s.max():
         zeros, mode = torch.zeros_like(s), torch.zeros_like(s) if prior == "laplace" else None

@@ -21,9 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood.detector import Detector
-    from mlnood.files import refuse_overwrite
+    from mlnood.files import check_outputs
 
-    refuse_overwrite(args.output, args.model)
+    check_outputs([args.output], [args.model])
     detector = Detector.load(args.model)
     with opened(args, args.data, args.output) as data:
         drift = detector.drift(data)

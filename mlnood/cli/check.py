@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlnood.cli.common import add_json, show
-from mlnood.display import Records, Tabular
+from mlnood.display import Records, Tabular, counted
 from mlnood.logic.lint import Finding, idle, lint
 from mlnood.logic.reader import locate, read
-from mlnood.logic.rules import Rules, counted
+from mlnood.logic.rules import Rules
 from mlnood.logic.source import Source
 from mlnood.logic.vocabulary import Vocabulary
 

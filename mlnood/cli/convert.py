@@ -6,7 +6,7 @@ from pathlib import Path
 from mlnood.cli.common import say
 from mlnood.cli.init import emit, refuse_existing
 from mlnood.errors import SettingError
-from mlnood.files import refuse_overwrite
+from mlnood.files import check_outputs
 from mlnood.logic.alchemy import convert
 from mlnood.logic.source import Source
 
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     if args.data and not args.evidence:
         raise SettingError("--data needs at least one .db file of evidence")
     refuse_existing(args.output)
-    refuse_overwrite(args.data, args.mln, *args.evidence)
+    check_outputs([args.data], [args.mln, *args.evidence])
     mln, *evidence = (Source.read(Path(path)) for path in [args.mln, *args.evidence])
     imported = convert(mln, evidence, rows=args.rows, learn=args.learn)
     if args.data:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_alpha, add_json, say
-from mlnood.cli.train import add_common, announce, check_output, chosen_device
+from mlnood.cli.train import add_common, announce, chosen_device
 from mlnood.display import printable, table, to_json
 from mlnood.errors import DataError, SettingError
+from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     from mlnood.detector import Detector
@@ -64,10 +65,7 @@ def run(args: argparse.Namespace) -> None:
 def _check_outputs(args: argparse.Namespace) -> None:
     if args.head and Path(args.head).suffix.lower() not in (".npz", ".safetensors"):
         raise SettingError(f"a head goes in an .npz or .safetensors file, not in {args.head}")
-    if args.head and args.output and Path(args.head).resolve() == Path(args.output).resolve():
-        raise SettingError("the head needs a file of its own")
-    for output in filter(None, (args.output, args.head)):
-        check_output(output, args.network, args.model, args.labels)
+    check_outputs([args.output, args.head], [args.network, args.model, args.labels])
 
 
 def _images(

@@ -5,7 +5,7 @@ import argparse
 from mlnood.cli.common import add_json, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import table, to_json
-from mlnood.files import check_outputs, refuse_overwrite
+from mlnood.files import check_outputs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     )
     with opened(args, args.data, args.output) as data:
         train = None if args.train is None else load(args.train, client=data.client)
-        refuse_overwrite(args.output, *(() if train is None else train.paths))
+        check_outputs([args.output], (() if train is None else train.paths))
         detector.fit(data, train=train, head=args.head)
     detector.save(args.output)
 

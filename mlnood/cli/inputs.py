@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from mlnood.errors import SettingError
-from mlnood.files import PathLike, refuse_overwrite
+from mlnood.files import PathLike, check_outputs
 
 if TYPE_CHECKING:
     from mlnood.data import Table
@@ -46,7 +46,7 @@ def opened(
     from mlnood.data.mapping import connect
 
     table = load(paths)
-    refuse_overwrite(output, *table.paths)
+    check_outputs([output], table.paths)
     address = getattr(args, "scheduler", None)
     with connect(address) if address else nullcontext() as table.client:
         yield table

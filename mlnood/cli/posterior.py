@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         test = load(args.test, client=data.client) if args.test else None
         inputs = [*rules.files, *data.paths]
         inputs += [*(() if rival is None else rival.files), *(() if test is None else test.paths)]
-        check_outputs([args.output, args.prune, args.detector, args.plots], inputs)
+        check_outputs([args.output, args.prune, args.detector, *_plot_files(args)], inputs)
 
         post = posterior(rules, data, **settings)
         _write(post, args)
@@ -87,6 +87,15 @@ def run(args: argparse.Namespace) -> None:
         print(printable("\n\n".join(map(str, (summary, *more.values())))))
     for path in filter(None, (args.output, args.prune, args.detector, args.plots)):
         say(f"Saved {path}.")
+
+
+def _plot_files(args: argparse.Namespace) -> list[Path]:
+    """What `--plots` will write: the pictures or, if it is still to be made, their folder."""
+    if not args.plots:
+        return []
+    if not Path(args.plots).is_dir():
+        return [Path(args.plots)]
+    return [Path(args.plots, f"{name}.png") for name in _PLOTS]
 
 
 def _write(post: "Posterior", args: argparse.Namespace) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlnood.checks import check_count
 from mlnood.cli.common import add_json, say
 from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
 from mlnood.errors import SettingError
-from mlnood.files import refuse_overwrite
+from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,8 +71,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.testtime import Chunks
 
     state, rows = options.pop("state", None), 0
-    if state and args.output and Path(state).resolve() == Path(args.output).resolve():
-        raise SettingError("--state and --output name the same file")
+    check_outputs([args.output, state], [args.model])
 
     def counted(columns: Columns) -> Columns:
         nonlocal rows
@@ -81,10 +81,9 @@ def run(args: argparse.Namespace) -> None:
     with opened(args, args.data, args.output) as table:
         name, score = _scorer(args, table)
         chunks = Chunks(table, score)
-        refuse_overwrite(args.output, args.model)
         if args.reference:
             known = load(args.reference, client=table.client)
-            refuse_overwrite(args.output, *known.paths)
+            check_outputs([args.output], known.paths)
             options["reference"] = Chunks(known, score).gathered()
         batches: Iterable[Columns]
         if args.method == "online":
@@ -151,9 +150,8 @@ def _online(
     chunks: "Chunks", keep: list[str], online: "OnlineRTL", batch_size: int = 256
 ) -> Iterator[Columns]:
     from mlnood.data import carried
-    from mlnood.testtime.online import check_batch_size
 
-    check_batch_size(batch_size)
+    check_count("the batch size", batch_size)
     parts = chunks.map(lambda chunk, z, s: (carried(chunk, keep), z, s), multiple_of=batch_size)
     for kept, z, s in parts:
         yield kept | {"score": online.update_in_batches(z, s, batch_size), "unrefined": s}

@@ -4,7 +4,7 @@ import argparse
 
 from mlnood.cli.common import add_alpha, add_model, by_name, say
 from mlnood.cli.inputs import add_scheduler, opened
-from mlnood.files import refuse_overwrite
+from mlnood.files import check_outputs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood import Detector, report
     from mlnood.data import load
 
-    refuse_overwrite(args.output, args.model, args.posterior)
+    check_outputs([args.output], [args.model, args.posterior])
     detector, posterior = Detector.load(args.model), None
     if args.posterior:
         from mlnood.bayes import Posterior

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mlnood.cli.common import add_alpha, add_json, add_model, say
 from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
-from mlnood.files import refuse_overwrite
+from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     from mlnood.data import Table
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.data import write
     from mlnood.detector import Detector, Verdict
 
-    refuse_overwrite(args.output, args.model)
+    check_outputs([args.output], [args.model])
     detector = Detector.load(args.model, missing=args.missing)
     keep = kept_columns(args, Verdict._fields)
     rows, outliers = 0, None

@@ -1,12 +1,12 @@
 """`mlnood train`, and what it shares with `mlnood extract`."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import say
-from mlnood.errors import FileError, SettingError
-from mlnood.files import PathLike, refuse_overwrite
+from mlnood.display import listing
+from mlnood.errors import SettingError
+from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     import torch
@@ -39,10 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood import Rules, nn
-    from mlnood.data.layout import listing
 
     rules, device = Rules.load(args.rules), chosen_device(args)
-    check_output(args.output, args.labels, *rules.files)
+    check_outputs([args.output], [args.labels, *rules.files])
     scratch = args.backbone == SCRATCH
     if scratch:
         seeds = enumerate(rules.concepts, args.seed)
@@ -97,16 +96,8 @@ def chosen_device(args: argparse.Namespace) -> "torch.device":
         raise SettingError(f"cannot use device '{name}': {str(error).splitlines()[0]}") from error
 
 
-def check_output(output: str, *inputs: PathLike | None) -> None:
-    """Before the slow part, and not after it."""
-    refuse_overwrite(output, *inputs)
-    if Path(output).is_dir() or not Path(output).parent.is_dir():
-        raise FileError(f"cannot write {output}: name a file in a folder that exists")
-
-
 def announce(files: "ImageFiles", *outputs: str | None) -> None:
     """Say which files were passed over, and refuse to write over an image."""
-    for output in outputs:
-        refuse_overwrite(output, *files.paths)
+    check_outputs(outputs, files.paths)
     if files.skipped:
         say(f"Skipped files that are not images: {len(files.skipped):,}, as {files.skipped[0]}.")

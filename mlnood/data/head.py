@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mlnood.data.archives import Archive
 from mlnood.data.arrays import as_tensor
-from mlnood.data.layout import fold, listing
+from mlnood.data.layout import fold
 from mlnood.data.shards import expand, open_file
+from mlnood.display import listing
 from mlnood.errors import DataError
 from mlnood.files import PathLike
 

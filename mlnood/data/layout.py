@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from mlnood.display import listing
 from mlnood.errors import DataError
 from mlnood.schema import Concept, Value
 
@@ -44,12 +45,6 @@ def loose(name: Any) -> str:
     if INTEGER.fullmatch(word):
         return str(int(word.partition(".")[0]))
     return re.sub(r"(?<=\S)[\s_-]+", "_", word)
-
-
-def listing(names: Iterable[Any], most: int = 8) -> str:
-    words = [str(name) for name in names]
-    more = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + more
 
 
 @lru_cache(maxsize=4096)

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from mlnood.data.arrays import BLANKS, Fault, all_finite, bounds, cells, numbers, refuse, text
-from mlnood.data.layout import index_of, listing
+from mlnood.data.layout import index_of
+from mlnood.display import listing
 from mlnood.errors import did_you_mean
 from mlnood.schema import Concept, Value
 

@@ -1,6 +1,5 @@
 """A data set: named arrays with one row for each input."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.checks import check_count
 from mlnood.data import implied, layout
 from mlnood.data.arrays import (
     Fault,
@@ -22,9 +22,10 @@ from mlnood.data.arrays import (
     numbers,
     stack,
 )
-from mlnood.data.layout import column_name, listing
+from mlnood.data.layout import column_name
 from mlnood.data.output import Kind, Output, observed, predicted
-from mlnood.errors import DataError, SettingError, did_you_mean
+from mlnood.display import listing
+from mlnood.errors import DataError, did_you_mean
 from mlnood.schema import Concept, Domain
 
 T = TypeVar("T")
@@ -93,32 +94,6 @@ class Table(Mapping[str, Any]):
             found = f"has {self._uneven[name]} rows" if self._uneven[name] >= 0 else "is no array"
             raise self._error(f"column '{name}' {found}, but '{other}' has {self._whole} rows")
 
-    @staticmethod
-    def of(data: Any) -> "Table":
-        """A table, a mapping of arrays, tensors or lists, a data frame, or paths; never a copy."""
-        if type(data) is dict:
-            return Table(data)
-        if isinstance(data, Table):
-            return data
-        if isinstance(data, Mapping):
-            return Table(data)
-        paths = data if isinstance(data, list | tuple) else [data]
-        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
-            from mlnood.data.shards import Shards
-
-            return Shards(paths)
-        if type(data).__name__ == "LazyFrame":
-            data = data.collect()
-        if hasattr(data, "columns"):
-            names = list(data.columns)
-            if len(set(names)) < len(names):
-                raise DataError(f"two columns are named '{Counter(names).most_common(1)[0][0]}'")
-            return Table({name: data[name] for name in names})
-        raise DataError(
-            f"data must be a mapping such as {{'class_logits': logits}}, a data frame or a path, "
-            f"not {type(data).__name__}"
-        )
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
 
@@ -156,8 +131,7 @@ class Table(Mapping[str, Any]):
 
     def chunks(self, rows: int = CHUNK) -> Iterator["Table"]:
         """Consecutive tables of at most `rows` rows. Files are streamed."""
-        if rows < 1:
-            raise SettingError(f"a chunk needs at least one row, not {rows}")
+        check_count("the number of rows in a chunk", rows)
         return self._chunks(rows)
 
     def _chunks(self, rows: int) -> Iterator["Table"]:
@@ -212,7 +186,7 @@ class Table(Mapping[str, Any]):
                 f"'{name}', but found {listing(self)}{hint}"
             )
         unknown = torch.full((self.rows, *concept.shape), torch.nan, device=self.device)
-        return observed(concept, unknown, self._absent(concept), missing)
+        return observed(concept, unknown, self.absent(concept), missing)
 
     def labels(self, concept: Concept) -> Tensor | None:
         """The ground truth as value indices, if the table has it."""
@@ -280,7 +254,7 @@ class Table(Mapping[str, Any]):
     def _output(
         self, concept: Concept, kind: Kind, names: tuple[str, ...], shape: Any, missing: bool
     ) -> Output:
-        absent = self._absent(concept) if concept.domains else None
+        absent = self.absent(concept) if concept.domains else None
         try:
             column = self._gather(names, shape)
             if kind != "values":
@@ -294,7 +268,7 @@ class Table(Mapping[str, Any]):
             output.missing = None if output.missing is None else output.missing.to(self.device)
         return output
 
-    def _absent(self, concept: Concept) -> Tensor | None:
+    def absent(self, concept: Concept) -> Tensor | None:
         """Which of a concept's cells have an argument that the row's mask leaves out."""
         absent = None
         for axis, domain in enumerate(concept.domains):

@@ -18,9 +18,9 @@ import torch
 from numpy.lib import format as npy
 
 from mlnood.data.arrays import Fault, cells
-from mlnood.data.layout import column_name, listing
+from mlnood.data.layout import column_name
 from mlnood.data.table import Table
-from mlnood.display import printable
+from mlnood.display import listing, printable
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike, atomic
 

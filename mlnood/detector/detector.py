@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from mlnood import storage
 from mlnood.baselines import Base, Column, Layout, Own, resolve
-from mlnood.data import Table
+from mlnood.checks import check_choice, check_count, check_rate
+from mlnood.data import as_table, named_sets
 from mlnood.detector import fitting
 from mlnood.detector.calibration import Calibration, Drift, Ranks
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
@@ -21,7 +21,7 @@ from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitting import Fitted
 from mlnood.detector.fusion import RULES, Fusion
 from mlnood.display import prose
-from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.errors import DataError, SettingError
 from mlnood.files import PathLike
 from mlnood.logic import Rules
 from mlnood.metrics import Evaluation, evaluate
@@ -95,17 +95,17 @@ class Detector:
         is the last layer of the target's classifier. The default reading is `map` where that is
         exact and some predicted concept is categorical, and otherwise `expected`.
         """
-        table, rules, mln = Table.of(data), self.rules, self._mln if self.rules else None
+        table, rules, mln = as_table(data), self.rules, self._mln if self.rules else None
         layout = Layout.of(table, None if rules is None else rules.concepts, self.target, head)
         reading = self.reading or fitting.default_reading(mln, layout, self.method)
         fusion = Fusion(layout, self._bases or {}, mln, reading, self.missing, self.method)
-        source = None if train is None else Table.of(train)
+        source = None if train is None else as_table(train)
         self._fitted = fitting.fit(fusion, table, source, auto=self._bases is None)
         return self
 
     def calibrate(self, data: Any) -> Self:
         """Take p-values from these new in-distribution rows. Scores stay as they are."""
-        self._fitted = fitting.calibrate(self._state, Table.of(data))
+        self._fitted = fitting.calibrate(self._state, as_table(data))
         return self
 
     # What was fitted
@@ -182,7 +182,7 @@ class Detector:
 
         A refined score depends on its batch, so calibration rows go through the same fit.
         """
-        state, table = self._state, Table.of(data)
+        state, table = self._state, as_table(data)
         before, features = self.score(table), state.fusion.batch(table).features
         scores, ranks = state.calibration.refine(method, features, before, **options)
         if ranks is None:
@@ -200,16 +200,17 @@ class Detector:
     def _map(self, data: Any, finish: Callable[[Tensor], Tensor]) -> Tensor:
         fusion = self._state.fusion
         rows = fusion.layout.chunk_rows
-        return Table.of(data).join(lambda c: finish(fusion.raw(c)), rows, "scoring", dim=-1)
+        return as_table(data).join(lambda c: finish(fusion.raw(c)), rows, "scoring", dim=-1)
 
     # Results to read
 
     def explain(self, data: Any, rows: Any = None, top: int | None = None) -> Explanations:
         """Explain every row, or those numbered in `rows`, or the `top` highest scores."""
-        table, state = Table.of(data), self._state
+        table, state = as_table(data), self._state
         if top is not None:
-            if rows is not None or top < 1:
-                raise SettingError("pass either rows, or a top of at least 1")
+            if rows is not None:
+                raise SettingError("pass either rows or top, not both")
+            check_count("top", top)
             scores = self.score(table)
             rows = scores.topk(min(top, len(scores))).indices.tolist()
         if rows is None:
@@ -228,7 +229,7 @@ class Detector:
 
     def drift(self, data: Any, alpha: float = 0.05) -> Drift:
         """Has this batch left the calibration? The result is true if so, and names the parts."""
-        return self._drift(self._state.fusion.raw_on_cpu(Table.of(data), "scoring"), alpha)
+        return self._drift(self._state.fusion.raw_on_cpu(as_table(data), "scoring"), alpha)
 
     def _drift(self, raw: Tensor, alpha: float) -> Drift:
         state = self._state
@@ -240,7 +241,7 @@ class Detector:
     def compare(
         self,
         inliers: Any,
-        outliers: Mapping[str, Any],
+        outliers: Any,
         alpha: float = 0.05,
         refine: str | None = None,
     ) -> Comparison:
@@ -248,14 +249,15 @@ class Detector:
 
         With a method in `refine`, also the refined fusion: each set and the inliers are one batch.
         """
-        if not isinstance(outliers, Mapping) or isinstance(outliers, Table) or not outliers:
-            raise SettingError("outliers must be a dictionary of data sets by name")
-        state, usual = self._state, Table.of(inliers)
+        outliers = named_sets(outliers)
+        if not outliers:
+            raise SettingError("a comparison needs outliers: a data set, or a dictionary of them")
+        state, usual = self._state, as_table(inliers)
         raw = state.fusion.raw_on_cpu(usual, "scoring")
         low = contenders(state.fusion, raw)
         results: dict[str, dict[str, Evaluation]] = {name: {} for name in low}
         for where, data in outliers.items():
-            odd = Table.of(data)
+            odd = as_table(data)
             high = contenders(state.fusion, state.fusion.raw_on_cpu(odd, "scoring"))
             for name in low:
                 results[name][str(where)] = evaluate(low[name], high[name])
@@ -317,8 +319,7 @@ class Detector:
 
 
 def _check_alpha(alpha: float, rows: int) -> None:
-    if not (isinstance(alpha, Real) and 0 < alpha < 1):
-        raise SettingError(f"alpha is a false-alarm rate between 0 and 1, not {alpha!r}")
+    check_rate("the false-alarm rate alpha", alpha)
     if alpha * (rows + 1) < 1:
         warnings.warn(
             f"no p-value from {rows:,} calibration rows can reach alpha = {alpha:g}; "

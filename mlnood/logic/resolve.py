@@ -2,10 +2,11 @@
 
 from itertools import pairwise
 
+from mlnood.display import listing
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.scope import Scope, Variables, outside
-from mlnood.logic.source import Mistake, Source, listed
+from mlnood.logic.source import Mistake, Source
 from mlnood.logic.terms import Formula, Op, Read, Term, Variable, is_truth, op, values_of
 from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
 from mlnood.schema import Concept, Value
@@ -146,7 +147,7 @@ class Resolver:
         if len(given) == 1 and not wanted:
             self.variables.input(*given.pop(), name)
         elif len(given) != len(wanted):
-            takes = f"the arguments ({listed(wanted)})" if wanted else "no arguments"
+            takes = f"the arguments ({listing(wanted)})" if wanted else "no arguments"
             raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(given)}")
         if concept:
             self._count(concept.values, name, scope)
@@ -307,7 +308,7 @@ def _comparable(first: Term, second: Term, node: s.Node, scope: Scope) -> None:
     mine, theirs = values_of(first), values_of(second)
     if mine and theirs:
         if mine is not theirs and set(mine).isdisjoint(theirs):
-            values = f"{{{listed(mine)}}} and {{{listed(theirs)}}}"
+            values = f"{{{listing(mine)}}} and {{{listing(theirs)}}}"
             raise scope.error(node, f"the two sides have no value in common: {values}")
     elif (known := mine or theirs) and (value := second if mine else first) not in known:
         raise scope.error(node, outside(value, "one of the other side's values", known))

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
-from mlnood.display import Records, Tabular
-from mlnood.errors import RuleError, SettingError, check_choice, did_you_mean
+from mlnood.checks import check_choice
+from mlnood.display import Records, Tabular, counted, listing
+from mlnood.errors import RuleError, SettingError, did_you_mean
 from mlnood.files import PathLike, shipped
 from mlnood.logic import satisfy
 from mlnood.logic import syntax as s
@@ -17,7 +18,7 @@ from mlnood.logic.program import Grounding, Program
 from mlnood.logic.reader import Budget, locate, read
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule
-from mlnood.logic.source import Mistake, Mistakes, Source, listed
+from mlnood.logic.source import Mistake, Mistakes, Source
 from mlnood.logic.terms import Formula, Op, bindings
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.schema import Concept, Domain
@@ -192,7 +193,7 @@ class Rules(Tabular):
         concepts = self.concepts
         digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in concepts)
         worlds = f"{round(10**digits):,}" if digits < 9 else f"about 1e{digits:.0f}"
-        names = f" ({listed(concept.name for concept in concepts)})" if concepts else ""
+        names = f" ({listing(concept.name for concept in concepts)})" if concepts else ""
         rules = counted(len(self), "rule")
         return [f"{rules} over {counted(len(concepts), 'concept')}{names}; worlds: {worlds}"]
 
@@ -200,9 +201,5 @@ class Rules(Tabular):
 def conflict_message(rules: list[Rule]) -> str:
     if len(rules) == 1:
         return f"the hard rule '{rules[0].label}' can never hold"
-    named = listed((f"'{rule.label}' ({rule.where})" for rule in rules), most=20)
+    named = listing((f"'{rule.label}' ({rule.where})" for rule in rules), most=20)
     return f"these {len(rules)} hard rules cannot all hold: {named}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

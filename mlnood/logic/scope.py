@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from mlnood.display import listing
 from mlnood.errors import did_you_mean
 from mlnood.logic import syntax as s
-from mlnood.logic.source import Mistake, Source, listed
+from mlnood.logic.source import Mistake, Source
 from mlnood.logic.terms import Term, Variable, values_of
 from mlnood.logic.vocabulary import Vocabulary, value_of
 from mlnood.schema import Domain, Value
@@ -74,7 +75,7 @@ class Variables:
         if variable.domain is None and all(value in objects for value in variable.values):
             variable.domain, variable.values = domain, variable.values or domain.objects
         if variable.domain is None or variable.domain.name != domain.name:
-            over = variable.domain.name if variable.domain else f"{{{listed(variable.values)}}}"
+            over = variable.domain.name if variable.domain else f"{{{listing(variable.values)}}}"
             message = f"'{variable.name}' ranges over {over}, but here must be in {domain.name}"
             raise scope.error(node, message)
         return variable
@@ -136,4 +137,4 @@ class Variables:
 def outside(value: object, what: str, known: Collection[Value]) -> str:
     """Say that `value` is not among `known`, with the nearest one or the first few."""
     hint = did_you_mean(value, map(str, known)) if isinstance(value, str) else ""
-    return f"'{value}' is not {what}{hint or f' ({listed(known)})'}"
+    return f"'{value}' is not {what}{hint or f' ({listing(known)})'}"

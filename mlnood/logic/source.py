@@ -1,7 +1,6 @@
 """Rule text, places in it, and messages that point at those places."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -90,9 +89,3 @@ class Mistakes:
         if len(self.found) > limits.ERRORS:
             lines.append(f"stopped after {limits.ERRORS} errors")
         raise RuleError("\n".join(lines)) from None
-
-
-def listed(items: Iterable[object], most: int = 8) -> str:
-    """The first few of `items`, for a message."""
-    words = [str(item) for item in items]
-    return ", ".join(words[:most] + ["..."] * (len(words) > most))

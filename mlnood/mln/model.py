@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.data import Table
+from mlnood.checks import check_choice, check_count
+from mlnood.data import Table, as_table
 from mlnood.data.arrays import joined
-from mlnood.errors import DataError, RuleError, SettingError, check_choice
+from mlnood.errors import DataError, RuleError, SettingError
 from mlnood.logic import Rules
 from mlnood.mln.arrays import constant
 from mlnood.mln.counts import Counts, count
@@ -107,7 +108,7 @@ class MLN:
             evidence = Evidence.read(network.program, table, missing != "error")
             return count(network, evidence, hard, self._is_pseudo(network, method))
 
-        table = Table.of(data)
+        table = as_table(data)
         return reduce(operator.add, table.map(chunk, self._chunk_rows(table), "counting"))
 
     def likelihood(self, counts: Counts, method: str = "auto") -> Likelihood:
@@ -167,7 +168,7 @@ class MLN:
     ) -> list[RuleExplanation]:
         """For each row: the rules' exact terms, the values behind them, and a repair."""
         job = self._batched(reading, missing, lambda s, e: explain(self.rules, s, e, reading))
-        table = Table.of(data)
+        table = as_table(data)
         chunks = table.map(lambda chunk: list(job(chunk)), self._chunk_rows(table), "explaining")
         return [row for chunk in chunks for batch in chunk for row in batch]
 
@@ -201,7 +202,7 @@ class MLN:
         return chunk
 
     def _join(self, data: Any, job: Callable[[Table], Iterator[Tensor]]) -> Tensor:
-        table = Table.of(data)
+        table = as_table(data)
         return table.join(lambda c: joined(job(c), c.rows, 0), self._chunk_rows(table), "scoring")
 
     def _chunk_rows(self, table: Table) -> int:
@@ -237,8 +238,7 @@ class MLN:
 
     def sample(self, n: int, seed: int = 0, given: str | None = None) -> dict[str, Tensor]:
         """`n` exact, independent worlds, as a data set of observed values."""
-        if n < 1:
-            raise SettingError(f"the number of worlds must be at least 1, not {n}")
+        check_count("the number of worlds", n)
         restriction, _ = self._given(None, () if given is None else (given,), "samples")
         world = restriction.sample(self.weights.numpy(), n, torch.Generator().manual_seed(seed))
         blocks = world.split([prod(concept.shape) for concept in self.rules.concepts])

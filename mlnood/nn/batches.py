@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
-from mlnood.data import Table, as_tensor
-from mlnood.errors import DataError, SettingError
+from mlnood.checks import check_count
+from mlnood.data import Table, as_table, as_tensor
+from mlnood.errors import DataError
 from mlnood.nn.images import ImageFiles
 
 Batch = tuple[Any, dict[str, Any]]
@@ -28,8 +29,7 @@ class Batches:
     """
 
     def __init__(self, data: Any, size: int, target: str = "", shuffle: bool = False) -> None:
-        if size < 1:
-            raise SettingError(f"a batch needs at least one row, not {size}")
+        check_count("the batch size", size)
         if isinstance(data, Dataset):
             data = DataLoader(data, size, shuffle and not isinstance(data, IterableDataset))
         first = data[0] if isinstance(data, tuple) and data else data
@@ -94,7 +94,7 @@ def _split(batch: Any, target: str) -> Batch:
         )
     labels = rest[0] if rest else {}
     if hasattr(labels, "columns"):
-        labels = Table.of(labels)
+        labels = as_table(labels)
     named = labels if isinstance(labels, Mapping) else {target: labels}
     inputs = inputs if isinstance(inputs, ImageFiles) else as_tensor(inputs, "the inputs")
     return inputs, {str(key).casefold(): named[key] for key in named}

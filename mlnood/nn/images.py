@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mlnood.data import Table, load
-from mlnood.data.layout import index_of, listing
+from mlnood.data.layout import index_of
+from mlnood.display import listing
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike
 from mlnood.logic import Rules

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlnood.data import Table
+from mlnood.data import Table, as_table
 from mlnood.errors import DataError
 from mlnood.logic import Rules, quote
 from mlnood.logic.program import Atom
@@ -27,7 +27,7 @@ def derive_labels(rules: Rules, labels: Any) -> dict[str, Tensor]:
     `labels` has columns `color` or `color_labels`, in which cells may be empty. The rules are
     taken as facts, except those with a fixed weight of zero or less.
     """
-    return Labeller(rules)(Table.of(labels))
+    return Labeller(rules)(as_table(labels))
 
 
 class Labeller:
@@ -94,7 +94,7 @@ def given_labels(table: Table, concept: Concept, stem: str | None = None) -> Ten
     column = labelled if table.has(labelled) else concept
     output = table.output(column, missing=True)
     values = output.values()
-    for unknown in (output.missing, table._absent(concept)):
+    for unknown in (output.missing, table.absent(concept)):
         values = values if unknown is None else values.masked_fill(unknown, UNKNOWN)
     return values
 
@@ -109,7 +109,7 @@ def _literal(atom: Atom, index: int) -> str:
 
 def accuracy(rules: Rules, outputs: Mapping[str, Any]) -> dict[str, float]:
     """How often each concept's most probable value is its label, given or derived."""
-    table = Table.of(outputs)
+    table = as_table(outputs)
     names = [name for name in table if "_labels" in name or name.endswith("_mask")]
     if not names:
         raise DataError("there are no labels: collect from (inputs, labels)")

@@ -7,7 +7,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from mlnood import storage
-from mlnood.errors import SettingError, check_choice
+from mlnood.checks import check_choice
+from mlnood.errors import SettingError
 from mlnood.files import PathLike
 from mlnood.logic import Rules
 from mlnood.nn.backbones import BACKBONES, Backbone

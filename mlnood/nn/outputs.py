@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from mlnood.baselines.live import evaluating
+from mlnood.checks import check_choice
 from mlnood.data import Head, as_tensor
 from mlnood.detector import Detector
 from mlnood.detector.explanation import Explanations
-from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.errors import DataError, SettingError
 from mlnood.nn.batches import Batches, device_of, seeded
 from mlnood.nn.network import ConceptNetwork
 from mlnood.nn.pooling import Pool, describe, pooled

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mlnood.data.layout import listing
-from mlnood.errors import DataError, check_choice
+from mlnood.checks import check_choice
+from mlnood.display import listing
+from mlnood.errors import DataError
 
 Pool = str | Callable[[Any], Tensor] | None
 

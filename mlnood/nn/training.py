@@ -12,6 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from tqdm import tqdm
 
 from mlnood.baselines.live import evaluating
+from mlnood.checks import check_count, check_number
 from mlnood.data import Table
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
@@ -50,8 +51,10 @@ def train(
     outliers: inputs on which a concept that the rules assert, such as `is_sign`, is false.
     rule_loss: the weight in the loss of `RuleLoss`.
     """
-    if not (epochs >= 1 and 0 <= rule_loss < torch.inf and (lr is None or lr > 0)):
-        raise SettingError("epochs must be at least 1, lr above 0 and rule_loss 0 or more")
+    check_count("epochs", epochs)
+    check_number("rule_loss", rule_loss, at_least=0)
+    if lr is not None:
+        check_number("lr", lr, above=0)
     target = (default_target(rules) if target is None else rules.concept(target)).name
     backbones, reads = assign(rules, backbone)
     loss = _Loss(rules, rule_loss)

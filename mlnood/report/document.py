@@ -12,18 +12,16 @@ import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from mlnood.data import Table
-from mlnood.data.layout import listing
+from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
-from mlnood.display import printable
+from mlnood.display import counted, listing, printable
 from mlnood.errors import DataError, SettingError, did_you_mean
-from mlnood.files import PathLike, atomic, refuse_overwrite
-from mlnood.logic.rules import counted
+from mlnood.files import PathLike, atomic, check_outputs
 from mlnood.mln import MLN
 from mlnood.report.plots import detection
 from mlnood.report.plots.style import svg
-from mlnood.report.survey import COUNTED, Breakage, Scored, check_top, measure, named_sets
+from mlnood.report.survey import COUNTED, Breakage, Scored, check_top, measure
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
@@ -38,8 +36,8 @@ def write(
     """Write the `page` to an .html file, whole or not at all. It takes the same options."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"a report is an HTML page: its name must end in .html, unlike {path}")
-    inliers, outliers = Table.of(inliers), named_sets(outliers)
-    refuse_overwrite(path, *(file for data in (inliers, *outliers.values()) for file in data.paths))
+    inliers, outliers = as_table(inliers), named_sets(outliers)
+    check_outputs([path], (file for data in (inliers, *outliers.values()) for file in data.paths))
     with atomic(path) as scratch:  # first, so that a missing folder is reported at once
         scratch.write_text(page(detector, inliers, outliers, **options), encoding="utf-8")
     return Path(path)
@@ -65,7 +63,7 @@ def page(
     images: the column that holds each row's pixels, or its file's path from `image_root`.
     top: how many rows of each data set to explain; by default 3 to 12, fewer for more sets.
     """
-    inliers, tables = Table.of(inliers), named_sets(outliers)
+    inliers, tables = as_table(inliers), named_sets(outliers)
     top = {0: 12, 1: 6}.get(len(tables), 3) if top is None else top
     check_top(top, least=0)
     _check_images(images, [inliers, *tables.values()])

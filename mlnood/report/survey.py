@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from mlnood.baselines.batch import sample
-from mlnood.data import Table
+from mlnood.checks import check_count
+from mlnood.data import Table, as_table
 from mlnood.detector import Detector
 from mlnood.detector.calibration import Drift
 from mlnood.detector.comparison import FUSION, contenders
@@ -25,19 +25,8 @@ COUNTED = 50_000  # rows of each set, at most, in which broken rules are counted
 MOST = 200  # for `top`
 
 
-def named_sets(outliers: Any) -> dict[str, Table]:
-    if outliers is None:
-        return {}
-    if isinstance(outliers, Table) or not isinstance(outliers, Mapping):
-        return {"outliers": Table.of(outliers)}
-    if any(isinstance(data, Tensor | np.ndarray) for data in outliers.values()):
-        return {"outliers": Table.of(outliers)}  # one data set, and these are its columns
-    return {str(name): Table.of(data) for name, data in outliers.items()}
-
-
 def check_top(top: int, least: int) -> None:
-    if not (isinstance(top, Integral) and least <= top <= MOST):
-        raise SettingError(f"top must be a whole number from {least} to {MOST}, not {top!r}")
+    check_count("top", top, least, MOST)
 
 
 @dataclass(frozen=True)
@@ -52,7 +41,7 @@ class Scored:
     def of(cls, detector: Detector, data: Any) -> Self:
         if not isinstance(detector, Detector):
             raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
-        table = Table.of(data)
+        table = as_table(data)
         return cls(detector, table, detector._state.fusion.raw_on_cpu(table, "scoring"))
 
     @property
@@ -133,7 +122,7 @@ class Breakage:
             return torch.stack(list(counts)).sum(0).numpy() / table.rows
 
         sets = {name: shares(table) for name, table in outliers.items()}
-        return cls(shares(Table.of(inliers)), sets, mln.weights.numpy())
+        return cls(shares(as_table(inliers)), sets, mln.weights.numpy())
 
     @cached_property
     def outliers(self) -> np.ndarray | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlnood.detector import Detector
-from mlnood.display import Records, Tabular, printable
+from mlnood.display import Records, Tabular, counted, printable
 from mlnood.files import PathLike, write_text
 from mlnood.logic import Rules
 
@@ -40,7 +40,9 @@ class Trace(Tabular, Sequence[Step]):
         return [{k: v for k, v in asdict(step).items() if k not in absent} for step in self.steps]
 
     def notes(self) -> list[str]:
-        return [f"Scores are {self.metric}. The result has {_rules(self[self.chosen].rules)}."]
+        return [
+            f"Scores are {self.metric}. The result has {counted(self[self.chosen].rules, 'rule')}."
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return {"metric": self.metric, "chosen": self.chosen} | super().to_dict()
@@ -104,7 +106,7 @@ class Discovery(Tabular):
 
     def notes(self) -> list[str]:
         kept, step = len(self.rules) - len(self.findings), self.trace[self.trace.chosen]
-        found = f"Found {_rules(len(self.findings))}" if self.findings else "No rule helps"
+        found = f"Found {counted(len(self.findings), 'rule')}" if self.findings else "No rule helps"
         scores = f"{self.trace.metric} {step.score:.4g}"
         if step.held_out is not None:
             scores += f", held out {step.held_out:.4g}"
@@ -140,7 +142,3 @@ class Discovery(Tabular):
     def save(self, path: PathLike) -> None:
         """Write the rule file. For the detector, there is `detector.save`."""
         write_text(path, self.text)
-
-
-def _rules(count: int) -> str:
-    return f"{count} rule{'s' * (count != 1)}"

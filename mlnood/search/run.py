@@ -4,15 +4,15 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from mlnood.checks import check_choice, check_count, check_number, check_seed
 from mlnood.data import Table
 from mlnood.detector import Detector
-from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules, quote
 from mlnood.mln import MLN
 from mlnood.search import contrast, paper
@@ -64,12 +64,16 @@ def discover(
     clock = Clock(time_limit)
     check_choice("method", method, ("default", "paper"))
     MLN(rules)  # which refuses anything but rules with a concept
-    _check("max_rules", max_rules, Integral, 0)
-    _check("size", size, Integral, 1)
-    _check("seed", seed, Integral, 0, optional=False)
-    _check("min_gain", min_gain, Real, 0)
-    _check("time_limit", time_limit, Real, 0)
-    _check("min_support", min_support, Real, 0.5, 1, optional=False)
+    if max_rules is not None:
+        check_count("max_rules", max_rules, at_least=0)
+    if size is not None:
+        check_count("size", size)
+    if min_gain is not None:
+        check_number("min_gain", min_gain, at_least=0)
+    if time_limit not in (None, math.inf):
+        check_number("time_limit", time_limit, at_least=0)
+    check_number("min_support", min_support, at_least=0.5, at_most=1)
+    check_seed(seed)
     if candidates is not None and (size is not None or forms is not None):
         raise SettingError("size and forms are for generated candidates; give those or your own")
     published = method == "paper"
@@ -115,15 +119,6 @@ def discover(
 
         selection = density.select(job)
     return _write_up(job, selection, _remarks(first, generated=candidates is None))
-
-
-def _check(
-    name: str, value: Any, kind: Any, low: float, high: float = math.inf, optional: bool = True
-) -> None:
-    if not (optional if value is None else isinstance(value, kind) and low <= value <= high):
-        what = "a whole number" if kind is Integral else "a number"
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise SettingError(f"{name} must be {what} {bounds}, not {value!r}")
 
 
 def _names(given: str | Sequence[str]) -> list[str]:

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.data import Table
-from mlnood.errors import DataError, SettingError, check_choice
+from mlnood.checks import check_choice
+from mlnood.data import Table, as_table
+from mlnood.data.sets import by_name, named_sets
+from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
 from mlnood.metrics import auroc, evaluate
 from mlnood.schema import Concept
@@ -57,7 +58,7 @@ class Outputs:
 
 def by_network(train: Any, inliers: Any, outliers: Any) -> dict[str, Outputs]:
     """Pair the data sets. Several `train` or `inliers` sets are several networks' outputs."""
-    trains, insides = _named(train), _named(inliers)
+    trains, insides = by_name(train, "0"), by_name(inliers, "0")
     if not trains:
         raise DataError("discover needs in-distribution training rows")
     names = list(insides if len(insides) > 1 else trains if len(trains) > 1 else insides or trains)
@@ -72,37 +73,16 @@ def by_network(train: Any, inliers: Any, outliers: Any) -> dict[str, Outputs]:
             )
         return [sets[name] for name in names]
 
-    outsides = spread(_named(outliers), "outlier") if len(names) > 1 else [outliers]
+    outsides = spread(by_name(outliers, "0"), "outlier") if len(names) > 1 else [outliers]
     parts = zip(names, spread(trains, "training"), spread(insides, "inlier"), outsides, strict=True)
     return {
         name: Outputs(
-            Table.of(rows),
-            None if inside is None else Table.of(inside),
-            [Table.of(each) for each in _named(outside).values()],
+            as_table(rows),
+            None if inside is None else as_table(inside),
+            list(named_sets(outside).values()),
         )
         for name, rows, inside, outside in parts
     }
-
-
-def _named(data: Any) -> dict[str, Any]:
-    """Nothing, one data set, or a list or mapping of them."""
-    if data is None:
-        return {}
-    if isinstance(data, list | tuple):
-        return {str(index): each for index, each in enumerate(data)}
-    return {str(name): each for name, each in data.items()} if _is_sets(data) else {"0": data}
-
-
-def _is_sets(data: Any) -> bool:
-    """Whether a mapping holds data sets, rather than being one."""
-
-    def is_set(item: Any) -> bool:
-        if isinstance(item, list | tuple):  # which a column of names is too
-            return bool(item) and not isinstance(item[0], str) and is_set(item[0])
-        return isinstance(item, Mapping | str | PurePath) or hasattr(item, "columns")
-
-    plain = isinstance(data, Mapping) and not isinstance(data, Table)
-    return plain and bool(data) and all(map(is_set, data.values()))
 
 
 class Sample:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mlnood.data import Table
+from mlnood.data import Table, as_table
 from mlnood.testtime.batch import check_width, checked
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Chunks:
     """
 
     def __init__(self, data: Any, score: str | Callable[[Table], Tensor]) -> None:
-        self.table = Table.of(data)
+        self.table = as_table(data)
         self.score = (lambda chunk: chunk.score(score)) if isinstance(score, str) else score
         self.width = next(self.table.chunks(64)).features().shape[1]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from mlnood.linalg import add_product, blocks, doubles, lengths, library, native
+from mlnood.linalg import add_product, cached_blocks, doubles, lengths, library, native
 from mlnood.testtime.batch import check_width
 
 # A direction with less than this share of the largest variance is rounding error.
@@ -22,7 +22,7 @@ class Linear(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         fitted = features.new_empty(len(features), dtype=torch.float64)
         coefficients = native(self.coefficients.to(features.device))
-        for rows in blocks(features):
+        for rows in cached_blocks(features):
             native(fitted)[rows] = doubles(features[rows]) @ coefficients + self.intercept
         return fitted
 
@@ -51,7 +51,7 @@ class Gram:
         """The moments of a checked batch; with `unit`, of its features scaled to unit length."""
         gram = cls.empty(features.shape[1], features.device)
         # Each block ends in a pass over the d × d matrix, so it needs rows enough to pay for it.
-        for rows in blocks(features, least=min(4 * gram.width, 8192)):
+        for rows in cached_blocks(features, at_least=min(4 * gram.width, 8192)):
             gram.add(features[rows], scores[rows], None if weights is None else weights[rows], unit)
         return gram
 

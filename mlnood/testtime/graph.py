@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mlnood.linalg import blocks, lengths, product
+from mlnood.linalg import cached_blocks, lengths, product, top_k
+from mlnood.memory import SMALL, blocks, rows_at_once
 from mlnood.testtime.gram import Gram
 
 NEIGHBOURS = 30
@@ -34,7 +35,7 @@ class Graph:
         """For each row, the sum of `values` over its links."""
         padded, total = functional.pad(values, (0, 1)), torch.zeros_like(values)
         for table in self.links:
-            for rows in blocks(table):
+            for rows in cached_blocks(table):
                 part = table[rows]
                 total[rows] += padded.index_select(0, part.flatten()).view(part.shape).sum(1)
         return total
@@ -63,7 +64,10 @@ def _principal(features: Tensor, view: Callable[[Tensor], Tensor]) -> tuple[Tens
     count, width = features.shape
     if count < width:  # the same geometry in fewer columns
         features, view = torch.linalg.qr(view(features).T, mode="r").R.T, Tensor.double
-    gram, pieces = Gram.empty(features.shape[1], features.device), blocks(features, least=4096)
+    gram, pieces = (
+        Gram.empty(features.shape[1], features.device),
+        cached_blocks(features, at_least=4096),
+    )
     for rows in pieces:
         gram.add(block := view(features[rows]), block[:, 0])
     variances, axes = torch.linalg.eigh(gram.scatter[:-1, :-1] / count)
@@ -81,7 +85,7 @@ def _mutual(points: Tensor, k: int) -> Tensor:
     everyone = torch.arange(count, device=points.device)
     for cell in _cells(points, everyone) if count > EXACT else [everyone]:
         similarity, nearest = _nearest(points[cell], k)
-        chosen_back = similarity >= similarity[:, -1][nearest] - 1e-6
+        chosen_back = similarity >= similarity.amin(1)[nearest] - 1e-6
         table[cell] = cell[nearest].where(chosen_back, count).int()
     return table
 
@@ -100,21 +104,13 @@ def _cells(points: Tensor, rows: Tensor) -> Iterator[Tensor]:
         yield from _cells(points, half)
 
 
-def _nearest(points: Tensor, k: int, group: int = 8) -> tuple[Tensor, Tensor]:
-    """Each row's k largest cosines with other rows, in falling order, and those rows."""
-    count = len(points)
-    groups = max(k, math.ceil(count / group))
-    columns = functional.pad(points, (0, 0, 0, group * groups - count)).T
-    members = groups * torch.arange(group, device=points.device)[:, None]
-    found, step = [], 256 if points.is_cpu else 4096
-    for start in range(0, count, step):
-        cosines = product(points[start : start + step], columns)
-        cosines.diagonal(start).fill_(-2)
-        cosines[:, count:] = -2
-        # Selection is the slow step. The k best lie in the k groups with the best maxima.
-        best = cosines.view(-1, group, groups).amax(1).topk(k, sorted=False).indices
-        candidates = (best[:, None] + members).flatten(1)
-        values, places = cosines.gather(1, candidates).topk(k)
-        found.append((values, candidates.gather(1, places)))
+def _nearest(points: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each row's k largest cosines with other rows, and those rows."""
+    found = []
+    size = rows_at_once(len(points), SMALL, at_least=256, device=points.device)
+    for rows in blocks(len(points), size):
+        cosines = product(points[rows], points.T)
+        cosines.diagonal(rows.start).fill_(-2)  # a row is not its own neighbour
+        found.append(top_k(cosines, k, group=8))
     similarity, nearest = zip(*found, strict=True)
     return torch.cat(similarity), torch.cat(nearest)

@@ -7,7 +7,6 @@ stream of chunks and on a cluster. Jobs are partials of top-level functions, so 
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
-from numbers import Integral, Real
 from operator import add
 from typing import Any
 
@@ -15,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.errors import SettingError
-from mlnood.linalg import blocks, doubles, lengths, native
+from mlnood.checks import check_count, check_number
+from mlnood.linalg import cached_blocks, doubles, lengths, native
 from mlnood.testtime.batch import Source, checked, in_memory
 from mlnood.testtime.gram import Gram, Linear
 
@@ -50,7 +49,7 @@ def _mixed_precision(features: Tensor, scores: Tensor) -> Tensor | None:
     mean = z.mean(0, dtype="float64")
     centre = mean.astype(np.promote_types(z.dtype, "float32"))
     with np.errstate(all="ignore"):
-        for rows in blocks(features, least=len(buffer)):
+        for rows in cached_blocks(features, at_least=len(buffer)):
             block = np.subtract(z[rows], centre, out=buffer[: len(z[rows])])
             native(gram.scatter)[:-1, :-1] += block.T @ block
     gram.weight, gram.mean[:-1] = len(z), torch.from_numpy(mean)
@@ -63,7 +62,7 @@ def _mixed_precision(features: Tensor, scores: Tensor) -> Tensor | None:
     slope, fitted = np.zeros(width), np.empty_like(s)
     for _ in range(8):
         pull, intercept = np.zeros(width), -mean @ slope
-        for rows in blocks(features):
+        for rows in cached_blocks(features):
             block = doubles(features[rows])
             fitted[rows] = block @ slope + intercept
             pull += (s[rows] - fitted[rows]) @ block
@@ -116,11 +115,11 @@ def rtl_plus_over(
     source: Source, keep: float = 0.8, lam: float | None = None, dims: int | None = None
 ) -> ShiftFit:
     """RTL++ in some fifteen passes over the rows, holding a few numbers for each."""
-    if not (isinstance(keep, Real) and 0 < keep <= 1):
-        raise SettingError(f"keep is a share of the rows, above 0 and at most 1, not {keep!r}")
-    if lam is not None and not (isinstance(lam, Real) and 0 < lam < math.inf):
-        raise SettingError(f"lam must be a positive number, not {lam!r}")
-    check_dims(dims)
+    check_number("keep, the share of rows,", keep, above=0, at_most=1)
+    if lam is not None:
+        check_number("lam", lam, above=0)
+    if dims is not None:
+        check_count("dims", dims)
 
     gram = reduce(add, source(partial(Gram.of, unit=True)))
     whitener = gram.whitener(dims)
@@ -132,7 +131,7 @@ def rtl_plus_over(
     rounding = 1e-9 * (gram.scatter[-1, -1] / gram.weight).sqrt() + 1e-14 * gram.mean[-1].abs()
     lam = HUBER * robust_deviation(left) if lam is None else float(lam)
     converged = True
-    if left.abs().max() > max(lam, rounding):  # otherwise γ = 0 is already the optimum
+    if left.abs().max() > max(lam, float(rounding)):  # otherwise γ = 0 is already the optimum
         line, converged = _huber(source, gram, whitener, line, lam)
         left = gather(source, partial(residuals, line))
 
@@ -142,11 +141,6 @@ def rtl_plus_over(
     final = reduce(add, source(partial(_kept_gram, line, cut))).solve()
     refined = gather(source, partial(predict, final))
     return ShiftFit(refined, left - left.clamp(-lam, lam), left.abs() <= cut, lam, final, converged)
-
-
-def check_dims(dims: int | None) -> None:
-    if dims is not None and not (isinstance(dims, Integral) and dims >= 1):
-        raise SettingError(f"dims must be a whole number of components, at least 1, not {dims!r}")
 
 
 def gather(source: Source, job: Any) -> Tensor:
@@ -161,7 +155,7 @@ def predict(line: Linear, features: Tensor, _scores: Tensor) -> Tensor:
 def residuals(line: Linear, features: Tensor, scores: Tensor) -> Tensor:
     """What a line on the unit-length features leaves of the scores."""
     left = scores - line.intercept
-    for rows in blocks(features):
+    for rows in cached_blocks(features):
         block = doubles(features[rows])
         native(left)[rows] -= block @ native(line.coefficients) / lengths(block)
     return left
@@ -212,7 +206,7 @@ def _huber_sums(line: Linear, lam: float, features: Tensor, scores: Tensor) -> T
     """[Zᵀψ, Σψ, loss] for the residuals in units of λ, with ψ their values clipped to ±1."""
     found = scores.new_zeros(features.shape[1] + 2)
     sums, slope, target = native(found), native(line.coefficients), native(scores)
-    for rows in blocks(features):
+    for rows in cached_blocks(features):
         block = doubles(features[rows])
         norms = lengths(block)
         left = (target[rows] - line.intercept - block @ slope / norms) / lam

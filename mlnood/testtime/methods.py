@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mlnood.errors import SettingError, check_choice
+from mlnood.checks import check_choice
+from mlnood.errors import SettingError
 from mlnood.testtime.batch import checked
 from mlnood.testtime.linear import rtl, rtl_plus
 from mlnood.testtime.online import OnlineRTL

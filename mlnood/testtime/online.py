@@ -1,13 +1,13 @@
 """Online RTL: refine each batch by the regression on every row seen so far."""
 
 import math
-from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mlnood import storage
+from mlnood.checks import check_count, check_number
 from mlnood.errors import SettingError
 from mlnood.files import PathLike
 from mlnood.linalg import add_product, library, native
@@ -26,8 +26,8 @@ class OnlineRTL:
     """
 
     def __init__(self, half_life: float | None = None) -> None:
-        if half_life is not None and not (isinstance(half_life, Real) and half_life >= 1):
-            raise SettingError(f"half_life is a number of rows, at least 1, not {half_life!r}")
+        if half_life is not None:
+            check_number("half_life, in rows,", half_life, at_least=1)
         self.half_life = None if half_life is None else float(half_life)
         self.rows = 0
         self._gram: Gram | None = None
@@ -61,7 +61,7 @@ class OnlineRTL:
 
     def update_in_batches(self, features: Any, scores: Any, size: int) -> Tensor:
         """The refined scores that these rows get if they arrive `size` at a time."""
-        check_batch_size(size)
+        check_count("the batch size", size)
         z, s = checked(features, scores)
         return torch.cat(list(map(self.update, z.split(size), s.split(size))))
 
@@ -151,8 +151,3 @@ class OnlineRTL:
 
     def __repr__(self) -> str:
         return f"<OnlineRTL: {self.rows:,} rows seen, half_life={self.half_life}>"
-
-
-def check_batch_size(size: int) -> None:
-    if not (isinstance(size, Integral) and size >= 1):
-        raise SettingError(f"the batch size must be a whole number, at least 1, not {size!r}")

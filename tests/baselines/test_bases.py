@@ -144,8 +144,8 @@ def test_separates_saves_and_follows_the_device(name, device, tmp_path):
     assert scores.device.type == device
     assert auroc(scores[:200], scores[200:]) > 0.6
     assert torch.allclose(base.score({k: t[:1] for k, t in test.items()}), scores[:1], rtol=1e-3)
-    storage.save(tmp_path / "base", "base", base.state())
-    loaded = baselines.from_state(storage.load(tmp_path / "base", "base"))
+    storage.save(tmp_path / "base", "detector", base.state())
+    loaded = baselines.from_state(storage.load(tmp_path / "base", "detector"))
     for twin in (loaded, pickle.loads(pickle.dumps(base))):
         assert torch.equal(twin.score(test), scores)
     torch.testing.assert_close([train, test], before, rtol=0, atol=0)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlnood
-from mlnood.data import Table, as_tensor
+from mlnood.data import as_table, as_tensor
 from mlnood.errors import DataError
 from mlnood.schema import Concept, Domain
 
@@ -23,7 +23,7 @@ NAN, INF = math.nan, math.inf
 
 
 def output(concept, missing=False, **columns):
-    return Table.of(columns).output(concept, missing)
+    return as_table(columns).output(concept, missing)
 
 
 def test_logits_come_before_probabilities_and_those_before_values():
@@ -37,7 +37,7 @@ def test_arrays_are_shared_and_never_changed(device):
     logits = torch.randn(5, 3, device=device)
     assert output(COLOR, color_logits=logits).tensor is logits
     logits[2] = NAN
-    table = Table.of(
+    table = as_table(
         {"color_logits": logits, "young": np.array(["yes"] * 5), "features": np.ones((5, 1))}
     )
     assert table.output(COLOR, missing=True).missing.tolist() == [False, False, True, False, False]
@@ -91,8 +91,8 @@ def test_an_observed_number_is_the_value_where_values_are_numbers():
     for digits in ([[3, 1]], [[3.0, 1.0]], [["3", " 1"]]):
         assert output(DIGIT, digit=digits).values().tolist() == [[2, 0]]
     assert output(Concept("c", (1, 0)), c=[0, 1]).values().tolist() == [1, 0]
-    assert Table.of({"color_labels": [2.0, 0.0]}).labels(COLOR).tolist() == [2, 0]
-    assert Table.of({"color": [2]}).labels(COLOR) is None
+    assert as_table({"color_labels": [2.0, 0.0]}).labels(COLOR).tolist() == [2, 0]
+    assert as_table({"color": [2]}).labels(COLOR) is None
 
 
 def test_cells_of_absent_objects_may_hold_anything():
@@ -110,7 +110,7 @@ def test_cells_of_absent_objects_may_hold_anything():
         digit = output(DIGIT, True, slot_mask=mask, **columns)
         assert digit.values()[0, 0] == 1 and digit.probs().isfinite().all()
         assert digit.missing is None
-    table = Table.of({"slot_mask_0": [1], "slot_mask_1": [0], "touch": [[[0, -1], [-1, -1]]]})
+    table = as_table({"slot_mask_0": [1], "slot_mask_1": [0], "touch": [[[0, -1], [-1, -1]]]})
     assert table.masked([SLOT, Domain("other", (0,))]) == {"slot"}
     assert table.output(TOUCH).values()[0, 0, 0] == 0
 
@@ -155,20 +155,20 @@ def test_bad_input_names_column_and_cause(concept, columns, message):
 
 
 def test_features_and_own_scores():
-    table = Table.of({"features_2": [2], "features_1": [1], "Mine_Score": [[7]]})
+    table = as_table({"features_2": [2], "features_1": [1], "Mine_Score": [[7]]})
     assert table.features().tolist() == [[1, 2]] and table.score("mine").tolist() == [7]
     with pytest.raises(DataError, match="did you mean 'mine_score'"):
         table.score("mien")
     with pytest.raises(DataError, match="pool the tokens"):
-        Table.of({"features": np.ones((2, 3, 4))}).features()
+        as_table({"features": np.ones((2, 3, 4))}).features()
     huge = np.full((2, 2), 3e38, np.float32)  # finite, though their sum is not
-    assert Table.of({"features": huge}).features().shape == (2, 2)
+    assert as_table({"features": huge}).features().shape == (2, 2)
 
 
 def test_rows_keep_their_numbers_in_chunks():
     logits = np.zeros(20)
     logits[13] = NAN
-    table = Table.of({"young_logits": logits})
+    table = as_table({"young_logits": logits})
     assert [chunk.rows for chunk in table.chunks(8)] == [8, 8, 4]
     chunk = list(table.chunks(8))[1]
     for part in (
@@ -182,7 +182,7 @@ def test_rows_keep_their_numbers_in_chunks():
 
 
 def test_a_table_is_a_mapping():
-    table = Table.of({"Young": [1, 0, 1], "name": ["a", "b", "c"], "classes": ["x"]})
+    table = as_table({"Young": [1, 0, 1], "name": ["a", "b", "c"], "classes": ["x"]})
     cut = {name: column[[2, 1]] for name, column in table.items()}
     assert {name: column.tolist() for name, column in cut.items()} == {
         "young": [1, 0],
@@ -198,12 +198,12 @@ def test_implied_concepts():
         "slot_mask": [[1, 1]],
         "id": [1],
     }
-    assert Table.of(stacked).concepts() == (YOUNG, Concept("digit", (0, 1, 2), (SLOT,)))
+    assert as_table(stacked).concepts() == (YOUNG, Concept("digit", (0, 1, 2), (SLOT,)))
     names = [f"color_probs_{value}" for value in COLOR.values] + ["slot_mask_0", "slot_mask_1"]
     names += [f"digit_logits_{slot}_{value}" for slot in (0, 1) for value in (3, 2, 1)]
-    assert Table.of(dict.fromkeys(names, (0,))).concepts() == (COLOR, DIGIT)
+    assert as_table(dict.fromkeys(names, (0,))).concepts() == (COLOR, DIGIT)
     seen = {"young": ["yes", "NO", "no"], "color": ["Red", "blue", "red"], "size": [0.5, 1, 2]}
-    assert Table.of(seen).concepts() == (YOUNG, Concept("color", ("blue", "red")))
+    assert as_table(seen).concepts() == (YOUNG, Concept("color", ("blue", "red")))
 
 
 CELLS = st.recursive(

@@ -331,7 +331,7 @@ def test_refined_p_values_are_recalibrated(detector, method):
         (lambda fitted: fitted.score(without(TEST, "features")), "features"),
         (lambda fitted: fitted.predict(TEST, alpha=5), "between 0 and 1"),
         (lambda fitted: fitted.explain(TEST, rows=[1000]), "0 to 999"),
-        (lambda fitted: fitted.compare(TEST, [NOISE]), "dictionary"),
+        (lambda fitted: fitted.compare(TEST, {}), "dictionary"),
         (lambda fitted: Detector(rules).fit(OBSERVED).refined(TEST), "features"),
     ],
 )

@@ -95,7 +95,7 @@ def test_rules_too_wide_for_exact_likelihood_use_pseudo_likelihood():
 
 @pytest.mark.parametrize("method", ["exact", "pseudo"])
 def test_counts_of_parts_add_up_to_the_whole(worlds, method):
-    mln, table = MLN(RULES), mlnood.data.Table.of(worlds)
+    mln, table = MLN(RULES), mlnood.data.as_table(worlds)
     first, second = (mln.count(chunk, method) for chunk in table.chunks(12_000))
     counts = pickle.loads(pickle.dumps(second + first))
     assert torch.equal(mln.fit(counts, method).weights, MLN(RULES).fit(worlds, method).weights)

@@ -14,7 +14,7 @@ from PIL import Image
 
 import mlnood
 from mlnood import report
-from mlnood.data import Table
+from mlnood.data import as_table
 from mlnood.report import document, survey
 from mlnood.report.pictures import thumbnails
 
@@ -206,7 +206,7 @@ def test_a_posterior_follows_its_rules_when_they_are_pruned(world, posterior, qu
 )
 def test_pixels_in_any_usual_layout_and_units(world, stored):
     images = world.inliers["image"][:20]
-    found = thumbnails(Table.of({"image": stored(images)}), "image", ".")
+    found = thumbnails(as_table({"image": stored(images)}), "image", ".")
     assert (np.stack([Image.open(io.BytesIO(each[0])) for each in found]) == images).all()
 
 

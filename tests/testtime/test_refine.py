@@ -56,7 +56,7 @@ def test_the_grouped_search_finds_the_true_neighbours(rows, k, seed):
     points /= points.norm(dim=1, keepdim=True)
     cosines = (points @ points.T).fill_diagonal_(-2)
     similarity, nearest = graph._nearest(points, k)
-    torch.testing.assert_close(similarity, cosines.topk(k).values)
+    torch.testing.assert_close(similarity.sort(descending=True).values, cosines.topk(k).values)
     torch.testing.assert_close(similarity, cosines.gather(1, nearest))
 
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from mlnood.errors import RuleError, check_choice, did_you_mean
+from mlnood.checks import check_choice
+from mlnood.errors import RuleError, did_you_mean
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.alchemy.parser import UNKNOWN

@@ -11,12 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mlnood.data import named_sets
 from mlnood.detector import Detector
 from mlnood.errors import SettingError
 from mlnood.mln import MLN
 from mlnood.report.plots import style
 from mlnood.report.plots.style import INK, INLIER, OUTLIER, QUIET, literal, styled
-from mlnood.report.survey import Breakage, check_top, named_sets
+from mlnood.report.survey import Breakage, check_top
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
