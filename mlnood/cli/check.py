@@ -6,7 +6,9 @@ from typing import Any
 
 from mlnood.cli.common import add_json, show
 from mlnood.display import Records, Tabular, counted
-from mlnood.logic.lint import Finding, idle, lint
+from mlnood.logic import Rule
+from mlnood.logic.formula import does_not_apply
+from mlnood.logic.lint import Finding, lint
 from mlnood.logic.reader import locate, read
 from mlnood.logic.rules import Rules
 from mlnood.logic.source import Source
@@ -60,7 +62,7 @@ def _usage(rules: Rules, paths: list[str]) -> Records:
 
     size = len(rules)
     soft = rules.with_weights([None] * size)
-    mln = MLN(soft.extend("\n".join(map(idle, rules))))
+    mln = MLN(soft.with_rules([*soft, *(Rule(does_not_apply(rule.formula)) for rule in rules)]))
 
     def count(chunk: Table) -> tuple[int, Any]:
         return chunk.rows, (mln.violations(chunk, "hard") > 0).sum(0)

@@ -1,12 +1,13 @@
 """The rule language, from text to decision diagrams. Nothing here imports torch.
 
 parser      text -> syntax tree (`syntax`), by grammars/rules.lark
-resolve     syntax tree -> formula over declared concepts (`terms`, `vocabulary`, `scope`)
-ground      formula -> one shape for each binding of its variables
-diagrams    shape -> sympy formula -> decision diagram (`program`)
-    reader      all of these in turn, for a file and its includes, giving `Rules`
+resolve     syntax tree -> sympy formula (`formula`), over declared names (`vocabulary`, `scope`)
+ground      formula -> one shape (`shapes`) for each binding of its variables
+diagrams    shape -> decision diagram (`program`)
+reader      all of these in turn, for a file and its includes, giving `Rules`
+printing    formula -> text, for rules that were derived or discovered
 
-For people who write rules there are `hints`, `lint`, `satisfy`, `layout` and `alchemy`.
+For people who write rules there are `hints`, `lint`, `redundancy`, `satisfy`, `layout`, `alchemy`.
 """
 
 from mlnood.logic.rule import Rule

@@ -1,30 +1,25 @@
-"""From the shape of a grounding, through a sympy formula, to its minimal decision diagram.
+"""From the shape of a grounding to its minimal decision diagram.
 
-A shape is a ground formula whose atoms are numbered in order of first appearance, as nested
-tuples: `("atom", number, table)`, `(connective, *shapes)`, `("+", *shapes)`, `("*", *shapes)`,
-`("<=0", shape)`, `("in", shape, values)`, `("%", shape, modulus)`, or a whole number.
-
-sympy holds the connectives, over one symbol for each test of a value and each comparison.
-Comparisons become diagrams by a dynamic programme over partial sums.
+Connectives combine their operands' diagrams. A comparison becomes a diagram by a dynamic programme
+over partial sums, so that counts and sums never list their cases.
 """
 
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from mlnood.logic import limits
 from mlnood.logic.program import Diagram
+from mlnood.logic.shapes import Shape
 
-Shape = Any
 Operation = Callable[[int, int], int]
 Verdict = Callable[[int, int], int | None]  # the result, if bounds on a sum already settle it
 
-_CONNECTIVES = ("and", "or", "xor", "not")
+_FOLDS = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "*": operator.mul}
 _LEAF = sys.maxsize  # the level of a constant, below every atom
 # For each operation, the constant that leaves the other operand as it is, and the one that wins.
 _IDENTITY = {operator.and_: 1, operator.or_: 0, operator.xor: 0, operator.mul: 1}
@@ -40,23 +35,6 @@ def compile_shape(shape: Shape) -> tuple[tuple[int, ...], Diagram]:
     """The numbers of the atoms that matter, and the diagram that reads them in that order."""
     forest = Forest()
     return forest.layered(forest.build(shape))
-
-
-@lru_cache(maxsize=4096)
-def _formula(skeleton: Shape) -> Any:
-    from sympy import And, Not, Or, Symbol, Xor
-
-    if isinstance(skeleton, int):
-        return Symbol(str(skeleton))
-    kind, *operands = skeleton
-    return {"and": And, "or": Or, "xor": Xor, "not": Not}[kind](*map(_formula, operands))
-
-
-def _skeleton(shape: Shape, tests: dict[Shape, int]) -> Shape:
-    """The connectives of `shape`, with everything below them numbered in `tests`."""
-    if isinstance(shape, tuple) and shape[0] in _CONNECTIVES:
-        return (shape[0], *[_skeleton(operand, tests) for operand in shape[1:]])
-    return tests.setdefault(shape, len(tests))
 
 
 class Forest:
@@ -115,22 +93,10 @@ class Forest:
                 return self.total(total, partial(_remainder, modulus), modulus)
             case "+", *_:
                 return self.total(shape, lambda low, high: low if low == high else None)
-            case "*", *factors:
-                return self.fold(operator.mul, [self.build(factor) for factor in factors])
-        tests: dict[Shape, int] = {}
-        formula = _formula(_skeleton(shape, tests))
-        return self._connect(formula, [self.build(test) for test in tests])
-
-    def _connect(self, formula: Any, tests: list[int]) -> int:
-        if formula.is_Symbol:
-            return tests[int(formula.name)]
-        if not formula.args:
-            return int(bool(formula))
-        operands = [self._connect(operand, tests) for operand in formula.args]
-        if formula.is_Not:
-            return self.apply(operator.xor, operands[0], 1)
-        kinds = {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor}
-        return self.fold(kinds[type(formula).__name__], operands)
+            case "not", operand:
+                return self.apply(operator.xor, self.build(operand), 1)
+        kind, *operands = shape
+        return self.fold(_FOLDS[kind], [self.build(operand) for operand in operands])
 
     def fold(self, operation: Operation, nodes: list[int]) -> int:
         """From the last atom up: each step then only walks the operand that it adds."""

@@ -1,158 +1,213 @@
-"""Put objects in place of variables. Groundings of one shape are compiled once."""
+"""Put objects in place of a formula's variables. Groundings of one shape are compiled once."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
-from typing import Any
 
-from mlnood.logic.diagrams import Shape, compile_shape
+from mlnood.logic import formula as f
+from mlnood.logic import shapes
+from mlnood.logic.diagrams import compile_shape
 from mlnood.logic.program import Diagram, Grounding
-from mlnood.logic.terms import Formula, Op, Read, Term, Variable
+from mlnood.logic.shapes import Shape
 from mlnood.logic.vocabulary import Vocabulary
-from mlnood.schema import BOOLEAN, Domain, Value
+from mlnood.schema import Domain, Value
+
+# Gives a term's shape under the present binding of the variables.
+Evaluate = Callable[[], Shape]
+
+_PRESENT, _ABSENT = (False, True), (True, False)  # a mask's two values as tests
+
+_JOINS = {
+    f.And: shapes.all_of,
+    f.Or: shapes.any_of,
+    f.Xor: shapes.parity,
+    f.Add: shapes.sum_of,
+    f.Mul: shapes.product_of,
+    f.Implies: shapes.implication,
+    f.Equivalent: shapes.equivalence,
+}
+_OPERATORS: dict[type, Callable[..., Shape]] = {
+    f.Not: shapes.negation,
+    f.Mod: shapes.remainder,
+    f.Eq: shapes.equal,
+    f.Ne: lambda left, right: shapes.negation(shapes.equal(left, right)),
+    f.Le: shapes.at_most,
+    f.Lt: shapes.less,
+    f.Ge: lambda left, right: shapes.at_most(right, left),
+    f.Gt: lambda left, right: shapes.less(right, left),
+}
+# How a quantifier joins its instances, how it joins one to its objects' masks, and the test.
+_QUANTIFIERS = {
+    f.ForAll: (shapes.all_of, shapes.any_of, _ABSENT),
+    f.Exists: (shapes.any_of, shapes.all_of, _PRESENT),
+    f.Total: (shapes.sum_of, shapes.product_of, _PRESENT),
+}
+_UNCOUNTED = {f.Eq, f.Ne, f.Indicator, f.DefinedTruth, f.DefinedTerm}  # in the size of a formula
 
 
 class Grounder:
+    """Turns a formula into nested functions once, and calls them for each binding."""
+
     def __init__(self, vocabulary: Vocabulary, masked: frozenset[str] = frozenset()) -> None:
-        self.positions = vocabulary.positions
         self.masks = {name: d.mask for name, d in vocabulary.domains.items() if name in masked}
-        self.offsets = dict(vocabulary.offsets) if masked else vocabulary.offsets
+        self.first_atom = dict(vocabulary.first_atom) if masked else vocabulary.first_atom
         atoms = vocabulary.atoms
         for mask in self.masks.values():
-            self.offsets[mask.name] = atoms
+            self.first_atom[mask.name] = atoms
             atoms += mask.shape[0]
-        self.compiled: dict[Shape, tuple[tuple[int, ...], Diagram]] = {}
-        self.values: dict[Any, Any] = {}  # of the variables, just now
-        self.numbers: dict[int, int] = {}  # of the atoms that this grounding has read so far
+        self._vocabulary = vocabulary
+        self._compiled: dict[Shape, tuple[tuple[int, ...], Diagram]] = {}
+        self._bound: dict[int, Value] = {}  # each variable's value just now, by its id
+        self._places: dict[int, int] = {}  # of the atoms that this grounding has read so far
 
-    def ground(self, formula: Formula, rule: int) -> tuple[Grounding, ...]:
-        variables, body, named = formula
-        if absent := self._absent([*((v.domain, v) for v in variables), *named]):
-            body = Op("or", (*absent, body), None, False)
-        pairs = product(*([(v.name, value) for value in v.values] for v in variables))
+    def ground(self, formula: f.Formula, rule: int) -> tuple[Grounding, ...]:
+        variables, body = f.head_and_body(formula)
+        variables = _ranging(variables)
+        evaluate = self._prepare(body)
+        if self.masks:  # a grounding holds if an object that it binds or names is absent
+            objects = [(each.domain, each) for each in variables] + self._named_objects(body)
+            evaluate = self._join(shapes.any_of, [*self._mask_tests(objects, _ABSENT), evaluate])
+        names = [variable.name for variable in variables]
         return tuple(
-            Grounding(rule, binding, *self._compile(body))
-            for binding, _ in zip(pairs, self._bindings(variables), strict=True)
+            Grounding(rule, tuple(zip(names, values, strict=True)), *self._compile(evaluate))
+            for values in self._bindings(variables)
         )
 
-    def _compile(self, body: Term) -> tuple[tuple[int, ...], Diagram]:
-        self.numbers = {}
-        shape = self._shape(body)
-        compiled = self.compiled.get(shape)
+    def _compile(self, evaluate: Evaluate) -> tuple[tuple[int, ...], Diagram]:
+        self._places.clear()
+        shape = evaluate()
+        compiled = self._compiled.get(shape)
         if compiled is None:
-            compiled = self.compiled[shape] = compile_shape(shape)
-        atoms = list(self.numbers)
-        return tuple([atoms[number] for number in compiled[0]]), compiled[1]
+            compiled = self._compiled[shape] = compile_shape(shape)
+        places, diagram = compiled
+        atoms = list(self._places)
+        return tuple([atoms[place] for place in places]), diagram
 
-    def _bindings(self, variables: tuple[Variable, ...]) -> Iterator[None]:
+    def _bindings(self, variables: tuple[f.Variable, ...]) -> Iterator[tuple[Value, ...]]:
+        """Bind the variables in each possible way, in turn."""
+        ids = [id(variable) for variable in variables]
         for values in product(*(variable.values for variable in variables)):
-            self.values.update(zip(variables, values, strict=True))
-            yield
+            self._bound.update(zip(ids, values, strict=True))
+            yield values
 
-    def _absent(
-        self, objects: Iterable[tuple[Domain | None, Variable | Value]], table: Any = (True, False)
-    ) -> list[Read]:
-        """Tests that each of `objects` is absent, for those that can be."""
+    def _prepare(self, term: f.Term) -> Evaluate:
+        kind = type(term)
+        if concept := self._vocabulary.concept_of(term):
+            return self._read(concept.name, concept.domains, term.args[1:], concept.values)
+        if kind in _JOINS:
+            return self._join(_JOINS[kind], [self._prepare(operand) for operand in term.args])
+        if kind in _OPERATORS:
+            return _apply(_OPERATORS[kind], *map(self._prepare, term.args))
+        if kind in _QUANTIFIERS:
+            return self._quantifier(term)
+        if kind is f.In:
+            subject = self._prepare(term.args[0])
+            members = frozenset(map(f.value_in, term.args[1:]))
+            return lambda: shapes.membership(subject(), members)
+        if kind is f.Variable:
+            bound, key = self._bound, id(term)
+            return lambda: bound[key]
+        if isinstance(term, f.Definition | f.Indicator):
+            return self._prepare(term.args[0])
+        value = f.value_in(term)
+        return lambda: value
+
+    def _read(
+        self,
+        name: str,
+        domains: tuple[Domain, ...],
+        arguments: Iterable[f.Term],
+        table: tuple[Value, ...],
+    ) -> Evaluate:
+        """Read the atom that the arguments pick, as `table[index of its value]`."""
+        first, places = self.first_atom[name], self._places
+        if not domains:
+            return lambda: ("atom", places.setdefault(first, len(places)), table)
+        axes = [
+            (self._vocabulary.positions[domain.name], self._prepare(argument))
+            for domain, argument in zip(domains, arguments, strict=True)
+        ]
+
+        def read() -> Shape:
+            atom = 0
+            for positions, argument in axes:
+                atom = atom * len(positions) + positions[argument()]
+            return "atom", places.setdefault(first + atom, len(places)), table
+
+        return read
+
+    def _join(self, join: Callable[[Iterable[Shape]], Shape], operands: list[Evaluate]) -> Evaluate:
+        places = self._places
+
+        def joined() -> Shape:
+            earlier = len(places)
+            shape = join(operand() for operand in operands)
+            if type(shape) is not tuple:
+                # It is settled, as by `p != q`. Atoms that it read in vain give their places
+                # back, so that each is read where it first matters: that keeps diagrams narrow.
+                while len(places) > earlier:
+                    places.popitem()
+            return shape
+
+        return joined
+
+    def _quantifier(self, term: f.Term) -> Evaluate:
+        join, guard, test = _QUANTIFIERS[type(term)]
+        variables = _ranging(term.args[1:])
+        instance = self._prepare(term.args[0])
+        # Each mask is read just before its object, which keeps the diagram narrow.
+        if tests := self._mask_tests([(each.domain, each) for each in variables], test):
+            instance = self._join(guard, [*tests, instance])
+        return lambda: join(instance() for _ in self._bindings(variables))
+
+    def _mask_tests(
+        self, objects: list[tuple[Domain | None, f.Term]], test: tuple[bool, bool]
+    ) -> list[Evaluate]:
+        """A test of each object that can be absent."""
         return [
-            Read(self.masks[domain.name], (item,), table)
+            self._read(self.masks[domain.name].name, (domain,), [item], test)
             for domain, item in objects
             if domain and domain.name in self.masks
         ]
 
-    def _shape(self, term: Any) -> Shape:
-        """The shape of `term` under the present binding, or its value if no atom matters."""
-        if type(term) is Read:
-            atom = 0
-            for argument, domain in zip(term.arguments, term.concept.domains, strict=True):
-                positions = self.positions[domain.name]
-                atom = atom * len(positions) + positions[self.values.get(argument, argument)]
-            atom += self.offsets[term.concept.name]
-            return "atom", self.numbers.setdefault(atom, len(self.numbers)), term.table
-        if type(term) is not Op:
-            return self.values.get(term, term)
-        kind, operands, detail, _ = term
-        if kind in _JOINS:
-            return _JOINS[kind](map(self._shape, operands))
-        if kind in _QUANTIFIERS:
-            return self._quantify(kind, tuple(v for v in detail if v.values), operands[0])
-        first = self._shape(operands[0])
-        if kind == "=":
-            second = self._shape(operands[1])
-            if type(second) is tuple:  # an atom, which `op` has put after the variable
-                return "atom", second[1], tuple([value == first for value in second[2]])
-            return first == second
-        if type(first) is tuple:
-            return (kind, first) if detail is None else (kind, first, detail)
-        if kind == "in":
-            return first in detail
-        return not first if kind == "not" else first <= 0 if kind == "<=0" else first % detail
-
-    def _quantify(self, kind: str, variables: tuple[Variable, ...], body: Term) -> Shape:
-        join, guard = _QUANTIFIERS[kind]
-        table = (True, False) if kind == "forall" else BOOLEAN
-        if tests := self._absent(((v.domain, v) for v in variables), table):
-            # Each mask is read just before its object, which keeps the diagram narrow.
-            inner = body.operands if isinstance(body, Op) and body.kind == guard else (body,)
-            static = [x for x in inner if isinstance(x, Op) and x.static]
-            rest = [x for x in inner if not (isinstance(x, Op) and x.static)]
-            body = Op(guard, (*static, *tests, *rest), None, False)
-        return _JOINS[join](self._shape(body) for _ in self._bindings(variables))
+    def _named_objects(self, body: f.Formula) -> list[tuple[Domain | None, f.Term]]:
+        """The objects that are written as arguments, each once."""
+        named: dict[tuple[str, f.Term], tuple[Domain | None, f.Term]] = {}
+        for call in (term for term in f.walk(body) if type(term) is f.Call):
+            concept = self._vocabulary.concepts[call.args[0].name]
+            for domain, argument in zip(concept.domains, call.args[1:], strict=True):
+                if type(argument) is not f.Variable:
+                    named.setdefault((domain.name, argument), (domain, argument))
+        return list(named.values())
 
 
-def _all(shapes: Iterable[Shape]) -> Shape:
-    kept = []
-    for shape in shapes:
-        if type(shape) is tuple:
-            kept.append(shape)
-        elif not shape:
-            return False
-    return _node("and", kept, True)
+def _ranging(variables: tuple[f.Variable, ...]) -> tuple[f.Variable, ...]:
+    """Without those that only stand for the input."""
+    return tuple([variable for variable in variables if variable.values])
 
 
-def _any(shapes: Iterable[Shape]) -> Shape:
-    kept = []
-    for shape in shapes:
-        if type(shape) is tuple:
-            kept.append(shape)
-        elif shape:
-            return True
-    return _node("or", kept, False)
+def _apply(
+    operator: Callable[..., Shape], left: Evaluate, right: Evaluate | None = None
+) -> Evaluate:
+    if right is None:
+        return lambda: operator(left())
+    return lambda: operator(left(), right())
 
 
-def _parity(shapes: Iterable[Shape]) -> Shape:
-    constants, kept = _apart(shapes)
-    shape = _node("xor", kept, False)
-    return shape if sum(constants) % 2 == 0 else ("not", shape) if kept else True
+def count_bindings(variables: Iterable[f.Variable]) -> int:
+    return math.prod(len(variable.values) or 1 for variable in variables)
 
 
-def _sum(shapes: Iterable[Shape]) -> Shape:
-    constants, kept = _apart(shapes)
-    return _node("+", [sum(constants), *kept] if any(constants) else kept, 0)
-
-
-def _product(shapes: Iterable[Shape]) -> Shape:
-    constants, kept = [], []
-    for shape in shapes:
-        if type(shape) is tuple:
-            kept.append(shape)
-        elif not shape:
-            return 0
-        else:
-            constants.append(shape)
-    factor = math.prod(constants)
-    return _node("*", kept if factor == 1 else [factor, *kept], 1)
-
-
-def _apart(shapes: Iterable[Shape]) -> tuple[list[int], list[Shape]]:
-    """The constants, and the shapes that read atoms."""
-    listed = list(shapes)
-    return [x for x in listed if type(x) is not tuple], [x for x in listed if type(x) is tuple]
-
-
-def _node(kind: str, operands: list[Shape], empty: int) -> Shape:
-    return (kind, *operands) if len(operands) > 1 else operands[0] if operands else empty
-
-
-_JOINS = {"and": _all, "or": _any, "xor": _parity, "+": _sum, "*": _product}
-# How a quantifier joins its instances, and how it joins an instance to its objects' masks.
-_QUANTIFIERS = {"forall": ("and", "or"), "exists": ("or", "and"), "sum": ("+", "*")}
+def count_terms(term: f.Term, vocabulary: Vocabulary) -> int:
+    """The size of one grounding with its quantifiers written out. Two values make a term."""
+    if concept := vocabulary.concept_of(term):
+        return (len(concept.values) + 1) // 2
+    kind, operands = type(term), term.args
+    if kind in _QUANTIFIERS:
+        return 1 + count_terms(operands[0], vocabulary) * count_bindings(operands[1:])
+    if kind is f.In:
+        return count_terms(operands[0], vocabulary) + (len(operands) - 1) // 2
+    if kind in (f.Eq, f.Ne):  # a constant costs nothing beside the term that it is compared with
+        operands = [operand for operand in operands if f.value_in(operand) is None]
+    inside = sum([count_terms(operand, vocabulary) for operand in operands])
+    return max(inside, 1) if kind in _UNCOUNTED else 1 + inside

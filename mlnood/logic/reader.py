@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
 from itertools import product
 from pathlib import Path
 
@@ -13,12 +12,12 @@ from mlnood.errors import FileError
 from mlnood.files import PathLike, shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.ground import Grounder
+from mlnood.logic.formula import head_and_body
+from mlnood.logic.ground import Grounder, count_terms
 from mlnood.logic.parser import parse
 from mlnood.logic.resolve import Resolver
-from mlnood.logic.rule import Rule
+from mlnood.logic.rule import Rule, Written
 from mlnood.logic.source import Mistake, Mistakes, Source
-from mlnood.logic.terms import bindings, size
 from mlnood.logic.vocabulary import Vocabulary, check_variables
 
 
@@ -53,17 +52,17 @@ def read(
     included: set[Path] = set()
     lines = list(_statements(source, folder, mistakes, (Path(source.name),), included))
     if included or any(not isinstance(line, s.RuleLine) for _, line in lines):
-        vocabulary = Vocabulary(**{key: copy(value) for key, value in vars(vocabulary).items()})
+        vocabulary = vocabulary.copy()
         vocabulary.files += tuple(sorted(included))
         _declare(vocabulary, lines, mistakes)
-    rules, budget = list(earlier), Budget()
+    rules, budget = list(earlier), Budget(vocabulary)
     names = {rule.name: rule for rule in earlier if rule.name}
     for origin, line in lines:
         if isinstance(line, s.RuleLine):
             with mistakes:
                 for name, tree, to_come in _expand(origin, line, vocabulary, len(rules)):
                     formula = Resolver(vocabulary).rule(origin, tree)
-                    rule = Rule(name, line.weight, line.prior, origin, tree, formula)
+                    rule = Rule(formula, name, line.weight, line.prior, Written(origin, tree))
                     if name and line.name and names.setdefault(name, rule) is not rule:
                         message = f"the rule at {names[name].where} is already named '{name}'"
                         raise Mistake(origin, line.name.at, message)
@@ -81,12 +80,14 @@ def read(
 class Budget:
     """Counts the work of grounding before any of it is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.groundings = self.terms = 0
 
     def admit(self, rule: Rule, to_come: int = 0) -> None:
         """Refuse `rule` if it is too much, with the rest of its template still `to_come`."""
-        groundings, terms = bindings(rule.formula.variables), size(rule.formula.body)
+        groundings = rule.grounding_count
+        terms = count_terms(head_and_body(rule.formula)[1], self.vocabulary)
         ahead = groundings * (1 + to_come)
         for amount, limit, what in [
             (self.groundings + ahead, limits.GROUNDINGS, "the number of groundings"),

@@ -1,17 +1,20 @@
-"""Name resolution: what each name in a formula means, and whether the formula makes sense."""
+"""From a syntax tree to a sympy formula: what each name means, and whether it all makes sense."""
 
 from itertools import pairwise
 
+from sympy import Expr
+
 from mlnood.display import listing
+from mlnood.logic import formula as f
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
+from mlnood.logic.formula import Formula, Term, Variable
 from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source
-from mlnood.logic.terms import Formula, Op, Read, Term, Variable, is_truth, op, values_of
 from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
 from mlnood.schema import Concept, Value
 
-_ZERO = frozenset([0])
+_QUANTIFIERS = {"forall": f.ForAll, "exists": f.Exists}
 
 
 class Resolver:
@@ -30,9 +33,8 @@ class Resolver:
             leading, node = leading + bound, node.body
         body = self._formula(node, scope)
         self.variables.finish()
-        variables = tuple([v for v in (*leading, *self.variables.free.values()) if v.values])
-        named = tuple([(self.vocabulary.domains[d], item) for d, item in self.variables.named])
-        return Formula(variables, body, named)
+        variables = [*leading, *(each for each in self.variables.free.values() if each.values)]
+        return f.Groundings(body, *variables) if variables else body
 
     def definition(self, source: Source, line: s.DefineLine) -> None:
         """Find the mistakes that a definition has whatever its arguments are."""
@@ -41,33 +43,46 @@ class Resolver:
         if not parameters:
             self.variables.finish()
 
-    def _formula(self, node: s.Node, scope: Scope) -> Term:
+    def _is_truth(self, term: Term) -> bool:
+        term = f.written_out(term)
+        if concept := self.vocabulary.concept_of(term):
+            return concept.boolean
+        return not isinstance(term, Expr)
+
+    def _is_computed(self, term: Term) -> bool:
+        """Whether it is more than one concept, variable or constant."""
+        term = f.written_out(term)
+        return bool(term.args) and type(term) is not f.Call
+
+    def _formula(self, node: s.Node, scope: Scope) -> Formula:
         term = self._term(node, scope)
-        if is_truth(term):
+        if self._is_truth(term):
             return term
         text = s.show(node)[:60]
-        if isinstance(term, Read):
-            advice = f"compare it, as in '{text} = {s.quote(term.concept.values[0])}'"
+        if concept := self.vocabulary.concept_of(f.written_out(term)):
+            advice = f"compare it, as in '{text} = {s.quote(concept.values[0])}'"
             raise scope.error(node, f"'{text}' is not Boolean; {advice}")
-        if isinstance(node, s.Name) and not isinstance(term, Op) and not scope.bound(node):
+        if isinstance(node, s.Name) and not self._is_computed(term) and not scope.bound(node):
             raise self._not_a_concept(node, scope)
         raise scope.error(node, f"'{text}' is neither true nor false; compare it with something")
 
     def _number(self, node: s.Node, scope: Scope, unless_truth: str = "") -> Term:
+        """A truth value counts as 0 or 1, unless there is advice on why it is refused here."""
         term = self._term(node, scope)
-        if unless_truth and is_truth(term):
+        if unless_truth and self._is_truth(term):
             message = f"'{s.show(node)[:60]}' is true or false, not a number; {unless_truth}"
             raise scope.error(node, message)
-        self._numeric(term, node, scope)
-        return term
+        return self._as_number(term, node, scope)
 
-    def _numeric(self, term: Term, node: s.Node, scope: Scope) -> None:
+    def _as_number(self, term: Term, node: s.Node, scope: Scope) -> Term:
         def check() -> None:
-            if any(isinstance(value, str) for value in values_of(term) or [term]):
+            values = self.variables.values_of(term) or [f.value_in(f.written_out(term))]
+            if any(isinstance(value, str) for value in values):
                 message = f"'{s.show(node)[:60]}' is not a number"
                 raise scope.error(node, f"{message}, so it can only be compared with =, != or in")
 
         self.variables.eventually(check, term)
+        return f.Indicator(term) if self._is_truth(term) else term
 
     def _term(self, node: s.Node, scope: Scope) -> Term:
         self.depth += 1
@@ -85,14 +100,14 @@ class Resolver:
             case s.Chain():
                 term = self._chain(node, scope)
             case s.Unary("not", operand):
-                term = op("not", self._formula(operand, scope))
+                term = f.Not(self._formula(operand, scope))
             case s.Call(name, arguments):
                 term = self._call(name, arguments, scope)
             case s.Number():
-                term = value_of(scope.source, node)
+                term = f.constant(value_of(scope.source, node))
             case s.Unary(_, operand):
                 advice = "negate it with 'not', and write 'b -> a' for 'a <- b'"
-                term = op("*", -1, self._number(operand, scope, advice))
+                term = _minus(self._number(operand, scope, advice))
             case s.Member():
                 term = self._member(node, scope)
             case s.Quantified():
@@ -109,10 +124,10 @@ class Resolver:
             if node.text in known.concepts or node.text in known.defines:
                 return self._call(node, (), scope)
             if node.text in ("true", "false"):
-                return node.text == "true"
+                return f.constant(node.text == "true")
             if (value := value_of(scope.source, node)) in known.constants:
-                self.variables.constant(node, scope)
-                return value
+                self.variables.note_constant(node, scope)
+                return f.constant(value)
             if node.text in known.broken:
                 raise self._not_a_concept(node, scope)
         if variable := self.variables.find(node, scope):
@@ -134,6 +149,9 @@ class Resolver:
     def _call(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
         known = self.vocabulary
         concept = known.concepts.get(name.text)
+        if concept and not concept.domains and not arguments:  # by far the commonest case
+            self._count(concept.values, name, scope)
+            return f.atom(concept)
         if concept:
             wanted = [domain.name for domain in concept.domains]
         elif name.text in known.defines and name.text not in known.broken:
@@ -152,13 +170,18 @@ class Resolver:
         if concept:
             self._count(concept.values, name, scope)
             pairs = zip(given, concept.domains, strict=True)
-            objects = tuple([self.variables.argument(*item, domain) for item, domain in pairs])
-            return Read(concept, objects, concept.values)
+            objects = [self.variables.argument(*item, domain) for item, domain in pairs]
+            return f.atom(concept, *objects)
         if name.text in scope.defines:
             cycle = " -> ".join([*scope.defines, name.text])
             raise scope.error(name, f"'{name.text}' is defined in terms of itself: {cycle}")
         inner = Scope(source, dict(zip(wanted, given, strict=True)), (*scope.defines, name.text))
-        return self._term(line.body, inner)
+        body = self._term(line.body, inner)
+        if scope.defines:  # only the outermost definition's name is the rule's own word
+            return body
+        defined = f.DefinedTruth(body) if self._is_truth(body) else f.DefinedTerm(body)
+        defined.written = s.Call(name, arguments, name.at) if arguments else name
+        return defined
 
     def _bind(
         self, binders: tuple[s.Binder, ...], scope: Scope
@@ -167,6 +190,7 @@ class Resolver:
         variables = tuple(Variable(binder.name.text) for binder in binders)
         for variable, (_, choices) in zip(variables, binders, strict=True):
             if choices:
+                variable.choices = choices
                 variable.values = self._choices(choices, scope)
             if isinstance(choices, s.Name):
                 variable.domain = self.vocabulary.domains.get(choices.text)
@@ -189,75 +213,86 @@ class Resolver:
 
     def _quantified(self, node: s.Quantified, scope: Scope) -> Term:
         variables, inner = self._bind(node.binders, scope)
-        body = (self._number if node.kind == "sum" else self._formula)(node.body, inner)
+        if node.kind in _QUANTIFIERS:
+            return _QUANTIFIERS[node.kind](self._formula(node.body, inner), *variables)
+        if node.kind == "count":
+            body = f.Indicator(self._formula(node.body, inner))
+        else:
+            body = self._number(node.body, inner)
         if node.condition:
-            body = op("*", self._formula(node.condition, inner), body)
-        kind = "sum" if node.kind == "count" else node.kind
-        if kind == "sum":
-            for variable, binder in zip(variables, node.binders, strict=True):
-                self.variables.ranged.setdefault(variable, (binder.name, scope))
-        return Op(kind, (body,), variables, False)  # never static: a mask may hide objects
+            body = f.Mul(f.Indicator(self._formula(node.condition, inner)), body)
+        for variable, binder in zip(variables, node.binders, strict=True):
+            self.variables.ranged.setdefault(variable, (binder.name, scope))
+        return f.Total(body, *variables)
 
     def _chain(self, node: s.Chain, scope: Scope) -> Term:
         operators, operands, _ = node
         level = s.PRECEDENCE[operators[0]]
         if level < s.PRECEDENCE["not"]:
-            parts = [self._formula(operand, scope) for operand in operands]
-            if operators[0] == "->":
-                return op("or", *(op("not", premise) for premise in parts[:-1]), parts[-1])
-            if operators[0] == "<->":  # each link is an xor and a negation
-                return op("xor", *parts, len(operators) % 2 == 1)
-            return op(operators[0], *parts)
+            return _connect(operators[0], [self._formula(each, scope) for each in operands])
         if level == s.PRECEDENCE["="]:
             links = zip(operators, pairwise(operands), strict=True)
-            parts = [self._compare(operator, *pair, scope) for operator, pair in links]
-            return op("and", *parts) if parts[1:] else parts[0]
-        parts = [self._number(operands[0], scope)]
+            return f.joined(f.And, [self._compare(sign, *pair, scope) for sign, pair in links])
+        return self._arithmetic(node, scope)
+
+    def _arithmetic(self, node: s.Chain, scope: Scope) -> Term:
+        operators, operands, _ = node
+        terms = [self._number(operands[0], scope)]
         for operator, operand in zip(operators, operands[1:], strict=True):
             term = self._number(operand, scope)
             if operator != "%":
-                parts.append(op("*", -1, term) if operator == "-" else term)
-            elif type(term) is not int or term < 1 or operators.count("%") > 1:
+                terms.append(_minus(term) if operator == "-" else term)
+                continue
+            modulus = f.value_in(f.written_out(term))
+            if type(modulus) is not int or modulus < 1 or operators.count("%") > 1:
                 raise scope.error(operand, "'%' takes one whole number above 0 on its right")
-            else:
-                parts = [op("%", op("*", *parts), detail=term)]
-        return op("+" if level == s.PRECEDENCE["+"] else "*", *parts)
+            terms = [f.Mod(f.Mul(*terms) if len(terms) > 1 else terms[0], term)]
+        if len(terms) == 1:
+            return terms[0]
+        return f.Add(*terms) if operators[0] in "+-" else f.Mul(*terms)
 
-    def _compare(self, operator: str, left: s.Node, right: s.Node, scope: Scope) -> Term:
+    def _compare(self, operator: str, left: s.Node, right: s.Node, scope: Scope) -> Formula:
         if operator in ("=", "!="):
-            equal = self._equal(left, right, scope)
-            return equal if operator == "=" else op("not", equal)
-        # Between truths, '>' or '>=' is a damaged arrow, and would mean its reverse.
-        low, high = (self._number(x, scope, "did you mean '->'?") for x in (left, right))
-        if operator[0] == ">":
-            low, high = op("*", -1, low), op("*", -1, high)
-        return op("<=0", op("+", low, op("*", -1, high), int("=" not in operator)))
+            sides = self._named_value(left, right, scope) or self._equated(left, right, scope)
+        else:
+            # Between truths, '>' or '>=' is a damaged arrow, and would mean its reverse.
+            sides = [self._number(side, scope, "did you mean '->'?") for side in (left, right)]
+        return f.COMPARISONS[operator](*sides)
 
-    def _equal(self, left: s.Node, right: s.Node, scope: Scope) -> Term:
+    def _named_value(self, left: s.Node, right: s.Node, scope: Scope) -> list[Term] | None:
+        """Beside a concept, a name is first of all one of that concept's values."""
         for subject, other in (left, right), (right, left):
-            # Beside a concept, a name is first of all one of that concept's values.
             concept = self._concept(*scope.follow(subject))
             node, home = scope.follow(other)
             if concept and isinstance(node, s.Name | s.Number) and not home.bound(node):
                 value = value_of(home.source, node)
                 if value in concept.values:
-                    return _test(self._term(subject, scope), frozenset([value]))
+                    return [self._term(subject, scope), f.constant(value)]
                 if not self._means_more(node, home):
                     message = outside(value, f"a value of {concept.name}", concept.values)
                     raise home.error(node, message)
+        return None
+
+    def _equated(self, left: s.Node, right: s.Node, scope: Scope) -> list[Term]:
         first, second = self._term(left, scope), self._term(right, scope)
-        if any(isinstance(side, Op) or is_truth(side) for side in (first, second)):
-            self._numeric(first, left, scope)
-            self._numeric(second, right, scope)
-            return op("in", op("+", first, op("*", -1, second)), detail=_ZERO)
-        self.variables.equalities.append((first, second))
-        self.variables.eventually(lambda: _comparable(first, second, right, scope), first, second)
-        if isinstance(first, Read) and isinstance(second, Read):
-            codes = {value: code for code, value in enumerate(first.table)}
-            mine = first._replace(table=tuple(codes.values()))
-            theirs = second._replace(table=tuple(-codes.get(value, -1) for value in second.table))
-            return op("in", op("+", mine, theirs), detail=_ZERO)
-        return op("=", first, second)
+        if any(self._is_computed(side) or self._is_truth(side) for side in (first, second)):
+            return [self._as_number(first, left, scope), self._as_number(second, right, scope)]
+        plain = f.written_out(first), f.written_out(second)
+        self.variables.equalities.append(plain)
+        self.variables.eventually(lambda: self._check_comparable(*plain, right, scope), *plain)
+        return [first, second]
+
+    def _check_comparable(self, first: Term, second: Term, node: s.Node, scope: Scope) -> None:
+        """Refuse an equality that can never hold, since it is sure to be a slip."""
+        mine, theirs = self.variables.values_of(first), self.variables.values_of(second)
+        if mine and theirs:
+            if mine is not theirs and set(mine).isdisjoint(theirs):
+                values = f"{{{listing(mine)}}} and {{{listing(theirs)}}}"
+                raise scope.error(node, f"the two sides have no value in common: {values}")
+        elif known := mine or theirs:
+            value = f.value_in(second if mine else first)
+            if value not in known:
+                raise scope.error(node, outside(value, "one of the other side's values", known))
 
     def _concept(self, node: s.Node, scope: Scope) -> Concept | None:
         """The concept with values that `node` reads, if that is all it does."""
@@ -281,34 +316,40 @@ class Resolver:
         values = self._choices(node.choices, scope)
 
         def check() -> None:
-            possible, what = dict.fromkeys(values_of(term)), s.show(node.operand)[:60]
+            possible, what = (
+                dict.fromkeys(self.variables.values_of(term)),
+                s.show(node.operand)[:60],
+            )
             for item in node.choices.items if isinstance(node.choices, s.Listing) else ():
                 if isinstance(item, s.Span):
-                    self._numeric(term, node.operand, scope)
+                    self._as_number(term, node.operand, scope)
                 elif possible and (value := value_of(scope.source, item)) not in possible:
                     raise scope.error(item, outside(value, f"a value of {what}", possible))
             if possible and possible.keys().isdisjoint(values):
                 raise scope.error(node.choices, f"none of these is a value of {what}")
-            if isinstance(term, Op) and any(isinstance(value, str) for value in values):
+            if self._is_computed(term) and any(isinstance(value, str) for value in values):
                 raise scope.error(node.choices, "a number can only be in a list of numbers")
 
         self.variables.checks.append(check)
-        test = _test(term, frozenset(values))
-        return op("not", test) if node.negated else test
+        test = f.In(term, *map(f.constant, values))
+        test.choices = node.choices
+        return f.Not(test) if node.negated else test
 
 
-def _test(term: Term, values: frozenset[Value]) -> Term:
-    if isinstance(term, Read):
-        return Read(term.concept, term.arguments, tuple([value in values for value in term.table]))
-    return op("in", term, detail=values)
+def _minus(term: Term) -> Term:
+    return f.Mul(f.constant(-1), term)
 
 
-def _comparable(first: Term, second: Term, node: s.Node, scope: Scope) -> None:
-    """Refuse an equality that can never hold, since it is sure to be a slip."""
-    mine, theirs = values_of(first), values_of(second)
-    if mine and theirs:
-        if mine is not theirs and set(mine).isdisjoint(theirs):
-            values = f"{{{listing(mine)}}} and {{{listing(theirs)}}}"
-            raise scope.error(node, f"the two sides have no value in common: {values}")
-    elif (known := mine or theirs) and (value := second if mine else first) not in known:
-        raise scope.error(node, outside(value, "one of the other side's values", known))
+def _connect(operator: str, operands: list[Formula]) -> Formula:
+    """A long chain stays flat, so that its length costs no recursion."""
+    if operator == "->":  # a -> (b -> c) is (a and b) -> c
+        *premises, conclusion = operands
+        return f.Implies(f.And(*premises) if len(premises) > 1 else premises[0], conclusion)
+    if operator == "xor":
+        return f.parity(operands)
+    if operator != "<->":
+        return f.And(*operands) if operator == "and" else f.Or(*operands)
+    if len(operands) == 2:
+        return f.Equivalent(*operands)
+    links = len(operands) - 1  # each is an xor and a negation
+    return f.Not(f.parity(operands)) if links % 2 else f.parity(operands)

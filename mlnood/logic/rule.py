@@ -1,34 +1,43 @@
-"""One rule: what was written, what it means, and its groundings."""
+"""One rule: what it means, how it was written, and its groundings."""
 
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
+from mlnood.errors import RuleError
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.diagrams import TooLarge
-from mlnood.logic.ground import Grounder
+from mlnood.logic.formula import Formula, head_and_body, negated
+from mlnood.logic.ground import Grounder, count_bindings
+from mlnood.logic.printing import show_formula
 from mlnood.logic.program import Grounding
 from mlnood.logic.source import Mistake, Source
-from mlnood.logic.terms import Formula
+
+
+class Written(NamedTuple):
+    """A rule as its author wrote it, with a template's values filled in."""
+
+    source: Source
+    tree: s.Node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rule:
-    """A formula and its weight. `str(rule)` is its line in a rule file."""
+    """A sympy formula and its weight. `str(rule)` is its line in a rule file."""
 
-    name: str | None
-    weight: float | None  # None is to be learned; infinity is hard
-    prior: s.Prior | None
-    source: Source
-    tree: s.Node  # as parsed, with a template's values filled in
     formula: Formula
+    name: str | None = None
+    weight: float | None = None  # None is to be learned; infinity is hard
+    prior: s.Prior | None = None
+    written: Written | None = None  # None for a rule that was derived or discovered
     _groundings: dict[object, tuple[Grounding, ...]] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
         """The formula, tidy and parseable, without name or weight."""
-        return s.show(self.tree)
+        return s.show(self.written.tree) if self.written else show_formula(self.formula)
 
     @property
     def label(self) -> str:
@@ -40,34 +49,45 @@ class Rule:
 
     @property
     def where(self) -> str:
-        return self.source.where(self.tree.at)
+        return self.written.source.where(self.written.tree.at) if self.written else "<derived>"
+
+    @property
+    def grounding_count(self) -> int:
+        return count_bindings(head_and_body(self.formula)[0])
 
     def negated(self) -> str:
         """The opposite formula, inside any leading forall: with weight -w, the same model."""
-        return s.show(s.negate_body(self.tree))
+        return show_formula(negated(self.formula))
 
     def ground(self, grounder: Grounder, index: int) -> tuple[Grounding, ...]:
         """This rule's groundings as rule number `index`. Its copies share the work."""
-        layout = tuple((name, grounder.offsets[m.name]) for name, m in grounder.masks.items())
-        if layout not in self._groundings:
+        masks = tuple((name, grounder.first_atom[m.name]) for name, m in grounder.masks.items())
+        if masks not in self._groundings:
             try:
-                self._groundings[layout] = grounder.ground(self.formula, index)
+                self._groundings[masks] = grounder.ground(self.formula, index)
             except TooLarge:
-                message = (
-                    f"needs a decision diagram past the limit of {limits.DIAGRAM_STEPS:,} steps"
-                )
-                advice = "split it, or write the atoms that belong together side by side"
-                raise self.error(f"{message}; {advice}") from None
-        found = self._groundings[layout]
-        return found if found[0].rule == index else tuple([Grounding(index, *g[1:]) for g in found])
+                raise self.error(
+                    f"needs a decision diagram past the limit of {limits.DIAGRAM_STEPS:,} steps; "
+                    "split it, or write the atoms that belong together side by side"
+                ) from None
+        groundings = self._groundings[masks]
+        if groundings[0].rule == index:
+            return groundings
+        return tuple([Grounding(index, *grounding[1:]) for grounding in groundings])
 
-    def error(self, complaint: str) -> Mistake:
-        return Mistake(self.source, self.tree.at, f"the rule '{self.label[:80]}' {complaint}")
+    def error(self, complaint: str) -> RuleError:
+        return self.error_here(f"the rule '{self.label[:80]}' {complaint}")
+
+    def error_here(self, message: str) -> RuleError:
+        """An error that points at this rule, if it has a place in a text."""
+        if self.written is None:
+            return RuleError(message)
+        return Mistake(self.written.source, self.written.tree.at, message)
 
     def __str__(self) -> str:
-        name = f"{s.quote(self.name)}: " if self.name else ""
+        line = f"{s.quote(self.name)}: {self.text}" if self.name else self.text
         weight = s.show_weight(self.weight, self.prior)
-        return f"{name}{self.text}{weight and ' @ '}{weight}"
+        return f"{line} @ {weight}" if weight else line
 
     def __repr__(self) -> str:
         return f"<Rule {self}>"

@@ -12,14 +12,14 @@ from mlnood.errors import RuleError, SettingError, did_you_mean
 from mlnood.files import PathLike, shipped
 from mlnood.logic import satisfy
 from mlnood.logic import syntax as s
+from mlnood.logic.formula import ForAll, head_and_body
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
 from mlnood.logic.program import Grounding, Program
 from mlnood.logic.reader import Budget, locate, read
 from mlnood.logic.resolve import Resolver
-from mlnood.logic.rule import Rule
-from mlnood.logic.source import Mistake, Mistakes, Source
-from mlnood.logic.terms import Formula, Op, bindings
+from mlnood.logic.rule import Rule, Written
+from mlnood.logic.source import Mistakes, Source
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.schema import Concept, Domain
 
@@ -65,7 +65,7 @@ class Rules(Tabular):
 
     def _consistent(self) -> "Rules":
         if conflict := self.conflict():
-            raise Mistake(conflict[-1].source, conflict[-1].tree.at, conflict_message(conflict))
+            raise conflict[-1].error_here(conflict_message(conflict))
         return self
 
     @property
@@ -110,12 +110,12 @@ class Rules(Tabular):
         mistakes.report()
         match lines:
             case [s.RuleLine(None, (), tree, None, None)]:
-                variables, body, _ = Resolver(self._vocabulary).rule(source, tree)
+                formula = Resolver(self._vocabulary).rule(source, tree)
             case _:
                 raise RuleError(f"a query is one formula, with no name or weight: {text[:80]!r}")
-        closed = Formula((), Op("forall", (body,), variables, False), ())
-        rule = Rule(None, None, None, source, tree, closed)
-        Budget().admit(rule)
+        variables, body = head_and_body(formula)
+        rule = Rule(ForAll(body, *variables), written=Written(source, tree))
+        Budget(self._vocabulary).admit(rule)
         return rule.ground(Grounder(self._vocabulary), -1)[0]
 
     def select(self, indices: Iterable[int]) -> "Rules":
@@ -141,8 +141,35 @@ class Rules(Tabular):
 
     def extend(self, text: str) -> "Rules":
         """These rules, followed by those in `text`."""
-        longer = Rules(*read(Source(text), Path(), self._vocabulary, self._rules))
-        return longer._consistent() if any(rule.hard for rule in longer[len(self) :]) else longer
+        return self._followed_by(*read(Source(text), Path(), self._vocabulary, self._rules))
+
+    def include(self, path: PathLike) -> "Rules":
+        """These rules, followed by those in a file, which may use their declarations."""
+        found = locate(path)
+        source = Source.read(found)
+        return self._followed_by(*read(source, found.parent, self._vocabulary, self._rules))
+
+    def merge(self, other: "Rules") -> "Rules":
+        """These rules, followed by the others, with the declarations of both."""
+        vocabulary = self._vocabulary.copy()
+        for source, line in other._vocabulary.declarations:
+            vocabulary.declare(source, line)
+        names = {rule.name: rule for rule in self if rule.name}
+        for rule in other:
+            if rule.name in names:
+                place = names[rule.name].where
+                raise rule.error_here(f"the rule at {place} is already named '{rule.name}'")
+        # Their atoms have other numbers now, so they are grounded afresh.
+        added = [Rule(r.formula, r.name, r.weight, r.prior, r.written) for r in other]
+        return self._followed_by(vocabulary, [*self, *added])
+
+    def with_rules(self, rules: Iterable[Rule]) -> "Rules":
+        """These declarations with other rules over them, such as `Rule(formula)`."""
+        return Rules(self._vocabulary, rules)
+
+    def _followed_by(self, vocabulary: Vocabulary, rules: list[Rule]) -> "Rules":
+        longer = Rules(vocabulary, rules)
+        return longer._consistent() if any(rule.hard for rule in rules[len(self) :]) else longer
 
     def conflict(self) -> list[Rule]:
         """Hard rules that cannot all hold, none of them spare; empty if there are none."""
@@ -184,7 +211,7 @@ class Rules(Tabular):
             {
                 "rule": f"{rule.name}: {rule.text}" if rule.name else rule.text,
                 "weight": s.show_weight(rule.weight, rule.prior) or "to learn",
-                "groundings": bindings(rule.formula.variables),
+                "groundings": rule.grounding_count,
             }
             for rule in self
         ]

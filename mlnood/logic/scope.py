@@ -6,8 +6,8 @@ from typing import NamedTuple
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
 from mlnood.logic import syntax as s
+from mlnood.logic.formula import Term, Variable, constant, written_out
 from mlnood.logic.source import Mistake, Source
-from mlnood.logic.terms import Term, Variable, values_of
 from mlnood.logic.vocabulary import Vocabulary, value_of
 from mlnood.schema import Domain, Value
 
@@ -43,7 +43,6 @@ class Variables:
         self.inputs: dict[Variable, tuple[s.Node, Scope]] = {}  # x in young(x)
         self.ranged: dict[Variable, tuple[s.Node, Scope]] = {}  # those that must have a range
         self.equalities: list[tuple[Term, Term]] = []
-        self.named: dict[tuple[str, Value], None] = {}  # (domain, object) written as arguments
         self.checks: list[Callable[[], None]] = []
 
     def find(self, node: s.Node, scope: Scope) -> Variable | None:
@@ -52,10 +51,19 @@ class Variables:
             return variable
         if not isinstance(node, s.Name) or node.quoted or scope.defines:
             return None
-        is_letter = s.VARIABLE.fullmatch(node.text)
-        return self.free.setdefault(node.text, Variable(node.text)) if is_letter else None
+        if node.text not in self.free and s.VARIABLE.fullmatch(node.text):
+            self.free[node.text] = Variable(node.text)
+            self.free[node.text].free = True
+        return self.free.get(node.text)
 
-    def argument(self, node: s.Node, scope: Scope, domain: Domain) -> Variable | Value:
+    def values_of(self, term: Term) -> tuple[Value, ...]:
+        """What a concept or a variable can be; nothing for any other term."""
+        term = written_out(term)
+        if concept := self.vocabulary.concept_of(term):
+            return concept.values
+        return term.values if isinstance(term, Variable) else ()
+
+    def argument(self, node: s.Node, scope: Scope, domain: Domain) -> Term:
         """The object or variable that `node` is, as an argument in `domain`."""
         if not isinstance(node, s.Name | s.Number):
             advice = "for the next slot, write 't = s + 1 -> ...'"
@@ -63,8 +71,7 @@ class Variables:
         objects = self.vocabulary.positions[domain.name]
         value = value_of(scope.source, node)
         if value in objects and not scope.bound(node):
-            self.named[domain.name, value] = None
-            return value
+            return constant(value)
         variable = self.find(node, scope)
         if variable is None:
             message = outside(value, f"an object of {domain.name}", domain.objects)
@@ -90,7 +97,7 @@ class Variables:
                 message += f"; did you mean '{s.show(owner)} = {s.show(node)[:60]}'?"
             raise scope.error(node, message)
 
-    def constant(self, name: s.Name, scope: Scope) -> None:
+    def note_constant(self, name: s.Name, scope: Scope) -> None:
         """Note that `name` was read as a value, which is wrong if it turns out to be free."""
 
         def check() -> None:
@@ -102,26 +109,15 @@ class Variables:
 
     def eventually(self, check: Callable[[], None], *terms: Term) -> None:
         """Run `check` now, or once the variables among `terms` have their ranges."""
-        if any(isinstance(term, Variable) for term in terms):
+        if any(isinstance(written_out(term), Variable) for term in terms):
             self.checks.append(check)
         else:
             check()
 
     def finish(self) -> None:
-        # A bound variable that is no argument takes the range of what it is compared with.
-        links = [*self.equalities, *((second, first) for first, second in self.equalities)]
-        while unranged := [(v, t) for v, t in links if self._lacks_range(v) and values_of(t)]:
-            for variable, term in reversed(unranged):
-                if isinstance(variable, Variable):
-                    variable.values = values_of(term)
-                    variable.domain = term.domain if isinstance(term, Variable) else None
-        for variable, (node, scope) in self.inputs.items():
-            if variable.values:
-                message = f"this concept takes no object, but '{variable.name}' ranges over objects"
-                raise scope.error(node, f"{message}; leave it out, or declare the concept with one")
-            if variable.name != (first := next(iter(self.inputs)).name):
-                message = f"'{first}' and '{variable.name}' both stand for the one input"
-                raise scope.error(node, f"{message}; for several objects, declare a domain")
+        """Settle the ranges, now that the whole formula is read, and run the checks that waited."""
+        self._infer_ranges()
+        self._check_inputs()
         for variable, (node, scope) in self.ranged.items():
             if not variable.values:
                 name = variable.name
@@ -130,8 +126,29 @@ class Variables:
         for check in self.checks:
             check()
 
-    def _lacks_range(self, term: Term) -> bool:
-        return isinstance(term, Variable) and not term.values and self.free.get(term.name) != term
+    def _infer_ranges(self) -> None:
+        """A bound variable that is no argument takes the range of what it is compared with."""
+        links = [*self.equalities, *((second, first) for first, second in self.equalities)]
+        while known := [
+            pair for pair in links if _lacks_range(pair[0]) and self.values_of(pair[1])
+        ]:
+            for variable, term in reversed(known):  # so that the first comparison has the last word
+                variable.values = self.values_of(term)
+                variable.domain = term.domain if isinstance(term, Variable) else None
+
+    def _check_inputs(self) -> None:
+        for variable, (node, scope) in self.inputs.items():
+            if variable.values:
+                message = f"this concept takes no object, but '{variable.name}' ranges over objects"
+                raise scope.error(node, f"{message}; leave it out, or declare the concept with one")
+            first = next(iter(self.inputs)).name
+            if variable.name != first:
+                message = f"'{first}' and '{variable.name}' both stand for the one input"
+                raise scope.error(node, f"{message}; for several objects, declare a domain")
+
+
+def _lacks_range(term: Term) -> bool:
+    return isinstance(term, Variable) and not term.values and not term.free
 
 
 def outside(value: object, what: str, known: Collection[Value]) -> str:

@@ -129,13 +129,12 @@ class BrokenLine(NamedTuple):
     name: Name
 
 
-Statement = DomainLine | ConceptLine | DefineLine | IncludeLine | RuleLine | BrokenLine
+Declaration = DomainLine | ConceptLine | DefineLine
+Statement = Declaration | IncludeLine | RuleLine | BrokenLine
 
 _LEVELS = ["<->", "->", "or", "xor", "and", "not", "= != < <= > >=", "+ -", "* %"]
 PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS, 1) for op in ops.split()}
 _TIGHTEST = len(_LEVELS) + 1
-_OPPOSITE = {"=": "!=", "<": ">=", ">": "<=", "xor": "<->"}
-_OPPOSITE |= {second: first for first, second in _OPPOSITE.items()}
 
 
 def fold(word: str) -> str:
@@ -275,47 +274,3 @@ def substitute(node: Node, values: Mapping[str, Name | Number]) -> Node:
             condition = condition and substitute(condition, visible)
             return Quantified(kind, binders, substitute(body, visible), condition, at)
     return node
-
-
-def negate_body(node: Node) -> Node:
-    """The formula with the same groundings and the opposite truth value in each."""
-    if isinstance(node, Quantified) and node.kind == "forall":
-        return node._replace(body=negate_body(node.body))
-    opposite = _negate(node)
-    if isinstance(opposite, Quantified) and opposite.kind == "forall":
-        return Unary("not", _negate(opposite), node.at)  # a leading forall would add groundings
-    return opposite
-
-
-def _negate(node: Node) -> Node:
-    match node:
-        case Unary("not", operand):
-            return operand
-        case Member():
-            return node._replace(negated=not node.negated)
-        case Quantified("forall"):
-            return node._replace(kind="exists", body=_negate(node.body))
-        case Chain((operator,)) if operator in _OPPOSITE:
-            return node._replace(operators=(_OPPOSITE[operator],))
-        case Chain(("or", *_), operands):
-            return _join("and", [_negate(operand) for operand in operands])
-        case Chain(("->", *_), (*premises, conclusion)):
-            return _join("and", [*premises, _negate(conclusion)])
-        case Chain(("and", *_), operands):
-            # People read "a -> b" more easily than "not a or b".
-            denied = [x.operand for x in operands if isinstance(x, Unary)]
-            premises = [x for x in operands if not isinstance(x, Unary)]
-            conclusion = _join("or", denied or [_negate(premises.pop())])
-            if not premises:
-                return conclusion
-            return Chain(("->",), (_join("and", premises), conclusion), node.at)
-    return Unary("not", node, node.at)
-
-
-def _join(operator: str, operands: list[Node]) -> Node:
-    flat = tuple(
-        inner
-        for x in operands
-        for inner in (x.operands if isinstance(x, Chain) and x.operators[0] == operator else [x])
-    )
-    return Chain((operator,) * (len(flat) - 1), flat, flat[0].at) if flat[1:] else flat[0]

@@ -3,13 +3,17 @@
 import math
 import re
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+from sympy import Symbol
+
 from mlnood.errors import did_you_mean
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
+from mlnood.logic.formula import Call, Term
 from mlnood.logic.source import Mistake, Source
 from mlnood.schema import BOOLEAN, Concept, Domain, Value
 
@@ -57,13 +61,24 @@ class Vocabulary:
     concepts: dict[str, Concept] = field(default_factory=dict)
     defines: dict[str, tuple[Source, s.DefineLine]] = field(default_factory=dict)
     positions: dict[str, dict[Value, int]] = field(default_factory=dict)  # of a domain's objects
-    offsets: dict[str, int] = field(default_factory=dict)  # of a concept's first atom
+    first_atom: dict[str, int] = field(default_factory=dict)  # of each concept
     constants: set[Value] = field(default_factory=set)  # every object and value
+    declarations: list[tuple[Source, s.Declaration]] = field(default_factory=list)  # in order
     broken: set[str] = field(default_factory=set)  # names whose declarations have mistakes
     places: dict[str, str] = field(default_factory=dict)  # "file:line" of each concept
     files: tuple[Path, ...] = ()  # that were read
     atoms: int = 0
-    listed: int = 0  # values and objects, over all declarations
+    value_count: int = 0  # of values and objects, over all declarations
+
+    def copy(self) -> "Vocabulary":
+        """One that can take further declarations, while this one stays as it is."""
+        return Vocabulary(**{key: copy(value) for key, value in vars(self).items()})
+
+    def concept_of(self, term: Term) -> Concept | None:
+        """The concept that a term reads, if that is all it does."""
+        if type(term) is Call:
+            return self.concepts[term.args[0].name]
+        return self.concepts[term.name] if type(term) is Symbol else None
 
     def lines(self) -> list[str]:
         return [
@@ -72,7 +87,7 @@ class Vocabulary:
             *(show_define(line) for _, line in self.defines.values()),
         ]
 
-    def declare(self, source: Source, line: s.DomainLine | s.ConceptLine | s.DefineLine) -> None:
+    def declare(self, source: Source, line: s.Declaration) -> None:
         """Add one declaration. Repeating one exactly is harmless, so files can share them."""
         try:
             if isinstance(line, s.DomainLine):
@@ -85,9 +100,10 @@ class Vocabulary:
         except Mistake:
             self.broken.add(line.name.text)
             raise
+        self.declarations.append((source, line))
 
     def _domain(self, source: Source, line: s.DomainLine) -> None:
-        domain = Domain(line.name.text, self._listed(source, line.objects))
+        domain = Domain(line.name.text, self._counted_choices(source, line.objects))
         if self.domains.setdefault(domain.name, domain) != domain:
             message = f"domain '{domain.name}' is already declared with other objects"
             raise Mistake(source, line.name.at, message)
@@ -101,7 +117,7 @@ class Vocabulary:
                 advice = f"declare it with 'domain {s.show(domain)}: {{...}}'"
                 raise self.unknown(source, domain, "domain", self.domains, advice)
         domains = tuple(self.domains[domain.text] for domain in line.domains)
-        values = self._listed(source, line.values) if line.values else BOOLEAN
+        values = self._counted_choices(source, line.values) if line.values else BOOLEAN
         concept = Concept(name.text, values, domains)
         if name.text.endswith("_mask") and name.text.removesuffix("_mask") in self.domains:
             message = f"'{name.text}' is the column that says which objects are present"
@@ -111,15 +127,15 @@ class Vocabulary:
         if self.atoms + math.prod(concept.shape) > limits.ATOMS:
             message = f"with '{name.text}' a world has more atoms than the limit"
             raise Mistake(source, name.at, f"{message} of {limits.ATOMS:,}")
-        self.concepts[name.text], self.offsets[name.text] = concept, self.atoms
+        self.concepts[name.text], self.first_atom[name.text] = concept, self.atoms
         self.places[name.text] = source.where(name.at)
         self.atoms += math.prod(concept.shape)
         self.constants.update(() if concept.boolean else values)
 
-    def _listed(self, source: Source, node: s.Choices) -> tuple[Value, ...]:
+    def _counted_choices(self, source: Source, node: s.Choices) -> tuple[Value, ...]:
         values = self.choices(source, node)
-        self.listed += len(values)
-        if self.listed > limits.ALL_VALUES:
+        self.value_count += len(values)
+        if self.value_count > limits.ALL_VALUES:
             message = f"the declarations list more values than the limit of {limits.ALL_VALUES:,}"
             raise Mistake(source, node.at, message)
         return values

@@ -12,8 +12,10 @@ from reference import FIRST_ORDER, PROPOSITIONAL, Writer
 from mlnood import Error
 from mlnood.logic import Rules
 from mlnood.logic.alchemy import convert
+from mlnood.logic.formula import does_not_apply
 from mlnood.logic.layout import tidy
-from mlnood.logic.lint import idle, lint
+from mlnood.logic.lint import lint
+from mlnood.logic.printing import show_formula
 from mlnood.logic.source import Source
 
 CASES = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("cases/*.rules"))]
@@ -43,7 +45,11 @@ def survives(text):
     assert Rules.parse(str(rules)) == rules == Rules.parse(tidied := tidy(Source(text)))
     assert tidy(Source(tidied)) == tidied
     rules.ground(frozenset(domain.name for domain in rules.domains))
-    rules.extend("".join(f"{rule.negated()}\n{idle(rule)}\n" for rule in rules))
+    rules.extend(
+        "".join(
+            f"{rule.negated()}\n{show_formula(does_not_apply(rule.formula))}\n" for rule in rules
+        )
+    )
     lint(rules)
     return True
 

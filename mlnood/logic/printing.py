@@ -1,0 +1,100 @@
+"""A formula in the rule language, for rules that were derived or discovered and not written."""
+
+from sympy import Symbol
+
+from mlnood.logic import formula as f
+from mlnood.logic import syntax as s
+
+_NOWHERE = 0  # the place of a node that is in no text
+_OPERATORS = {kind: sign for sign, kind in f.COMPARISONS.items()} | {
+    f.And: "and",
+    f.Or: "or",
+    f.Xor: "xor",
+    f.Implies: "->",
+    f.Equivalent: "<->",
+    f.Mul: "*",
+    f.Mod: "%",
+}
+
+
+def show_formula(formula: f.Formula) -> str:
+    """Text that parses to a formula with the same groundings and the same meaning."""
+    variables, body = f.head_and_body(formula)
+    if type(body) is f.ForAll:  # written first, it would be read as making groundings
+        body = f.Not(f.opposite(body))
+    tree = _Printer(formula).tree(body)
+    bound = tuple(variable for variable in variables if not variable.free)
+    if len({variable.name for variable in bound}) < len(bound):  # one hides another of its name
+        for variable in reversed(bound):
+            tree = _quantified("forall", (variable,), tree)
+    elif bound:
+        tree = _quantified("forall", bound, tree)
+    return s.show(tree)
+
+
+class _Printer:
+    def __init__(self, formula: f.Formula) -> None:
+        # Anything else with one of these names needs quotes, or it would be read as the variable.
+        self._variables = {term.name for term in f.walk(formula) if type(term) is f.Variable}
+
+    def tree(self, term: f.Term) -> s.Node:
+        match term:
+            case f.Definition():
+                return term.written
+            case f.Variable():
+                return s.Name(term.name, _NOWHERE)
+            case Symbol():  # a concept, a value or an object
+                return s.Name(term.name, _NOWHERE, quoted=term.name in self._variables)
+            case f.Call():
+                concept, *arguments = term.args
+                return s.Call(
+                    s.Name(concept.name, _NOWHERE), tuple(map(self.tree, arguments)), _NOWHERE
+                )
+            case f.Not() if type(term.args[0]) is f.In:
+                return self._membership(term.args[0], negated=True)
+            case f.Not():
+                return s.Unary("not", self.tree(term.args[0]), _NOWHERE)
+            case f.In():
+                return self._membership(term, negated=False)
+            case f.Indicator():  # a sum or product reads a truth value as a number by itself
+                return self.tree(term.args[0])
+            case f.ForAll():
+                return _quantified("forall", term.args[1:], self.tree(term.args[0]))
+            case f.Exists():
+                return _quantified("exists", term.args[1:], self.tree(term.args[0]))
+            case f.Total():
+                return self._total(term.args[0], term.args[1:])
+            case f.Add():
+                return self._sum(term.args)
+            case f.Mul() if _is_minus(term):
+                return s.Unary("-", self.tree(term.args[1]), _NOWHERE)
+        if type(term) in _OPERATORS:
+            operators = (_OPERATORS[type(term)],) * (len(term.args) - 1)
+            return s.Chain(operators, tuple(map(self.tree, term.args)), _NOWHERE)
+        value = f.value_in(term)
+        if isinstance(value, bool):
+            return s.Name(str(value).lower(), _NOWHERE)
+        return s.Number(int(term), _NOWHERE)
+
+    def _sum(self, terms: tuple[f.Term, ...]) -> s.Node:
+        operators, operands = [], [self.tree(terms[0])]
+        for term in terms[1:]:
+            operators.append("-" if _is_minus(term) else "+")
+            operands.append(self.tree(term.args[1] if _is_minus(term) else term))
+        return s.Chain(tuple(operators), tuple(operands), _NOWHERE)
+
+    def _total(self, body: f.Term, variables: tuple[f.Variable, ...]) -> s.Node:
+        kind = "count" if type(body) is f.Indicator else "sum"
+        return _quantified(kind, variables, self.tree(body))
+
+    def _membership(self, test: f.Formula, negated: bool) -> s.Node:
+        return s.Member(self.tree(test.args[0]), test.choices, negated, _NOWHERE)
+
+
+def _is_minus(term: f.Term) -> bool:
+    return type(term) is f.Mul and len(term.args) == 2 and f.value_in(term.args[0]) == -1
+
+
+def _quantified(kind: str, variables: tuple[f.Variable, ...], body: s.Node) -> s.Node:
+    binders = tuple(s.Binder(s.Name(each.name, _NOWHERE), each.choices) for each in variables)
+    return s.Quantified(kind, binders, body, None, _NOWHERE)
