@@ -1,4 +1,18 @@
-"""Reading networks' outputs, from memory or from files of any size."""
+"""Reading networks' outputs, from memory or from files of any size.
+
+loading, sets          from whatever users pass to one table, or to several under their names
+table                  a data set: its rows, its chunks and its checked arrays
+store                  what every kind of table supplies, and how a bad cell is reported
+concept_columns        which columns hold a concept
+output                 one concept's array, and the checks that it must pass
+implied                the concepts that a table's columns imply
+layout, lengths        what the columns' names mean, and how many rows they have
+arrays, series         any column as a tensor; `array_checks` finds the bad cell in one
+shards, formats/       a table in files, and a reader for each format
+mapping                a function over chunks, here or on a Dask cluster
+head                   a classifier's last layer
+writing                scores and data sets, written batch by batch
+"""
 
 from mlnood.data.arrays import as_tensor
 from mlnood.data.head import Head

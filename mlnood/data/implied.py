@@ -2,87 +2,124 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlnood.data.arrays import BLANKS, text
-from mlnood.data.layout import INTEGER, PREDICTED, fold, is_ours, loose
+from mlnood.data.layout import INTEGER, PREDICTED_NAME, case_fold, is_layout_name, loose_spelling
+from mlnood.data.store import ColumnStore
 from mlnood.errors import DataError
 from mlnood.schema import BOOLEAN, Concept, Domain, Value
 
-if TYPE_CHECKING:
-    from mlnood.data.table import Table
-
 MOST_VALUES = 1000  # an observed column with more distinct values is an id or a measurement
 
-_BOOLEANS = ({"false", "true"}, {"no", "yes"})
+_BOOLEAN_WORDS = ({"false", "true"}, {"no", "yes"})
+_BOOLEAN_NUMBERS = ({"0", "1"}, {"-1", "1"})
 
-Axes = list[tuple[Value, ...]]
+Axes = list[tuple[Value, ...]]  # the names along each axis of an array, past its rows
 
 
-def concepts(table: "Table") -> tuple[Concept, ...]:
+def implied_concepts(store: ColumnStore) -> tuple[Concept, ...]:
     """One for each column of logits or probabilities; if there are none, for observed columns."""
-    masks = [
-        Domain(stem.removesuffix("_mask"), axes[0])
-        for stem in dict.fromkeys(name.rpartition("_mask")[0] + "_mask" for name in table)
-        if stem != "_mask" and len(axes := _axes(table, stem)) == 1
-    ]
-    stems: dict[str, str] = {}
-    for match in filter(None, map(PREDICTED.fullmatch, table)):
-        if match[2] == "logits" or match[1] not in stems:
-            stems[match[1]] = f"{match[1]}_{match[2]}"
-    found = [_predicted(name, _axes(table, stem), masks) for name, stem in stems.items()]
-    return tuple(found or filter(None, (_observed(table, name, masks) for name in table)))
+    masked = _masked_domains(store)
+    stems = _predicted_stems(store)
+    if stems:
+        return tuple(
+            _predicted_concept(name, _axes(store, stem), masked) for name, stem in stems.items()
+        )
+    observed = (_observed_concept(store, name, masked) for name in store)
+    return tuple(concept for concept in observed if concept is not None)
 
 
-def _axes(table: "Table", stem: str) -> Axes:
-    if stem in table._columns:
-        return [tuple(range(size)) for size in table[stem].shape[1:]]
-    ends = table._endings(stem)
+def _masked_domains(store: ColumnStore) -> list[Domain]:
+    """A domain for each array `<domain>_mask` that has one axis."""
+    domains = []
+    for name in dict.fromkeys(column.rpartition("_mask")[0] for column in store):
+        axes = _axes(store, f"{name}_mask") if name else []
+        if len(axes) == 1:
+            domains.append(Domain(name, axes[0]))
+    return domains
+
+
+def _predicted_stems(store: ColumnStore) -> dict[str, str]:
+    """For each concept's name, the stem of its logits or else of its probabilities."""
+    stems = {}
+    for match in filter(None, map(PREDICTED_NAME.fullmatch, store)):
+        name, kind = match["concept"], match["kind"]
+        if kind == "logits" or name not in stems:
+            stems[name] = f"{name}_{kind}"
+    return stems
+
+
+def _axes(store: ColumnStore, stem: str) -> Axes:
+    if stem in store.column_names:
+        return _numbered_axes(store[stem].shape)
+    endings = store.endings(stem)
+    if not endings:
+        return []
     # Names may hold underscores, so only leading numbers can be told apart as further axes.
-    parts = [end.split("_") for end in ends]
-    if len(set(map(len, parts))) == 1 and all(p.isdecimal() for ps in parts for p in ps[:-1]):
-        axes = [_values(axis) for axis in zip(*parts, strict=True)]
-        if prod(map(len, axes)) == len(ends):
+    split = [ending.split("_") for ending in endings]
+    equally_long = len(set(map(len, split))) == 1
+    if equally_long and all(word.isdecimal() for words in split for word in words[:-1]):
+        axes = [_distinct_values(words) for words in zip(*split, strict=True)]
+        if prod(map(len, axes)) == len(endings):
             return axes
-    return [_values(ends)] if ends else []
+    return [_distinct_values(endings)]
 
 
-def _values(words: Sequence[str]) -> tuple[Value, ...]:
-    values = [int(loose(w)) if INTEGER.fullmatch(w) else w for w in words]
+def _numbered_axes(shape: Sequence[int]) -> Axes:
+    return [tuple(range(size)) for size in shape[1:]]
+
+
+def _distinct_values(words: Sequence[str]) -> tuple[Value, ...]:
+    """Sorted if they are all numbers, and otherwise in the order in which they come."""
+    values = [int(loose_spelling(word)) if INTEGER.fullmatch(word) else word for word in words]
     distinct = list(dict.fromkeys(values))
-    return tuple(distinct if str in map(type, distinct) else sorted(distinct))
+    if all(isinstance(value, int) for value in distinct):
+        distinct.sort()
+    return tuple(distinct)
 
 
-def _predicted(name: str, axes: Axes, masks: list[Domain]) -> Concept:
-    values: tuple[Value, ...] = BOOLEAN
-    if axes and not any(mask.objects == axes[-1] for mask in masks if len(set(axes)) == 1):
-        *axes, last = axes
-        if not last:
-            raise DataError(f"the outputs for '{name}' have no values")
-        if len(last) > 1 and set(last) not in _BOOLEANS:
-            values = last
-    return Concept(name, values, _domains(axes, masks))
+def _predicted_concept(name: str, axes: Axes, masked: list[Domain]) -> Concept:
+    """The last axis holds the values, unless every axis holds the objects of one masked domain."""
+    objects_only = not axes or any(set(axes) == {domain.objects} for domain in masked)
+    if objects_only:
+        return Concept(name, BOOLEAN, _domains(axes, masked))
+    *arguments, values = axes
+    if not values:
+        raise DataError(f"the outputs for '{name}' have no values")
+    if len(values) == 1 or set(values) in _BOOLEAN_WORDS:
+        values = BOOLEAN
+    return Concept(name, values, _domains(arguments, masked))
 
 
-def _domains(axes: Axes, masks: list[Domain]) -> tuple[Domain, ...]:
-    named = {mask.objects: mask for mask in masks}
-    return tuple(named.get(axis, Domain(f"object{len(axis)}", axis)) for axis in axes)
+def _domains(axes: Axes, masked: list[Domain]) -> tuple[Domain, ...]:
+    """Each axis is a masked domain with the same objects, or else one named for its size."""
+    by_objects = {domain.objects: domain for domain in masked}
+    return tuple(by_objects.get(axis, Domain(f"object{len(axis)}", axis)) for axis in axes)
 
 
-def _observed(table: "Table", name: str, masks: list[Domain]) -> Concept | None:
-    if is_ours(name) or name in ("", "id"):
+def _observed_concept(store: ColumnStore, name: str, masked: list[Domain]) -> Concept | None:
+    """None for a column that looks like an id, a measurement or a constant."""
+    if is_layout_name(name) or name in ("", "id"):
         return None
-    column = table[name]
-    column = column if isinstance(column, np.ndarray) else column.cpu()
-    words = sorted({fold(text(cell)) for cell in set(column.ravel().tolist())} - BLANKS)
-    domains = _domains([tuple(range(size)) for size in column.shape[1:]], masks)
-    spelt = set(map(loose, words))
-    if spelt and any(spelt <= truths for truths in (*_BOOLEANS, {"0", "1"}, {"-1", "1"})):
+    column = store[name]
+    if not isinstance(column, np.ndarray):
+        column = column.cpu()
+    cells = set(column.ravel().tolist())
+    words = sorted({case_fold(text(cell)) for cell in cells} - BLANKS)
+    spellings = set(map(loose_spelling, words))
+    domains = _domains(_numbered_axes(column.shape), masked)
+
+    if spellings and any(spellings <= pair for pair in (*_BOOLEAN_WORDS, *_BOOLEAN_NUMBERS)):
         return Concept(name, BOOLEAN, domains)
-    fractions = any(w.replace(".", "", 1).lstrip("-").isdecimal() and "." in w for w in spelt)
-    identifier = len(words) == table.rows > 10
-    if not 1 < len(words) <= MOST_VALUES or fractions or identifier:
+    is_measurement = any(map(_is_fraction, spellings))
+    is_identifier = len(words) == store.rows and store.rows > 10
+    if is_measurement or is_identifier or not 2 <= len(words) <= MOST_VALUES:
         return None
-    return Concept(name, _values(words), domains)
+    return Concept(name, _distinct_values(words), domains)
+
+
+def _is_fraction(word: str) -> bool:
+    digits = word.replace(".", "", 1).lstrip("-")
+    return "." in word and digits.isdecimal()

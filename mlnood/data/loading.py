@@ -18,14 +18,15 @@ def load(source: Any, client: Any = None) -> Table:
     """
     table = as_table(source)
     if client is not None:
-        table = copy.copy(table) if table is source else table
+        if table is source:  # the caller's own table keeps its client
+            table = copy.copy(table)
         table.client = client
     return table
 
 
 def as_table(data: Any) -> Table:
     """A table, a mapping of arrays, tensors or lists, a data frame, or paths; never a copy."""
-    if type(data) is dict:
+    if type(data) is dict:  # the commonest case, and the quickest to tell
         return Table(data)
     if isinstance(data, Table):
         return data
@@ -37,11 +38,16 @@ def as_table(data: Any) -> Table:
     if type(data).__name__ == "LazyFrame":
         data = data.collect()
     if hasattr(data, "columns"):
-        names = list(data.columns)
-        if len(set(names)) < len(names):
-            raise DataError(f"two columns are named '{Counter(names).most_common(1)[0][0]}'")
-        return Table({name: data[name] for name in names})
+        return _frame_as_table(data)
     raise DataError(
         f"data must be a mapping such as {{'class_logits': logits}}, a data frame or a path, "
         f"not {type(data).__name__}"
     )
+
+
+def _frame_as_table(frame: Any) -> Table:
+    names = list(frame.columns)
+    if len(set(names)) < len(names):
+        [(repeated, _)] = Counter(names).most_common(1)
+        raise DataError(f"two columns are named '{repeated}'")
+    return Table({name: frame[name] for name in names})

@@ -1,33 +1,65 @@
-"""Running one function over a table's chunks, in order: in this process or on a Dask cluster."""
+"""Running one function over chunks of rows, in order: in this process or on a Dask cluster."""
 
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from tqdm import tqdm
 
-from mlnood.data.shards import Shards, open_table
-from mlnood.data.table import Table
 from mlnood.errors import Error, SettingError, import_extra
 
-T = TypeVar("T")
+
+class Chunked(Protocol):
+    """A table, or a file that holds one."""
+
+    def chunks(self, rows: int) -> Iterator[Any]: ...
 
 
-def mapped(table: Table, fn: Callable[[Table], T], rows: int, label: str) -> Iterator[T]:
-    if table.client is None:
-        results = ((chunk.rows, fn(chunk)) for chunk in table.chunks(rows))
-    else:
-        results = _on_cluster(table, fn, rows)
-    look: Any = {"unit": " rows", "unit_scale": True, "delay": 1, "leave": False}
-    with tqdm(total=table.known_rows, desc=label, disable=None, **look) as progress:
-        for done, result in results:
-            progress.update(done)
-            yield result
+class ChunkResult(NamedTuple):
+    rows: int
+    value: Any
+
+
+def map_here(fn: Callable[[Any], Any], part: Chunked, rows: int) -> Iterator[ChunkResult]:
+    return (ChunkResult(chunk.rows, fn(chunk)) for chunk in part.chunks(rows))
+
+
+def map_on_cluster(
+    client: Any, fn: Callable[[Any], Any], parts: Iterable[Chunked], rows: int
+) -> Iterator[ChunkResult]:
+    """One task for each part.
+
+    Nothing is scattered: every value is a task's result, which Dask computes again if the worker
+    that held it dies. Values travel as bytes, so Dask neither inspects nor rebuilds them.
+    """
+    distributed = import_extra("distributed", "dask")
+    sent_fn = client.submit(bytes, _pickled(fn), pure=False)
+    tasks = (client.submit(_run_task, sent_fn, _pickled(part), rows, pure=False) for part in parts)
+    threads = max(sum(client.nthreads().values()), 2)
+    # Enough to keep every thread busy, and few enough that finished results do not pile up.
+    running = deque(islice(tasks, 2 * threads))
+    try:
+        while running:
+            results = pickle.loads(running.popleft().result())
+            running.extend(islice(tasks, 1))
+            yield from results
+    except (distributed.KilledWorker, CancelledError) as error:
+        raise Error(f"the Dask cluster could not finish the job: {error}") from error
+    finally:
+        running.clear()  # which releases the tasks
+
+
+def _run_task(fn: bytes, part: bytes, rows: int) -> bytes:
+    return _pickled(list(map_here(pickle.loads(fn), pickle.loads(part), rows)))
+
+
+def _pickled(value: Any) -> bytes:
+    """By cloudpickle, which also takes lambdas and closures."""
+    return import_extra("cloudpickle", "dask").dumps(value)
 
 
 @contextmanager
@@ -42,40 +74,8 @@ def connect(address: str) -> Iterator[Any]:
         yield client
 
 
-def _on_cluster(table: Table, fn: Callable[[Table], T], rows: int) -> Any:
-    """One task for each shard, or for each chunk of a table in memory.
-
-    Nothing is scattered: every value is a task's result, which Dask computes again if the worker
-    that held it dies. Values travel as bytes, so Dask neither inspects nor rebuilds them.
-    """
-    distributed = import_extra("distributed", "dask")
-    dumps, client = import_extra("cloudpickle", "dask").dumps, table.client
-    parts: Iterator[Any] = table.chunks(rows)
-    if isinstance(table, Shards):
-        parts = ((source.path, source.shown) for source in table.sources)
-    job = client.submit(bytes, dumps(fn), pure=False)
-    tasks = (client.submit(_work, job, dumps(part), rows, pure=False) for part in parts)
-    # Enough to keep every thread busy, and few enough that finished results do not pile up.
-    running = deque(islice(tasks, 2 * max(sum(client.nthreads().values()), 2)))
-    total = 0
-    try:
-        while running:
-            results = pickle.loads(running.popleft().result())
-            running.extend(islice(tasks, 1))
-            total += sum(done for done, _ in results)
-            yield from results
-    except (distributed.KilledWorker, CancelledError) as error:
-        raise Error(f"the Dask cluster could not finish the job: {error}") from error
-    finally:
-        running.clear()  # which releases the tasks
-    if not total:
-        raise table._error("the data has no rows")
-
-
-def _work(job: bytes, part: bytes, rows: int) -> bytes:
-    fn, where = pickle.loads(job), pickle.loads(part)
-    chunks = (
-        [where] if isinstance(where, Table) else open_table(Path(where[0]), where[1]).batches(rows)
+def progress_bar(rows: int | None, label: str) -> tqdm:
+    """It appears after a second, and only on a terminal, which is what `disable=None` asks."""
+    return tqdm(
+        total=rows, desc=label, disable=None, unit=" rows", unit_scale=True, delay=1, leave=False
     )
-    results: bytes = import_extra("cloudpickle", "dask").dumps([(c.rows, fn(c)) for c in chunks])
-    return results

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from mlnood.data.arrays import BLANKS, Fault, all_finite, bounds, cells, numbers, refuse, text
+from mlnood.data.array_checks import ArrayError, extremes, refuse_cells, surely_finite
+from mlnood.data.arrays import BLANKS, as_array, as_numbers, text
 from mlnood.data.layout import index_of
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
@@ -21,7 +22,8 @@ from mlnood.schema import Concept, Value
 
 Kind = Literal["logits", "probs", "values"]
 
-SLACK = 0.011  # how far any row of probabilities may be from summing to one; bfloat16 needs 0.008
+# How far any row of probabilities may be from summing to one; bfloat16 needs 0.008.
+SUM_TOLERANCE = 0.011
 
 
 @dataclass(slots=True)
@@ -49,7 +51,8 @@ class Output:
         if self.kind == "values":
             return self.tensor.long()
         if self.concept.boolean:
-            return (self.tensor > (0 if self.kind == "logits" else 0.5)).long()
+            threshold = 0 if self.kind == "logits" else 0.5
+            return (self.tensor > threshold).long()
         if self.tensor.is_cpu:  # NumPy's is vectorised, and nearly three times as fast
             return torch.from_numpy(self.floats().numpy(force=True).argmax(-1))
         return self.tensor.argmax(-1)
@@ -91,137 +94,162 @@ def predicted(
     concept: Concept, kind: Kind, column: Any, absent: Tensor | None, missing: bool
 ) -> Output:
     """Check logits or probabilities. `absent` marks the cells of objects that are not there."""
-    x = numbers(column)
+    x = as_numbers(column)
     if not x.is_floating_point():
         x = x.float()
-    shape, width = concept.shape, len(concept.values)
-    wide = x.shape[1:] == (*shape, width)
-    if not wide:
-        x = _shaped(x, shape if concept.boolean else (*shape, width), concept)
+    shape, values = concept.shape, len(concept.values)
+    has_value_axis = x.shape[1:] == (*shape, values)  # a Boolean may do without
+    if not has_value_axis:
+        x = _with_row_shape(x, shape if concept.boolean else (*shape, values), concept)
     empty = None
     if missing:
-        empty = x.isnan().all(-1) if wide else x.isnan()
-    ignored = _either(absent, empty)
+        empty = x.isnan().all(-1) if has_value_axis else x.isnan()
+    ignored = _union(absent, empty)
     if ignored is not None:
-        filler = 0 if kind == "logits" else 1 / width
-        x = x.masked_fill(ignored.unsqueeze(-1) if wide else ignored, filler)
+        filler = 0 if kind == "logits" else 1 / values
+        x = x.masked_fill(ignored.unsqueeze(-1) if has_value_axis else ignored, filler)
     if kind == "probs":
-        x = _check_probs(x, wide)
-    elif not all_finite(x):
-        refuse(x.isnan() | (x == torch.inf), x, "a logit of +{}; only -inf has a meaning")
-        if wide:
-            top = x.amax(-1)
-            refuse(top == -torch.inf, top, "every logit is {}, so no value is possible")
-    if wide and concept.boolean:  # a two-class head: (false, true)
-        log_probs = Output(Concept(concept.name, (0, 1)), kind, x).log_probs()
-        odds = log_probs[..., 1] - log_probs[..., 0]
-        kind, x = "logits", odds.clamp(max=torch.finfo(torch.float32).max)
-    return Output(concept, kind, x, _reported(empty, absent))
+        x = _checked_probs(x, has_value_axis)
+    elif not surely_finite(x):
+        _check_infinite_logits(x, has_value_axis)
+    if has_value_axis and concept.boolean:
+        x = _log_odds(x, kind)
+        kind = "logits"
+    return Output(concept, kind, x, _missing_cells(empty, absent))
 
 
-def _check_probs(x: Tensor, wide: bool) -> Tensor:
-    if not x.numel():
-        return x
-    plain = x.detach()
-    low, high = bounds(plain)
-    if not (low >= 0 and high <= 1):
+def _check_infinite_logits(logits: Tensor, has_value_axis: bool) -> None:
+    meaningless = logits.isnan() | (logits == torch.inf)
+    refuse_cells(meaningless, logits, "a logit of +{}; only -inf has a meaning")
+    if has_value_axis:
+        highest = logits.amax(-1)
+        refuse_cells(highest == -torch.inf, highest, "every logit is {}, so no value is possible")
+
+
+def _log_odds(x: Tensor, kind: Kind) -> Tensor:
+    """A Boolean's one logit, from the outputs of a two-class head: (false, true)."""
+    log_probs = Output(Concept("two classes", (0, 1)), kind, x).log_probs()
+    log_odds = log_probs[..., 1] - log_probs[..., 0]
+    return log_odds.clamp(max=torch.finfo(torch.float32).max)
+
+
+def _checked_probs(probs: Tensor, has_value_axis: bool) -> Tensor:
+    if not probs.numel():
+        return probs
+    given = probs.detach()
+    low, high = extremes(given)
+    if not (low >= 0 and high <= 1):  # NaN fails too
         cause = "{} is not a probability; if these are logits, end the column's name in _logits"
-        refuse(~((plain >= -1e-6) & (plain <= 1 + 1e-6)), plain, cause)
-        x = x.clamp(0, 1)
-    if wide:
-        # A product is several times faster than a sum over a short axis.
-        sums = (plain @ plain.new_ones(x.shape[-1])).float()
-        low, high = bounds(sums)
-        if low < 1 - SLACK or high > 1 + SLACK:
-            # A row rounded to few decimals may be off by half a step for each of its values.
-            slack = torch.full_like(sums, SLACK)
-            for steps in (10_000, 1_000, 100):
-                scaled = plain.double() * steps
-                rounded = ((scaled - scaled.round()).abs() <= 1e-7 * steps).all(-1)
-                slack[rounded] = min(max(SLACK, 0.501 * x.shape[-1] / steps), 0.5)
-            refuse((sums - 1).abs() > slack, sums, "the probabilities sum to {}, not to 1")
-    return x
+        nearly_in_range = (given >= -1e-6) & (given <= 1 + 1e-6)
+        refuse_cells(~nearly_in_range, given, cause)
+        probs = probs.clamp(0, 1)
+    if has_value_axis:
+        _check_sums(given)
+    return probs
+
+
+def _check_sums(probs: Tensor) -> None:
+    values = probs.shape[-1]
+    # A product is several times faster than a sum over a short axis.
+    sums = (probs @ probs.new_ones(values)).float()
+    low, high = extremes(sums)
+    if low >= 1 - SUM_TOLERANCE and high <= 1 + SUM_TOLERANCE:
+        return
+    # A row rounded to few decimals may be off by half a step for each of its values.
+    tolerance = torch.full_like(sums, SUM_TOLERANCE)
+    for steps in (10_000, 1_000, 100):
+        scaled = probs.double() * steps
+        is_rounded = ((scaled - scaled.round()).abs() <= 1e-7 * steps).all(-1)
+        tolerance[is_rounded] = min(max(SUM_TOLERANCE, 0.501 * values / steps), 0.5)
+    refuse_cells((sums - 1).abs() > tolerance, sums, "the probabilities sum to {}, not to 1")
 
 
 def observed(concept: Concept, column: Any, absent: Tensor | None, missing: bool) -> Output:
     """Check observed values, and turn them into indices."""
-    x, empty = _shaped(cells(column), concept.shape, concept), None
-    values = range(2) if concept.boolean else _numbering(concept.values)
+    x = _with_row_shape(as_array(column), concept.shape, concept)
+    codes = range(2) if concept.boolean else _codes(concept.values)
     if isinstance(x, np.ndarray):
-        x, values = _named(x, concept, absent), range(len(values))
-    if missing:
-        empty = x.isnan()
-    ignored = _either(absent, empty)
+        x = _words_to_indices(x, concept, absent)
+        codes = range(len(codes))
+    empty = x.isnan() if missing else None
+    ignored = _union(absent, empty)
     if ignored is not None:
-        filler = max((value for value in values if value is not None), default=0)
-        x = torch.where(ignored, torch.tensor(filler, device=x.device)[None], x)
-    return Output(concept, "values", _indices(x, values, concept), _reported(empty, absent))
+        filler = max((code for code in codes if code is not None), default=0)
+        # With an axis of its own, the filler widens a type that is too narrow to hold it.
+        x = torch.where(ignored, torch.tensor([filler], device=x.device), x)
+    indices = _codes_to_indices(x, codes, concept)
+    return Output(concept, "values", indices, _missing_cells(empty, absent))
 
 
 @lru_cache(maxsize=4096)
-def _numbering(values: tuple[Value, ...]) -> Sequence[int | None]:
+def _codes(values: tuple[Value, ...]) -> Sequence[int | None]:
     """The number that stands for each value: its index, unless some values are numbers."""
     if int not in map(type, values) or values == tuple(range(len(values))):
         return range(len(values))
     return [value if isinstance(value, int) else None for value in values]
 
 
-def _indices(x: Tensor, values: Sequence[int | None], concept: Concept) -> Tensor:
+def _codes_to_indices(x: Tensor, codes: Sequence[int | None], concept: Concept) -> Tensor:
     if not x.numel() or (x.dtype == torch.bool and concept.boolean):
         return x
     if x.dtype == torch.bool:
-        raise Fault(f"it holds Booleans, but the values are {listing(concept.values)}")
-    if isinstance(values, range) and not x.is_floating_point():
-        low, high = bounds(x)
-        if low >= 0 and high < len(values):
+        raise ArrayError(f"it holds Booleans, but the values are {listing(concept.values)}")
+    if isinstance(codes, range) and not x.is_floating_point():
+        low, high = extremes(x)
+        if low >= 0 and high < len(codes):
             return x
     x = x.detach().double()
+    cause = _not_a_value("{}", concept) + "; a network's outputs go in a _logits or _probs column"
     if concept.boolean:
-        refuse((x.abs() != 1) & (x != 0), x, _not_a_value("{}", concept))
+        refuse_cells((x.abs() != 1) & (x != 0), x, cause)
         if (x == 0).any():
-            refuse(x == -1, x, "{} beside 0 may mean false or unknown; use 0 and 1, or -1 and 1")
+            cause = "{} beside 0 may mean false or unknown; use 0 and 1, or -1 and 1"
+            refuse_cells(x == -1, x, cause)
         return x == 1
-    known = [torch.inf if value is None else value for value in values]
-    ordered, order = torch.tensor(known, dtype=x.dtype, device=x.device).sort()
-    at = torch.searchsorted(ordered, x.contiguous()).clamp_(max=len(values) - 1)
-    refuse((ordered[at] != x) | x.isinf(), x, _not_a_value("{}", concept))
-    return order[at]
+    known = [torch.inf if code is None else code for code in codes]
+    ascending, order = torch.tensor(known, dtype=x.dtype, device=x.device).sort()
+    positions = torch.searchsorted(ascending, x.contiguous()).clamp_(max=len(codes) - 1)
+    refuse_cells((ascending[positions] != x) | x.isinf(), x, cause)
+    return order[positions]
 
 
-def _named(column: np.ndarray, concept: Concept, absent: Tensor | None) -> Tensor:
-    """Text as value indices, with NaN for empty cells. A Boolean's -1 stays for `_indices`."""
-    flat = column.ravel().tolist()
+def _words_to_indices(column: np.ndarray, concept: Concept, absent: Tensor | None) -> Tensor:
+    cells = column.ravel().tolist()
     try:
-        codes = dict.fromkeys(flat, 0.0)
+        distinct = set(cells)
     except TypeError:
-        raise Fault("expected one value in each cell") from None
-    for cell in codes:
-        index = index_of(text(cell), concept)
-        if index is not None:
-            codes[cell] = index
-        elif concept.boolean and text(cell) in ("-1", "-1.0"):
-            codes[cell] = -1
-        else:
-            codes[cell] = np.nan if text(cell).casefold() in BLANKS else np.inf
-    x = torch.from_numpy(np.fromiter(map(codes.get, flat), float, len(flat)).reshape(column.shape))
-    if np.inf in codes.values():
+        raise ArrayError("expected one value in each cell") from None
+    meanings = {cell: _word_to_index(text(cell), concept) for cell in distinct}
+    indices = np.fromiter(map(meanings.get, cells), float, len(cells))
+    x = torch.from_numpy(indices.reshape(column.shape))
+    if np.inf in meanings.values():
         unknown = x.isinf() if absent is None else x.isinf() & ~absent.cpu()
-        for index in unknown.nonzero()[:1].tolist():
-            word = text(column[tuple(index)])[:60]
+        if unknown.any():
+            index = tuple(unknown.nonzero()[0].tolist())
+            word = text(column[index])[:60]
             hint = did_you_mean(word.casefold(), map(str, concept.values))
-            raise Fault(_not_a_value(repr(word), concept) + hint, tuple(index))
+            raise ArrayError(_not_a_value(repr(word), concept) + hint, index)
     return x if absent is None else x.to(absent.device)
+
+
+def _word_to_index(word: str, concept: Concept) -> float:
+    """NaN for an empty cell, and infinity for an unknown word. A Boolean's -1 is judged later."""
+    index = index_of(word, concept)
+    if index is not None:
+        return index
+    if concept.boolean and word in ("-1", "-1.0"):
+        return -1
+    return np.nan if word.casefold() in BLANKS else np.inf
 
 
 def _not_a_value(word: str, concept: Concept) -> str:
     if concept.boolean:
-        cause = f"{word} is not a Boolean (true or false, yes or no, 1 or 0, 1 or -1)"
-    else:
-        cause = f"{word} is not a value of {concept.name} ({listing(concept.values)})"
-    return cause + "; a network's outputs go in a _logits or _probs column" * (word == "{}")
+        return f"{word} is not a Boolean (true or false, yes or no, 1 or 0, 1 or -1)"
+    return f"{word} is not a value of {concept.name} ({listing(concept.values)})"
 
 
-def _shaped(x: Any, shape: tuple[int, ...], concept: Concept) -> Any:
+def _with_row_shape(x: Any, shape: tuple[int, ...], concept: Concept) -> Any:
+    """The array, whose rows must have this shape; a last axis of size one is dropped."""
     found = tuple(x.shape[1:])
     if found == shape:
         return x
@@ -231,19 +259,27 @@ def _shaped(x: Any, shape: tuple[int, ...], concept: Concept) -> Any:
     if len(shape) > len(axes):
         axes.append(f"{shape[-1]} values ({listing(concept.values)})")
     wanted = " by ".join(axes) or "one entry"
-    raise Fault(f"its shape is {_shape(found)}, not {_shape(shape)}: each row needs {wanted}")
+    raise ArrayError(
+        f"its shape is {_shape_text(found)}, not {_shape_text(shape)}: each row needs {wanted}"
+    )
 
 
-def _shape(shape: tuple[int, ...]) -> str:
-    return f"({', '.join(['n', *map(str, shape)])})" if shape else "(n,)"
+def _shape_text(row_shape: tuple[int, ...]) -> str:
+    if not row_shape:
+        return "(n,)"
+    return f"(n, {', '.join(map(str, row_shape))})"
 
 
-def _either(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a | b
+def _union(absent: Tensor | None, empty: Tensor | None) -> Tensor | None:
+    if absent is None:
+        return empty
+    return absent if empty is None else absent | empty
 
 
-def _reported(empty: Tensor | None, absent: Tensor | None) -> Tensor | None:
-    """The missing cells, if there are any. An absent object's cells are not missed."""
-    if empty is not None and absent is not None:
+def _missing_cells(empty: Tensor | None, absent: Tensor | None) -> Tensor | None:
+    """None if there are none. An absent object's cells are not missed."""
+    if empty is None:
+        return None
+    if absent is not None:
         empty = empty & ~absent
-    return empty if empty is not None and empty.any() else None
+    return empty if empty.any() else None

@@ -1,145 +1,80 @@
 """A data set in files: one, or the shards that a folder, a glob or a list names."""
 
-import glob
-import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from mlnood.data.archives import Archive
-from mlnood.data.arrays import Fault, cells, cut
-from mlnood.data.layout import PREDICTED
-from mlnood.data.source import Batch, Source
-from mlnood.data.table import CHUNK, Rows, Table
-from mlnood.errors import DataError, Error, FileError, did_you_mean
+from mlnood.data.array_checks import ArrayError
+from mlnood.data.arrays import as_array, take_rows
+from mlnood.data.formats import find_files, open_shard
+from mlnood.data.formats.base import DataFile, FileChunk
+from mlnood.data.layout import PREDICTED_NAME, Location
+from mlnood.data.lengths import NO_ROWS
+from mlnood.data.mapping import Chunked
+from mlnood.data.table import CHUNK_ROWS, Selection, Table
+from mlnood.errors import DataError, Error
 from mlnood.files import PathLike
 from mlnood.schema import Concept
 
-SMALL = 16 << 20  # bytes: files that are this small in all are read at once
-
-# Imported on use, so that arrays are read without polars.
-FORMATS = {
-    ".npz": ("archives", "Npz"),
-    ".safetensors": ("archives", "Safetensors"),
-    ".pt": ("archives", "Pt"),
-    ".pth": ("archives", "Pt"),
-    ".parquet": ("frames", "Parquet"),
-    ".pq": ("frames", "Parquet"),
-    ".csv": ("text", "Csv"),
-    ".tsv": ("text", "Csv"),
-    ".jsonl": ("text", "JsonLines"),
-    ".ndjson": ("text", "JsonLines"),
-}
-
-
-def expand(pattern: PathLike) -> list[Path]:
-    """The files that a path, a folder or a glob names; shard-2 comes before shard-10."""
-    given = os.path.expanduser(pattern)  # noqa: PTH111 (pathlib raises for an unknown user)
-    path = Path(given)
-    if os.path.isfile(given):  # noqa: PTH113 (pathlib raises for a name that is too long)
-        return [path]
-    if os.path.isdir(given):  # noqa: PTH112
-        given = str(Path(glob.escape(given), "*"))
-    elif os.path.exists(given):  # noqa: PTH110
-        raise FileError(f"cannot read {path}: it is not a regular file")
-    elif not glob.has_magic(given):
-        siblings = glob.glob(str(Path(glob.escape(str(path.parent)), "*")))  # noqa: PTH207
-        hint = did_you_mean(path.name, (Path(sibling).name for sibling in siblings))
-        raise FileError(f"cannot read {path}: no such file{hint}")
-    matches = map(Path, glob.glob(given, recursive=True))  # noqa: PTH207 (may be absolute)
-    found = [file for file in matches if file.suffix.lower() in FORMATS and file.is_file()]
-    if not found:
-        raise FileError(f"no data files ({', '.join(FORMATS)}) in {pattern}")
-    return sorted(found, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
-
-
-def open_file(path: Path, shown: str) -> Source:
-    if path.suffix.lower() not in FORMATS:
-        raise FileError(f"cannot read {shown}: its name must end in one of {', '.join(FORMATS)}")
-    module, name = FORMATS[path.suffix.lower()]
-    source: Source = getattr(import_module(f"mlnood.data.{module}"), name)(path.absolute(), shown)
-    return source
-
-
-def open_table(path: Path, shown: str) -> Source:
-    source = open_file(path, shown)
-    if isinstance(source, Archive):
-        source.as_table()
-    return source
+READ_AT_ONCE_BYTES = 16 << 20  # files that are this small in all are not streamed
 
 
 class Shards(Table):
     """`chunks` and `map` stream the files; anything else loads the columns that it uses."""
 
     def __init__(self, patterns: Sequence[PathLike]) -> None:
-        self.paths = [path for pattern in patterns for path in expand(pattern)]
-        self.sources = [open_table(path, str(path)) for path in self.paths]
-        self._uneven = {name: n for source in self.sources for name, n in source.uneven.items()}
+        self.paths = [path for pattern in patterns for path in find_files(pattern)]
+        self.files = [open_shard(path, str(path)) for path in self.paths]
+        self.column_names = dict.fromkeys(name for file in self.files for name in file.keys)
+        self.uneven = {name: size for file in self.files for name, size in file.uneven.items()}
         self._loaded: dict[str, Any] = {}
-        self._columns = {name: None for source in self.sources for name in source.keys}
-        self._small = sum(source.path.stat().st_size for source in self.sources) <= SMALL
-        if self._small:
-            for part in self._parts:
+        total_bytes = sum(file.path.stat().st_size for file in self.files)
+        self._read_at_once = total_bytes <= READ_AT_ONCE_BYTES
+        if self._read_at_once:
+            for whole in self._whole_files:
                 with suppress(Error):  # an unreadable column is an error only when it is used
-                    part.stored([name for name in part if name not in part.source.repeated])
+                    whole.stored(whole.file.usable_names())
 
     @cached_property
-    def _parts(self) -> list[Batch]:
-        return list(self._batches(None))
+    def _whole_files(self) -> list[FileChunk]:
+        """One chunk for each file that has rows. It keeps the columns that are read from it."""
+        return list(self._stream(None))
 
-    def _batches(self, rows: int | None) -> Iterator[Batch]:
+    def _stream(self, rows: int | None) -> Iterator[FileChunk]:
         empty = True
-        for source in self.sources:
-            for batch in source.batches(rows):
+        for file in self.files:
+            for chunk in file.chunks(rows):
                 empty = False
-                yield batch
+                yield chunk
         if empty:
-            raise self._error("the data has no rows")
+            raise self.error(NO_ROWS)
 
     @cached_property
     def rows(self) -> int:  # type: ignore[override]
-        if self._small:
-            return sum(part.rows for part in self._parts)
-        return sum(
-            sum(batch.rows for batch in source.batches(CHUNK))
-            if source.rows is None
-            else source.rows
-            for source in self.sources
-        )
+        if self._read_at_once:
+            return sum(whole.rows for whole in self._whole_files)
+        return sum(map(_count_rows, self.files))
 
     @property
     def known_rows(self) -> int | None:
-        counted = self._small or all(source.rows is not None for source in self.sources)
+        counted = self._read_at_once or all(file.rows is not None for file in self.files)
         return self.rows if counted else None
 
-    def _chunks(self, rows: int) -> Iterator[Table]:
-        if self._small:
-            return (chunk for part in self._parts for chunk in part.chunks(rows))
-        return self._batches(rows)
-
-    def concepts(self) -> tuple[Concept, ...]:
-        if any(map(PREDICTED.fullmatch, self)):  # their shapes show in any row
-            return next(self.chunks(64)).concepts()
-        return super().concepts()
-
     def stored(self, names: Sequence[str]) -> list[Any]:
-        return _joined(names, [(part, part.stored(names)) for part in self._parts])
+        pieces = [_Piece(whole, whole.stored(names)) for whole in self._whole_files]
+        return _concatenate(names, pieces)
 
-    def _fetch(self, names: Sequence[str]) -> list[Any]:
-        if unread := [name for name in names if name not in self._loaded]:
-            columns = _joined(unread, [(part, part._fetch(unread)) for part in self._parts])
-            self._loaded.update(zip(unread, columns, strict=True))
+    def parsed(self, names: Sequence[str]) -> list[Any]:
+        unread = [name for name in names if name not in self._loaded]
+        if unread:
+            pieces = [_Piece(whole, whole.parsed(unread)) for whole in self._whole_files]
+            self._loaded.update(zip(unread, _concatenate(unread, pieces), strict=True))
         return [self._loaded[name] for name in names]
-
-    def _scattered(self, picked: np.ndarray) -> Table:
-        return Rows(self, picked) if self._small or not len(picked) else _Sample(self, picked)
 
     def place(self, row: int) -> str:
         for chunk in self.chunks():
@@ -148,9 +83,28 @@ class Shards(Table):
             row -= chunk.rows
         return chunk.place(row)
 
-    def _error(self, message: str) -> DataError:
-        more = f" and {len(self.paths) - 1} more" * (len(self.paths) > 1)
+    def error(self, message: str) -> DataError:
+        others = len(self.paths) - 1
+        more = f" and {others} more" if others else ""
         return DataError(f"{self.paths[0]}{more}: {message}")
+
+    def concepts(self) -> tuple[Concept, ...]:
+        if any(map(PREDICTED_NAME.fullmatch, self)):  # their shapes show in any row
+            return next(self.chunks(64)).concepts()
+        return super().concepts()
+
+    def _take_indices(self, indices: np.ndarray) -> Table:
+        if self._read_at_once or not len(indices):
+            return Selection(self, indices)
+        return _StreamedSelection(self, indices)
+
+    def _chunks(self, rows: int) -> Iterator[Table]:
+        if self._read_at_once:
+            return (chunk for whole in self._whole_files for chunk in whole.chunks(rows))
+        return self._stream(rows)
+
+    def _cluster_parts(self, rows: int) -> Iterator[Chunked]:
+        return (_UnopenedShard(file.path, file.shown_path) for file in self.files)
 
     def __repr__(self) -> str:
         if self.known_rows is None:
@@ -158,57 +112,90 @@ class Shards(Table):
         return super().__repr__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, ([source.path for source in self.sources],)
+        return Shards, ([file.path for file in self.files],)
 
 
-class _Sample(Rows):
+def _count_rows(file: DataFile) -> int:
+    if file.rows is not None:
+        return file.rows
+    return sum(chunk.rows for chunk in file.chunks(CHUNK_ROWS))
+
+
+class _UnopenedShard(NamedTuple):
+    """A file for a worker to open and read, so that its rows need not travel."""
+
+    path: Path
+    shown_path: str
+
+    def chunks(self, rows: int) -> Iterator[FileChunk]:
+        return open_shard(self.path, self.shown_path).chunks(rows)
+
+
+class _Piece(NamedTuple):
+    """Some rows of several columns."""
+
+    table: Table  # knows where the rows came from, in case one is bad
+    columns: list[Any]
+
+
+class _StreamedSelection(Selection):
     """Scattered rows of large files, gathered in a pass that keeps nothing else."""
 
-    _source: Shards
+    _parent: Shards
 
-    def __init__(self, source: Shards, picked: np.ndarray) -> None:
-        super().__init__(source, picked)
+    def __init__(self, parent: Shards, indices: np.ndarray) -> None:
+        super().__init__(parent, indices)
         self._loaded: dict[str, Any] = {}
 
-    def _fetch(self, names: Sequence[str]) -> list[Any]:
-        if unread := [name for name in names if name not in self._loaded]:
-            if self._source.known_rows is None:  # text: each pass parses every column anyway
-                sources = self._source.sources
-                usable = set(self).intersection(*(s.keys.keys() - s.repeated for s in sources))
-                unread = list(usable.union(unread))
-            wanted, order = np.unique(self._picked, return_inverse=True)
-            pieces: list[tuple[Table, list[Any]]] = []
-            start = 0
-            for chunk in self._source.chunks():
-                low, high = np.searchsorted(wanted, [start, start + chunk.rows])
-                if low < high:
-                    columns = chunk.take(wanted[low:high] - start)._fetch(unread)
-                    pieces.append((Rows(self._source, wanted[low:high]), columns))
-                if high == len(wanted):
-                    break
-                start += chunk.rows
-            for name, column in zip(unread, _joined(unread, pieces), strict=True):
-                self._loaded[name] = cut(column, order)
+    def parsed(self, names: Sequence[str]) -> list[Any]:
+        unread = [name for name in names if name not in self._loaded]
+        if unread:
+            self._load(unread)
         return [self._loaded[name] for name in names]
 
+    def _load(self, names: list[str]) -> None:
+        if self._parent.known_rows is None:  # text: each pass parses every column anyway
+            in_every_file = set(self)
+            for file in self._parent.files:
+                in_every_file.intersection_update(file.usable_names())
+            names = list(in_every_file.union(names))
+        ascending, order = np.unique(self._indices, return_inverse=True)
+        columns = _concatenate(names, list(self._pieces(names, ascending)))
+        for name, column in zip(names, columns, strict=True):
+            self._loaded[name] = take_rows(column, order)
 
-def _joined(names: Sequence[str], pieces: Sequence[tuple[Table, list[Any]]]) -> list[Any]:
-    """Columns end to end. Each piece comes with the table to blame for a fault in it."""
+    def _pieces(self, names: list[str], ascending: np.ndarray) -> Iterator[_Piece]:
+        """The rows with these indices, from each chunk that has some of them."""
+        start = 0
+        for chunk in self._parent.chunks():
+            low, high = np.searchsorted(ascending, [start, start + chunk.rows])
+            indices = ascending[low:high]
+            if len(indices):
+                columns = chunk.take(indices - start).parsed(names)
+                yield _Piece(Selection(self._parent, indices), columns)
+            if high == len(ascending):
+                return
+            start += chunk.rows
+
+
+def _concatenate(names: Sequence[str], pieces: Sequence[_Piece]) -> list[Any]:
+    """Each column's pieces end to end."""
     if len(pieces) == 1:
-        return pieces[0][1]
-    joined: list[Any] = []
-    for at, name in enumerate(names):
-        arrays: list[Any] = []
-        for part, columns in pieces:
-            try:
-                arrays.append(cells(columns[at]))
-                shape, first = tuple(arrays[-1].shape[1:]), tuple(arrays[0].shape[1:])
-                if shape != first:
-                    raise Fault(f"its rows have shape {shape}, but {first} in the first shard")
-            except Fault as fault:
-                raise part._blame(fault, (name,), None) from None
-        if all(isinstance(array, torch.Tensor) for array in arrays):
-            joined.append(torch.cat(arrays))
-        else:
-            joined.append(np.concatenate([np.array(a.tolist(), dtype=object) for a in arrays]))
-    return joined
+        return pieces[0].columns
+    return [_concatenate_column(name, position, pieces) for position, name in enumerate(names)]
+
+
+def _concatenate_column(name: str, position: int, pieces: Sequence[_Piece]) -> Any:
+    arrays: list[Any] = []
+    for piece in pieces:
+        try:
+            arrays.append(as_array(piece.columns[position]))
+            shape = tuple(arrays[-1].shape[1:])
+            expected = tuple(arrays[0].shape[1:])
+            if shape != expected:
+                raise ArrayError(f"its rows have shape {shape}, but {expected} in the first shard")
+        except ArrayError as error:
+            raise piece.table.blame(error, Location((name,))) from None
+    if all(isinstance(array, torch.Tensor) for array in arrays):
+        return torch.cat(arrays)
+    return np.concatenate([np.array(array.tolist(), dtype=object) for array in arrays])

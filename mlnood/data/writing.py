@@ -1,5 +1,6 @@
 """Writing scores and data sets, batch by batch. An output appears whole or not at all."""
 
+import math
 import re
 import sys
 import zipfile
@@ -17,17 +18,22 @@ import safetensors.numpy
 import torch
 from numpy.lib import format as npy
 
-from mlnood.data.arrays import Fault, cells
+from mlnood.data.array_checks import ArrayError
+from mlnood.data.arrays import as_array
 from mlnood.data.layout import column_name
 from mlnood.data.table import Table
 from mlnood.display import listing, printable
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike, atomic
+from mlnood.memory import MEDIUM, SMALL
 
 if TYPE_CHECKING:
     import polars as pl
 
-HELD = 16 << 20  # bytes of Parquet output that are kept in memory
+HELD_BYTES = 8 * MEDIUM  # of Parquet output that are kept in memory, at eight bytes to a number
+
+_FORMULA_START = r"^(\s*[=+@-]|[\t\r])"
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 Columns = Mapping[str, Any]
 Batches = Iterable[Columns]
@@ -36,17 +42,23 @@ Writer = Callable[[IO[bytes], Batches], None]
 
 def carried(table: Table, names: Sequence[str]) -> dict[str, Any]:
     """Columns to copy to an output, as they were stored: an id 007 in a CSV file stays 007."""
-    columns = {}
-    for name in names:
-        if column_name(name) not in table._columns:
-            table._check_even(column_name(name), table)
-            hint = did_you_mean(column_name(name), table)
-            raise table._error(f"no column '{name}' to keep; found {listing(table)}{hint}")
-        columns[name] = column = table.stored([column_name(name)])[0]
-        if str(getattr(column, "dtype", "")) == "String":
-            for row in column.str.contains("\ufffd", literal=True).arg_true()[:1]:
-                raise DataError(f"{table.place(row)}, column '{name}': the text is not UTF-8")
-    return columns
+    return {name: _carried_column(table, name) for name in names}
+
+
+def _carried_column(table: Table, given_name: str) -> Any:
+    name = column_name(given_name)
+    if name not in table.column_names:
+        table.refuse_uneven(name)
+        hint = did_you_mean(name, table)
+        raise table.error(f"no column '{given_name}' to keep; found {listing(table)}{hint}")
+    [column] = table.stored([name])
+    is_polars_text = str(getattr(column, "dtype", "")) == "String"
+    if is_polars_text:
+        bad_rows = column.str.contains("\N{REPLACEMENT CHARACTER}", literal=True).arg_true()
+        if len(bad_rows):
+            place = table.place(bad_rows[0])
+            raise DataError(f"{place}, column '{given_name}': the text is not UTF-8")
+    return column
 
 
 def write(path: PathLike | None, batches: Columns | Batches, *, json: bool = False) -> None:
@@ -54,19 +66,22 @@ def write(path: PathLike | None, batches: Columns | Batches, *, json: bool = Fal
 
     With no path, print CSV, or with `json` a JSON list, once the last batch has succeeded.
     """
-    batches = [batches] if isinstance(batches, Mapping) else batches
-    if path is None:
-        return _print(batches, *((_json, _ascii) if json else (_csv, printable)))
+    if isinstance(batches, Mapping):
+        batches = [batches]
+    if path is not None:
+        _write_file(path, batches)
+    elif json:
+        _print(batches, _write_json, escape=_ascii_json)
+    else:
+        _print(batches, _write_csv, escape=printable)
+
+
+def _write_file(path: PathLike, batches: Batches) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS:
         raise FileError(f"cannot write {path}: its name must end in one of {', '.join(_WRITERS)}")
     with atomic(path) as scratch, scratch.open("wb") as file:
         _WRITERS[suffix](file, batches)
-
-
-def _ascii(json: str) -> str:
-    """The same JSON, with no character left that a terminal might obey."""
-    return json if json.isascii() else re.sub(r"[^\0-~]+", lambda run: dumps(run[0])[1:-1], json)
 
 
 def _print(batches: Batches, writer: Writer, escape: Callable[[str], str]) -> None:
@@ -75,7 +90,7 @@ def _print(batches: Batches, writer: Writer, escape: Callable[[str], str]) -> No
             writer(spool, batches)
             spool.seek(0)
             with TextIOWrapper(spool, encoding="utf-8", newline="") as text:
-                while block := text.read(1 << 20):
+                while block := text.read(SMALL):
                     sys.stdout.write(escape(block))
     except BrokenPipeError:
         raise
@@ -83,85 +98,119 @@ def _print(batches: Batches, writer: Writer, escape: Callable[[str], str]) -> No
         raise FileError(f"cannot write to standard output: {error}") from error
 
 
-def _array(name: str, column: Any) -> np.ndarray:
+def _ascii_json(text: str) -> str:
+    """The same JSON, with no character left that a terminal might obey."""
+    if text.isascii():
+        return text
+    return re.sub(r"[^\0-~]+", lambda run: dumps(run[0]).strip('"'), text)
+
+
+def _as_numpy(name: str, column: Any) -> np.ndarray:
     try:
-        array = cells(column)
-    except Fault as fault:
-        raise DataError(f"cannot write column '{name}': {fault}") from None
+        array = as_array(column)
+    except ArrayError as error:
+        raise DataError(f"cannot write column '{name}': {error}") from None
     if isinstance(array, np.ndarray):
         return array
-    return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+    if array.dtype == torch.bfloat16:  # which NumPy lacks
+        array = array.float()
+    return array.numpy(force=True)
 
 
-def _frame(columns: Columns, flat: bool = False) -> "pl.DataFrame":
-    """With `flat`, each further axis adds a suffix to the name; without, cells are lists."""
+# Formats that polars writes
+
+
+def _as_frame(columns: Columns, flatten: bool = False) -> "pl.DataFrame":
+    """With `flatten`, each further axis adds a suffix to the name; without, cells are lists."""
     import polars as pl
 
     series = []
     for name, column in columns.items():
         if isinstance(column, list):
             column = pl.Series(column, strict=False)
-        if not isinstance(column, pl.Series) or (flat and column.dtype.is_nested()):
-            array = _array(name, column)
-            array = array.astype(np.float32) if array.dtype == np.float16 else array
-            array = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
-            for index in np.ndindex(array.shape[1:] if flat else ()):
-                cut = array[:, *index]
-                values = cut.tolist() if cut.dtype.kind in "OT" else cut
-                series.append(pl.Series("_".join([name, *map(str, index)]), values, strict=False))
-        else:
+        if isinstance(column, pl.Series) and not (flatten and column.dtype.is_nested()):
             series.append(column.alias(name))
+        elif flatten:
+            array = _as_numpy(name, column)
+            for index in np.ndindex(array.shape[1:]):
+                flat_name = "_".join([name, *map(str, index)])
+                series.append(_as_series(flat_name, array[:, *index]))
+        else:
+            series.append(_as_series(name, _as_numpy(name, column)))
     return pl.DataFrame(series)
 
 
-def _csv(file: IO[bytes], batches: Batches, separator: str = ",") -> None:
+def _as_series(name: str, array: np.ndarray) -> "pl.Series":
     import polars as pl
 
-    def inert(text: pl.Series) -> pl.Series:
-        """A spreadsheet runs a cell that starts with = + - or @, unless an apostrophe leads."""
-        if text.dtype.is_numeric() or text.dtype == pl.Boolean:
-            return text
-        text = text.cast(pl.String)
-        number = text.str.contains(r"^[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?$")
-        return text.zip_with(
-            number.fill_null(True), text.str.replace(r"^(\s*[=+@-]|[\t\r])", "'$1")
-        )
-
-    for at, batch in enumerate(batches):
-        frame = _frame(batch, flat=True)
-        names = inert(pl.Series(frame.columns))
-        frame = pl.DataFrame(dict(zip(names, map(inert, frame.get_columns()), strict=True)))
-        file.write(frame.write_csv(include_header=not at, separator=separator).encode())
+    if array.dtype == np.float16:
+        array = array.astype(np.float32)
+    elif array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "replace")
+    values = array.tolist() if _holds_objects(array) else array
+    return pl.Series(name, values, strict=False)
 
 
-def _json_lines(file: IO[bytes], batches: Batches) -> None:
+def _holds_objects(array: np.ndarray) -> bool:
+    """Whether its cells are Python objects or strings of any length, which have no fixed size."""
+    return array.dtype.kind in "OT"
+
+
+def _write_csv(file: IO[bytes], batches: Batches, separator: str = ",") -> None:
+    import polars as pl
+
+    for number, batch in enumerate(batches):
+        frame = _as_frame(batch, flatten=True)
+        names = _escape_formulas(pl.Series(frame.columns))
+        columns = map(_escape_formulas, frame.get_columns())
+        frame = pl.DataFrame(dict(zip(names, columns, strict=True)))
+        file.write(frame.write_csv(include_header=number == 0, separator=separator).encode())
+
+
+def _escape_formulas(column: "pl.Series") -> "pl.Series":
+    """A spreadsheet runs a cell that starts with = + - or @, unless an apostrophe leads."""
+    import polars as pl
+
+    if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+        return column
+    text = column.cast(pl.String)
+    is_harmless = text.str.contains(_NUMBER).fill_null(True)
+    escaped = text.str.replace(_FORMULA_START, "'$1")
+    return text.zip_with(is_harmless, escaped)
+
+
+def _write_json_lines(file: IO[bytes], batches: Batches) -> None:
     for batch in batches:
-        file.write(_frame(batch).write_ndjson().encode())
+        file.write(_as_frame(batch).write_ndjson().encode())
 
 
-def _json(file: IO[bytes], batches: Batches) -> None:
+def _write_json(file: IO[bytes], batches: Batches) -> None:
     file.write(b"[")
-    for at, batch in enumerate(batches):
-        lines = _frame(batch).write_ndjson().rstrip("\n").replace("\n", ",\n")
-        file.write(f"{',' * bool(at)}\n{lines}".encode())
+    separator = "\n"
+    for batch in batches:
+        lines = _as_frame(batch).write_ndjson().rstrip("\n").replace("\n", ",\n")
+        file.write((separator + lines).encode())
+        separator = ",\n"
     file.write(b"\n]\n")
 
 
-def _parquet(file: IO[bytes], batches: Batches) -> None:
-    """Polars cannot append to a Parquet file, so what exceeds `HELD` waits on disk beside it."""
+def _write_parquet(file: IO[bytes], batches: Batches) -> None:
+    """Polars cannot append to a Parquet file, so what exceeds `HELD_BYTES` waits on disk."""
     import polars as pl
 
-    with TemporaryDirectory(".partial", ".", Path(file.name).parent) as folder:
+    with TemporaryDirectory(suffix=".partial", prefix=".", dir=Path(file.name).parent) as folder:
         parts: list[pl.LazyFrame] = []
-        held, size = [], 0.0
-        for frame in map(_frame, batches):
+        held: list[pl.DataFrame] = []
+        held_bytes = 0.0
+        for frame in map(_as_frame, batches):
             held.append(frame)
-            size += frame.estimated_size()
-            if size > HELD:
+            held_bytes += frame.estimated_size()
+            if held_bytes > HELD_BYTES:
                 path = Path(folder, str(len(parts)))
                 path.write_bytes(pl.concat(held, how="vertical_relaxed").write_ipc(None).getvalue())
                 parts.append(pl.scan_ipc(path, glob=False))
-                held, size = [], 0
+                held = []
+                held_bytes = 0
         if held:
             parts.append(pl.concat(held, how="vertical_relaxed").lazy())
         try:
@@ -171,61 +220,90 @@ def _parquet(file: IO[bytes], batches: Batches) -> None:
             raise OSError(str(error).partition("\n")[0]) from error
 
 
-def _storable(name: str, column: Any) -> np.ndarray:
-    """Text as a string array, since an array of objects would need pickle."""
-    if hasattr(column, "dtype") and getattr(column.dtype, "is_temporal", bool)():
+# Archives of arrays
+
+
+def _as_fixed_size(name: str, column: Any) -> np.ndarray:
+    """Text and dates become a string array, since an array of objects would need pickle."""
+    dtype: Any = getattr(column, "dtype", None)
+    if hasattr(dtype, "is_temporal") and dtype.is_temporal():  # a polars column of dates or times
         column = column.cast(str)
-    array = _array(name, column)
-    if array.dtype.kind in "OT":
+    array = _as_numpy(name, column)
+    if _holds_objects(array):
         words = ["" if cell is None else str(cell) for cell in array.ravel().tolist()]
         return np.array(words, dtype=str).reshape(array.shape)
     return array
 
 
-def _npz(file: IO[bytes], batches: Batches) -> None:
+class _SpooledArray:
+    """An array whose batches wait in a temporary file. Their types may differ, as strings' do."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._dtypes: list[np.dtype] = []
+        self._shapes: list[tuple[int, ...]] = []
+
+    def append(self, batch: np.ndarray) -> None:
+        self._spool.write(batch.tobytes())
+        self._dtypes.append(batch.dtype)
+        self._shapes.append(batch.shape)
+
+    def write_npy(self, file: IO[bytes]) -> None:
+        common = np.result_type(*set(self._dtypes))
+        header = {
+            "descr": npy.dtype_to_descr(common),
+            "fortran_order": False,
+            "shape": self._whole_shape(),
+        }
+        npy.write_array_header_1_0(file, header)
+        self._spool.seek(0)
+        for dtype, shape in zip(self._dtypes, self._shapes, strict=True):
+            data = self._spool.read(dtype.itemsize * math.prod(shape))
+            file.write(np.frombuffer(data, dtype).astype(common, copy=False).tobytes())
+
+    def _whole_shape(self) -> tuple[int, ...]:
+        if not self._shapes[0]:  # a scalar
+            return ()
+        rows = sum(shape[0] for shape in self._shapes)
+        return (rows, *self._shapes[0][1:])
+
+
+def _write_npz(file: IO[bytes], batches: Batches) -> None:
     """An array's header holds its length, so each column waits on disk until the last batch."""
     with ExitStack() as stack:
-        spools: dict[str, IO[bytes]] = {}
-        pieces: dict[str, list[tuple[np.dtype, tuple[int, ...]]]] = {}
+        arrays: dict[str, _SpooledArray] = {}
         for batch in batches:
             for name, column in batch.items():
-                if name not in spools:
-                    spools[name] = stack.enter_context(TemporaryFile(dir=Path(file.name).parent))
-                array = _storable(name, column)
-                spools[name].write(array.tobytes())
-                pieces.setdefault(name, []).append((array.dtype, array.shape))
-        archive = stack.enter_context(zipfile.ZipFile(file, "w"))
-        for name, spool in spools.items():
-            dtypes, shapes = zip(*pieces[name], strict=True)
-            common = np.result_type(*set(dtypes))
-            total = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
-            header = {"descr": npy.dtype_to_descr(common), "fortran_order": False, "shape": total}
-            spool.seek(0)
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array_header_1_0(member, header)
-                for dtype, shape in pieces[name]:
-                    data = spool.read(dtype.itemsize * int(np.prod(shape)))
-                    member.write(np.frombuffer(data, dtype).astype(common, copy=False).tobytes())
+                if name not in arrays:
+                    spool = stack.enter_context(TemporaryFile(dir=Path(file.name).parent))
+                    arrays[name] = _SpooledArray(spool)
+                arrays[name].append(_as_fixed_size(name, column))
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    array.write_npy(member)
 
 
-def _safetensors(file: IO[bytes], batches: Batches) -> None:
+def _write_safetensors(file: IO[bytes], batches: Batches) -> None:
     """The library writes from memory, so this format alone is not streamed."""
     pieces: dict[str, list[np.ndarray]] = {}
     for batch in batches:
         for name, column in batch.items():
-            pieces.setdefault(name, []).append(_storable(name, column))
-            if pieces[name][-1].dtype.kind in "US":
+            array = _as_fixed_size(name, column)
+            if array.dtype.kind in "US":
                 raise DataError(f"column '{name}' is text, which safetensors cannot hold; use .npz")
-    file.write(safetensors.numpy.save({name: np.concatenate(p) for name, p in pieces.items()}))
+            pieces.setdefault(name, []).append(array)
+    arrays = {name: np.concatenate(column) for name, column in pieces.items()}
+    file.write(safetensors.numpy.save(arrays))
 
 
 _WRITERS: dict[str, Writer] = {
-    ".csv": _csv,
-    ".tsv": partial(_csv, separator="\t"),
-    ".parquet": _parquet,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".npz": _npz,
-    ".safetensors": _safetensors,
+    ".csv": _write_csv,
+    ".tsv": partial(_write_csv, separator="\t"),
+    ".parquet": _write_parquet,
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+    ".json": _write_json,
+    ".npz": _write_npz,
+    ".safetensors": _write_safetensors,
 }

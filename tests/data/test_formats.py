@@ -56,13 +56,18 @@ def reading(table):
 EXPECTED = reading(load(ARRAYS))
 
 
+def read_text_in_blocks(monkeypatch, characters):
+    for module in ("csv", "json_lines"):
+        monkeypatch.setattr(f"mlnood.data.formats.{module}.BLOCK_CHARACTERS", characters)
+
+
 @pytest.fixture(params=["at once", "streamed"], autouse=True)
 def size(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     if request.param == "streamed":
-        monkeypatch.setattr(shards, "SMALL", 0)
-        monkeypatch.setattr("mlnood.data.frames.AHEAD", 1500)
-        monkeypatch.setattr("mlnood.data.text.BLOCK", 1200)
+        monkeypatch.setattr(shards, "READ_AT_ONCE_BYTES", 0)
+        monkeypatch.setattr("mlnood.data.formats.parquet.READ_AHEAD_BYTES", 1500)
+        read_text_in_blocks(monkeypatch, 1200)
 
 
 def check(source):
@@ -282,7 +287,7 @@ def test_written_data_reads_back(suffix):
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl", ".npz"])
 def test_carried_text_is_kept(suffix, monkeypatch):
-    monkeypatch.setattr("mlnood.data.text.BLOCK", 1)
+    read_text_in_blocks(monkeypatch, 1)
     ids = ["007", "1.50", "-3", 'a "b",\nc', "1e5", "ü", "12"]
     pl.DataFrame({"ID": ids, "young": 1}).write_csv("in.csv")
     write(f"out{suffix}", load("in.csv").map(lambda chunk: carried(chunk, ["id"]), rows=2))
@@ -339,7 +344,7 @@ def test_no_file_runs_code(tmp_path):
 
 
 def test_archives_that_expand_too_far(monkeypatch):
-    monkeypatch.setattr("mlnood.data.archives.FREE_BYTES", 1 << 20)
+    monkeypatch.setattr("mlnood.data.formats.archives.ALLOWED_BYTES", 1 << 20)
     np.savez_compressed("a.npz", young=np.zeros(1 << 21, bool))
     torch.save({"young": torch.zeros(1).expand(1 << 40)}, "a.pt")
     for name in ("a.npz", "a.pt"):
@@ -356,7 +361,7 @@ def test_a_file_that_changes_is_never_misread():
     np.savez("a.npz", young=[0, 1])
     table = load("a.npz")
     np.savez("a.npz", young=[1, 1, 1])
-    if shards.SMALL:
+    if shards.READ_AT_ONCE_BYTES:
         assert table["young"].tolist() == [0, 1]
     else:
         with pytest.raises(FileError, match="has changed"):

@@ -19,7 +19,7 @@ SUFFIXES = [".csv", ".tsv", ".parquet", ".jsonl", ".npz", ".safetensors"]
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_format_in_and_out(suffix, cli, model, detector, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SMALL", 0)
+    monkeypatch.setattr(shards, "READ_AT_ONCE_BYTES", 0)
     source, output = tmp_path / f"in{suffix}", tmp_path / f"out{suffix}"
     write(source, data)
     result = cli("score", model, source, "-o", output, "--keep", "id", "--alpha", 0.1)
@@ -92,7 +92,7 @@ def test_mistakes_in_the_command(cli, model, folder):
 
 
 def test_threads_share_a_fresh_detector_and_a_table(model, detector, data, folder, monkeypatch):
-    monkeypatch.setattr(shards, "SMALL", 0)
+    monkeypatch.setattr(shards, "READ_AT_ONCE_BYTES", 0)
     shared, table = Detector.load(model), load(folder)
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(shared.score, [table, data] * 6))

@@ -1,5 +1,7 @@
 import math
 import pickle
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -189,6 +191,25 @@ def test_a_table_is_a_mapping():
         "name": ["c", "b"],
     }
     assert "YOUNG" in table and table.get("old") is None
+
+
+def test_an_entry_of_another_length_is_an_error_only_when_it_is_used():
+    table = as_table({"young_logits": np.zeros(9), "color": ["red", "blue"], "digit": 3})
+    for rows in (table, table.take(slice(4))):
+        assert len(rows.output(YOUNG)) == rows.rows
+        with pytest.raises(DataError, match="'color' has 2 rows, but 'young_logits' has 9 rows"):
+            rows.output(COLOR)
+        with pytest.raises(DataError, match="'digit' is no array"):
+            rows.output(DIGIT)
+
+
+def test_arrays_are_read_without_polars(folder):
+    script = (
+        "import sys, mlnood\n"
+        "assert mlnood.load(sys.argv[1]).features().shape == (1200, 4)\n"
+        "assert 'polars' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, folder], check=True)
 
 
 def test_implied_concepts():

@@ -18,7 +18,7 @@ SUFFIXES = [".csv", ".parquet", ".jsonl", ".npz"]
 
 @pytest.fixture(autouse=True)
 def spill_early(monkeypatch):
-    monkeypatch.setattr("mlnood.data.writing.HELD", 100)
+    monkeypatch.setattr("mlnood.data.writing.HELD_BYTES", 100)
 
 
 def batches(count, rows=3):
