@@ -1,4 +1,12 @@
-"""Test-time refinement: improving a batch's scores from the batch's own features."""
+"""Test-time refinement: improving a batch's scores from the batch's own features.
+
+smoothing, graph    `refine`: averaging over a graph of the rows that resemble each other
+linear              RTL and RTL++; `huber` and `shortcuts` hold their numerical methods
+online              RTL on a stream of batches
+gram                least squares from sums over rows, which the methods share
+batch, chunks       checked features and scores, in memory or in files
+methods             any method by its name, with calibration rows for p-values
+"""
 
 from mlnood.testtime.chunks import Chunks
 from mlnood.testtime.gram import Gram, Linear

@@ -1,5 +1,6 @@
-"""Files as a source of rows for RTL and RTL++: streamed here, or worked on by a cluster."""
+"""Files as a `FeatureSource` for RTL and RTL++: streamed here, or worked on by a cluster."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -7,11 +8,11 @@ import torch
 from torch import Tensor
 
 from mlnood.data import Table, as_table
+from mlnood.data.table import CHUNK_ROWS
+from mlnood.memory import LARGE, rows_at_once
 from mlnood.testtime.batch import check_width, checked
 
 T = TypeVar("T")
-
-VALUES = 2**22  # of features in one chunk
 
 
 class Chunks:
@@ -24,13 +25,17 @@ class Chunks:
     def __init__(self, data: Any, score: str | Callable[[Table], Tensor]) -> None:
         self.table = as_table(data)
         self.score = (lambda chunk: chunk.score(score)) if isinstance(score, str) else score
-        self.width = next(self.table.chunks(64)).features().shape[1]
+        opening_rows = next(self.table.chunks(64))
+        self.width = opening_rows.features().shape[1]
 
     def __call__(self, job: Callable[[Tensor, Tensor], T]) -> Iterator[T]:
         return self.map(lambda _, features, scores: job(features, scores))
 
     def map(self, job: Callable[[Table, Tensor, Tensor], T], multiple_of: int = 1) -> Iterator[T]:
-        """`job(chunk, features, scores)` for each chunk, in order."""
+        """`job(chunk, features, scores)` for each chunk, in order.
+
+        The size of a full chunk is rounded up to a multiple of `multiple_of`.
+        """
         score, width = self.score, self.width  # so that the table is not sent along with the job
 
         def work(chunk: Table) -> T:
@@ -39,8 +44,9 @@ class Chunks:
             return job(chunk, features, scores)
 
         # A chunk yields a d × d matrix, so it should hold several times d rows.
-        rows = min(max(VALUES // width, 4 * width), 65_536)
-        return self.table.map(work, -(-rows // multiple_of) * multiple_of, "refining")
+        rows = min(rows_at_once(width, LARGE, at_least=4 * width), CHUNK_ROWS)
+        rows = math.ceil(rows / multiple_of) * multiple_of
+        return self.table.map(work, rows, "refining")
 
     def gathered(self) -> tuple[Tensor, Tensor]:
         """All the features and scores, in memory."""

@@ -12,9 +12,9 @@ from mlnood.memory import SMALL, blocks, rows_at_once
 from mlnood.testtime.gram import Gram
 
 NEIGHBOURS = 30
-AXES = 128  # principal axes kept: whitening the rest would mostly enlarge noise
-EXACT = 16_384  # up to this many rows, all pairs are compared
-CELL = 4096  # beyond that, only pairs within cells of at most this many rows
+PRINCIPAL_AXES = 128  # whitening the rest would mostly enlarge noise
+ALL_PAIRS_ROWS = 16_384  # up to this many rows, all pairs are compared
+CELL_ROWS = 4096  # beyond that, only pairs within cells of at most this many rows
 
 
 class Graph:
@@ -27,81 +27,101 @@ class Graph:
     def __init__(self, features: Tensor) -> None:
         rows = len(features)
         k = min(NEIGHBOURS, math.isqrt(rows) // 2)
-        # One table of row numbers for each metric; `rows` itself marks an empty place.
-        self.links = [_mutual(points, k) for points in _views(features)]
-        self.degree = self.sums(features.new_ones(rows, dtype=torch.float64))
+        # For each metric, (rows, k) row numbers; `rows` itself marks a place with no link.
+        self.links = [_mutual_neighbours(points, k) for points in _embeddings(features)]
+        self.degree = self.neighbour_sums(features.new_ones(rows, dtype=torch.float64))
 
-    def sums(self, values: Tensor) -> Tensor:
+    def neighbour_sums(self, values: Tensor) -> Tensor:
         """For each row, the sum of `values` over its links."""
-        padded, total = functional.pad(values, (0, 1)), torch.zeros_like(values)
-        for table in self.links:
-            for rows in cached_blocks(table):
-                part = table[rows]
-                total[rows] += padded.index_select(0, part.flatten()).view(part.shape).sum(1)
-        return total
+        padded = functional.pad(values, (0, 1))  # so that a place with no link adds zero
+        sums = torch.zeros_like(values)
+        for links in self.links:
+            for rows in cached_blocks(links):
+                neighbours = links[rows]
+                linked_values = padded.index_select(0, neighbours.flatten())
+                sums[rows] += linked_values.view(neighbours.shape).sum(1)
+        return sums
 
 
-def _views(features: Tensor) -> Iterator[Tensor]:
+def _embeddings(features: Tensor) -> Iterator[Tensor]:
     """The rows on a unit sphere in three ways, whose mistakes differ.
 
     A classifier's features vary most between classes, and what outliers share lies in the quiet
     directions: so whiten fully, by half, and after a square root that mutes the loudest features.
     """
-    points, variances = _principal(features, Tensor.double)
-    yield _sphere(points, variances**-0.5)
-    yield _sphere(points, variances**-0.25)
-    points, variances = _principal(features, lambda z: z.double().abs().sqrt_().copysign_(z))
-    yield _sphere(points, variances**-0.5)
+    points, variances = _principal_components(features, Tensor.double)
+    yield _on_sphere(points * variances**-0.5)
+    yield _on_sphere(points * variances**-0.25)
+    points, variances = _principal_components(features, _signed_root)
+    yield _on_sphere(points * variances**-0.5)
 
 
-def _sphere(points: Tensor, stretch: Tensor) -> Tensor:
-    stretched = points * stretch
-    return stretched.div_(lengths(stretched)[:, None])
+def _signed_root(features: Tensor) -> Tensor:
+    return features.double().abs().sqrt_().copysign_(features)
 
 
-def _principal(features: Tensor, view: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """Float32 coordinates on the leading principal axes, and those axes' shrunk variances."""
+def _on_sphere(points: Tensor) -> Tensor:
+    """Scales the points to unit length, in place."""
+    return points.div_(lengths(points)[:, None])
+
+
+def _principal_components(
+    features: Tensor, transform: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Float32 coordinates on the leading principal axes, and those axes' shrunk variances.
+
+    `transform` gives float64. It is applied block by block, so that no whole copy is made.
+    """
     count, width = features.shape
     if count < width:  # the same geometry in fewer columns
-        features, view = torch.linalg.qr(view(features).T, mode="r").R.T, Tensor.double
-    gram, pieces = (
-        Gram.empty(features.shape[1], features.device),
-        cached_blocks(features, at_least=4096),
-    )
-    for rows in pieces:
-        gram.add(block := view(features[rows]), block[:, 0])
-    variances, axes = torch.linalg.eigh(gram.scatter[:-1, :-1] / count)
-    variances, axes = variances[-AXES:].clamp_min(0), axes[:, -AXES:]
-    typical = variances.mean().item() or 1.0
-    axes = axes / math.sqrt(typical)
-    points = [product(view(features[rows]) - gram.mean[:-1], axes).float() for rows in pieces]
+        features = torch.linalg.qr(transform(features).T, mode="r").R.T
+        transform = Tensor.double
+    row_blocks = cached_blocks(features, at_least=4096)
+    gram = Gram.empty(features.shape[1], features.device)
+    for rows in row_blocks:
+        block = transform(features[rows])
+        gram.add(block, scores=block[:, 0])  # any scores will do, as their moments go unused
+
+    variances, axes = torch.linalg.eigh(gram.feature_scatter / count)
+    variances = variances[-PRINCIPAL_AXES:].clamp_min(0)
+    mean_variance = variances.mean().item() or 1.0
+    axes = axes[:, -PRINCIPAL_AXES:] / math.sqrt(mean_variance)
+    centred_blocks = (transform(features[rows]) - gram.feature_mean for rows in row_blocks)
+    points = torch.cat([product(block, axes).float() for block in centred_blocks])
     # The fewer the rows, the more the small variances are underestimated.
-    return torch.cat(points), (variances / typical + len(variances) / count + 1e-3).float()
+    shrunk = variances / mean_variance + len(variances) / count + 1e-3
+    return points, shrunk.float()
 
 
-def _mutual(points: Tensor, k: int) -> Tensor:
+def _mutual_neighbours(points: Tensor, k: int) -> Tensor:
     count = len(points)
-    table = points.new_empty(count, k, dtype=torch.int32)
-    everyone = torch.arange(count, device=points.device)
-    for cell in _cells(points, everyone) if count > EXACT else [everyone]:
+    links = points.new_empty(count, k, dtype=torch.int32)
+    all_rows = torch.arange(count, device=points.device)
+    cells = _cells(points, all_rows) if count > ALL_PAIRS_ROWS else [all_rows]
+    for cell in cells:
         similarity, nearest = _nearest(points[cell], k)
-        chosen_back = similarity >= similarity.amin(1)[nearest] - 1e-6
-        table[cell] = cell[nearest].where(chosen_back, count).int()
-    return table
+        least_chosen = similarity.amin(1)  # a row chooses every row that is at least this similar
+        chosen_back = similarity >= least_chosen[nearest] - 1e-6
+        links[cell] = torch.where(chosen_back, cell[nearest], count).int()
+    return links
 
 
 def _cells(points: Tensor, rows: Tensor) -> Iterator[Tensor]:
     """Halve the rows across their widest direction until each part is small."""
-    if len(rows) <= CELL:
+    if len(rows) <= CELL_ROWS:
         yield rows
         return
-    part = points[rows]
-    part -= part.mean(0)
-    widest = torch.linalg.eigh(product(part.T, part).double()).eigenvectors[:, -1]
-    order = (part @ widest.float()).argsort()
-    del part
-    for half in rows[order].chunk(2):
+    for half in _along_widest_direction(points, rows).chunk(2):
         yield from _cells(points, half)
+
+
+def _along_widest_direction(points: Tensor, rows: Tensor) -> Tensor:
+    """The rows, in the order of their first principal component."""
+    centred = points[rows]
+    centred -= centred.mean(0)
+    scatter = product(centred.T, centred).double()
+    widest = torch.linalg.eigh(scatter).eigenvectors[:, -1]
+    return rows[(centred @ widest.float()).argsort()]
 
 
 def _nearest(points: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from mlnood.checks import check_choice
 from mlnood.errors import SettingError
-from mlnood.testtime.batch import checked
+from mlnood.testtime.batch import checked, pooled
 from mlnood.testtime.linear import rtl, rtl_plus
 from mlnood.testtime.online import OnlineRTL
-from mlnood.testtime.smoothing import pooled, refine
+from mlnood.testtime.smoothing import refine
 
 
 def _online(
@@ -50,15 +50,16 @@ def apply(
     Near-copies, such as frames of one video, must not be split between the two sets.
     """
     check_choice("refinement method", method, METHODS)
-    z, s = checked(features, scores)
-    rows, calibrated = len(z), calibration is not None and method != "online"
+    features, scores = checked(features, scores)
+    batch_rows = len(scores)
+    calibrated = calibration is not None and method != "online"
     if calibrated:
-        z, s = pooled(z, s, calibration, "calibration")
+        features, scores = pooled(features, scores, calibration, "calibration")
     if method == "refine":
         options["reference"] = reference
     try:
-        signature(METHODS[method]).bind(z, s, **options)
+        signature(METHODS[method]).bind(features, scores, **options)
     except TypeError as error:
         raise SettingError(f"the method {method!r} {error}") from None
-    refined = METHODS[method](z, s, **options)
-    return Refined(refined[:rows], refined[rows:] if calibrated else None)
+    refined = METHODS[method](features, scores, **options)
+    return Refined(refined[:batch_rows], refined[batch_rows:] if calibrated else None)

@@ -14,7 +14,7 @@ from mlnood.testtime import Chunks, apply, chunks, rtl_over, rtl_plus_fit, rtl_p
 def data(tmp_path, monkeypatch):
     """One batch, saved whole and as three shards, and read in chunks of 64 rows."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(chunks, "VALUES", 64 * 6)
+    monkeypatch.setattr(chunks, "LARGE", 64 * 6)
     rng = np.random.default_rng(0)
     z = rng.normal(size=(384, 6))
     logits = z[:, :3] * 3 + rng.normal(size=(384, 3))

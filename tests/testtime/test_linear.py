@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 import mlnood
 from mlnood.testtime import Gram, linear, rtl, rtl_plus, rtl_plus_fit
 from mlnood.testtime.linear import rtl_over, rtl_plus_over
+from mlnood.testtime.shortcuts import fit_mixed_precision
 
 
 def problem(rows, width, seed=0, rank=None):
@@ -48,9 +49,9 @@ def test_mixed_precision_matches_double_or_gives_way(kind, monkeypatch):
     z += 0.2 * problem(400, 40, seed=1)[0] * (kind == "correlated")
     z[:, 0] *= 1e-30 if kind == "tiny" else 0
     expected = rtl(z, s)
-    monkeypatch.setattr(linear, "WIDE", 8)
+    monkeypatch.setattr(linear, "WIDE_FEATURES", 8)
     torch.testing.assert_close(rtl(z, s), expected, atol=1e-7, rtol=0)
-    gave_way = linear._mixed_precision(torch.tensor(z), torch.tensor(s)) is None
+    gave_way = fit_mixed_precision(torch.tensor(z), torch.tensor(s)) is None
     assert gave_way == (kind in ("deficient", "tiny"))
 
 

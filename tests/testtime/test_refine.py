@@ -63,8 +63,8 @@ def test_the_grouped_search_finds_the_true_neighbours(rows, k, seed):
 def test_a_large_batch_is_searched_in_cells_and_still_gains(monkeypatch):
     sizes, search = [], graph._nearest
     monkeypatch.setattr(graph, "_nearest", lambda p, k: sizes.append(len(p)) or search(p, k))
-    monkeypatch.setattr(graph, "EXACT", 1000)
-    monkeypatch.setattr(graph, "CELL", 400)
+    monkeypatch.setattr(graph, "ALL_PAIRS_ROWS", 1000)
+    monkeypatch.setattr(graph, "CELL_ROWS", 400)
     assert area(refine(*batch(2000, 400)), 2000) > 98
     assert max(sizes) <= 400
 
