@@ -18,6 +18,7 @@ Records = Sequence[Mapping[str, Any]]
 
 # Control and direction characters, with which a name could redraw or reorder a terminal.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_NARROWEST_WRAP = 24  # characters: no column is wrapped to fewer
 
 
 def printable(text: str) -> str:
@@ -42,63 +43,68 @@ def table(records: Records, *, floats: str = ".4g", as_html: bool = False) -> st
     """Records as aligned text or escaped HTML. Text is never reread as a number."""
     from tabulate import tabulate
 
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return format(value, floats)
-        return "" if value is None else printable(str(value))
-
-    def numeric(column: str) -> bool:
-        return any(type(record.get(column)) in (int, float) for record in records)
-
     if not records:
         return ""
     columns = list(dict.fromkeys(column for record in records for column in record))
-    cells = [[cell(record.get(column)) for column in columns] for record in records]
+    rows = [[_cell_text(record.get(column), floats) for column in columns] for record in records]
     if not as_html:
-        widths = _fitted([[name, *(row[at] for row in cells)] for at, name in enumerate(columns)])
-        cells = [list(map(_wrap, row, widths)) for row in cells]
-    text = str(
-        tabulate(
-            cells,
-            headers=[printable(column) for column in columns],
-            colalign=["right" if numeric(column) else "left" for column in columns],
-            tablefmt="html" if as_html else "simple",
-            disable_numparse=True,
-        )
+        widths = _column_widths(columns, rows)
+        rows = [list(map(_wrap, row, widths)) for row in rows]
+    text = tabulate(
+        rows,
+        headers=[printable(column) for column in columns],
+        colalign=[_alignment(records, column) for column in columns],
+        tablefmt="html" if as_html else "simple",
+        disable_numparse=True,
     )
-    if as_html:  # notebooks align every cell to the right unless told otherwise
-        text = _inert(
-            re.sub("<(t[dh])>", r'<\1 style="text-align: left; white-space: pre-line">', text)
-        )
-    return text
+    if not as_html:
+        return str(text)
+    # Notebooks align every cell to the right unless told otherwise.
+    styled = re.sub("<(t[dh])>", r'<\1 style="text-align: left; white-space: pre-line">', str(text))
+    return _without_mathjax(styled)
+
+
+def _cell_text(value: Any, floats: str) -> str:
+    if isinstance(value, float):
+        return format(value, floats)
+    return "" if value is None else printable(str(value))
+
+
+def _alignment(records: Records, column: str) -> str:
+    has_numbers = any(type(record.get(column)) in (int, float) for record in records)
+    return "right" if has_numbers else "left"
 
 
 def prose(sentences: Iterable[str], *, as_html: bool = False) -> str:
     """Sentences as lines that fit the terminal, or as escaped HTML paragraphs."""
     lines = map(printable, sentences)
     if as_html:
-        return _inert("".join(f"<p>{html.escape(line)}</p>" for line in lines))
+        return _without_mathjax("".join(f"<p>{html.escape(line)}</p>" for line in lines))
     return "\n".join(_wrap(line, _terminal_width()) for line in lines)
 
 
-def _inert(markup: str) -> str:
+def _without_mathjax(markup: str) -> str:
     """Keep a notebook from reading the dollar signs in a name as mathematics."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
 def _terminal_width() -> int:
     """Text for a pipe or a file is never wrapped, so that it can be searched."""
-    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else sys.maxsize
+    if sys.stdout and sys.stdout.isatty():
+        return shutil.get_terminal_size().columns
+    return sys.maxsize
 
 
-def _fitted(columns: list[list[str]]) -> list[int]:
-    """Column widths, the widest narrowed until all fit the terminal, if there is one."""
-    widths = [max(len(name) + 2, *map(len, cells)) for name, *cells in columns]
-    room = _terminal_width() - 2 * len(columns)
-    limit = min(max(widths), room)
-    while limit > 24 and sum(min(width, limit) for width in widths) > room:
+def _column_widths(columns: list[str], rows: list[list[str]]) -> list[int]:
+    """The widest columns are narrowed until all fit the terminal, if there is one."""
+    widths = [len(column) + 2 for column in columns]  # tabulate pads a heading
+    for row in rows:
+        widths = [max(width, len(cell)) for width, cell in zip(widths, row, strict=True)]
+    room = _terminal_width() - 2 * len(columns)  # less the gaps between columns
+    limit = max(min(max(widths), room), _NARROWEST_WRAP)
+    while limit > _NARROWEST_WRAP and sum(min(width, limit) for width in widths) > room:
         limit -= 1
-    return [min(width, max(limit, 24)) for width in widths]
+    return [min(width, limit) for width in widths]
 
 
 def _wrap(text: str, width: int) -> str:
@@ -111,21 +117,23 @@ def _wrap(text: str, width: int) -> str:
 
 def to_json(value: Any) -> str:
     """Strict JSON, which has no infinity or NaN: those become null."""
+    return json.dumps(_finite_or_none(value), indent=2)
 
-    def finite(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), indent=2)
+def _finite_or_none(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _finite_or_none(inner) for key, inner in item.items()}
+    if isinstance(item, list | tuple):
+        return [_finite_or_none(inner) for inner in item]
+    if isinstance(item, float) and not math.isfinite(item):
+        return None
+    return item
 
 
 class Tabular(ABC):
     """A result that is a table, perhaps with a few sentences under it."""
 
-    floats = ".4g"
+    floats = ".4g"  # the format in which they are shown
 
     @abstractmethod
     def records(self) -> Records:

@@ -20,27 +20,13 @@ from mlnood.errors import Error, FileError
 from mlnood.files import PathLike, atomic
 
 # What code raises when a state lacks the keys, types or shapes that it expects.
-_MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
+_BAD_STATE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 def save(path: PathLike, kind: str, state: Any) -> None:
     """Write `state`, whole or not at all. `kind` says what it is, such as "detector"."""
     tensors: dict[str, torch.Tensor] = {}
-
-    def encode(item: Any) -> Any:
-        if isinstance(item, np.ndarray):
-            item = torch.from_numpy(item.copy())
-        if isinstance(item, torch.Tensor):
-            name = str(len(tensors))
-            tensors[name] = item.detach().cpu().clone(memory_format=torch.contiguous_format)
-            return {"tensor": name}
-        if isinstance(item, Mapping):  # wrapped, so that no dict can pass for a tensor
-            return {"dict": {key: encode(inner) for key, inner in item.items()}}
-        if isinstance(item, list | tuple):
-            return [encode(inner) for inner in item]
-        return item.item() if isinstance(item, np.generic) else item
-
-    text = json.dumps(encode(state))
+    text = json.dumps(_encode(state, tensors))
     header = {
         "format": migrations.current_format(kind),
         "kind": kind,
@@ -61,20 +47,55 @@ def load(path: PathLike, kind: str) -> Any:
 def opened(path: PathLike, kind: str) -> Iterator[Any]:
     """Yield the state; a failure to rebuild objects from it is reported as a damaged file."""
     try:
-        yield _read(path, kind)
+        yield _read_state(path, kind)
     except FileError:
         raise
-    except (Error, *_MISSHAPEN) as error:
+    except (Error, *_BAD_STATE) as error:
         raise FileError(f"{path} is damaged: its contents are no valid {kind} ({error})") from error
 
 
-def _read(path: PathLike, kind: str) -> Any:
+def _encode(item: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A state as JSON values. Each tensor is added to `tensors`, and its name takes its place."""
+    if isinstance(item, np.ndarray):
+        item = torch.from_numpy(item.copy())
+    if isinstance(item, torch.Tensor):
+        name = str(len(tensors))
+        tensors[name] = item.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {"tensor": name}
+    if isinstance(item, Mapping):  # wrapped, so that no dict can pass for a tensor
+        return {"dict": {key: _encode(inner, tensors) for key, inner in item.items()}}
+    if isinstance(item, list | tuple):
+        return [_encode(inner, tensors) for inner in item]
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def _decode(item: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(item, list):
+        return [_decode(inner, tensors) for inner in item]
+    if not isinstance(item, dict):
+        return item
+    if "tensor" in item:
+        return tensors[item["tensor"]]
+    return {key: _decode(inner, tensors) for key, inner in item["dict"].items()}
+
+
+def _read_state(path: PathLike, kind: str) -> Any:
+    header, tensors = _read_file(path, kind)
+    if _checksum(header["state"], tensors) != header["sha256"]:
+        raise FileError(f"{path} is damaged: its checksum does not match its contents")
+    state = _decode(json.loads(header["state"]), tensors)
+    return migrations.upgrade(kind, state, header["format"])
+
+
+def _read_file(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The header and the tensors."""
     try:
         Path(path).open("rb").close()  # for the system's own words on why it cannot be opened
         with safe_open(path, framework="pt") as file:
-            if "mlnood" not in (file.metadata() or {}):
+            metadata = file.metadata() or {}
+            if "mlnood" not in metadata:
                 raise FileError(f"{path} holds tensors, but no mlnood {kind}")
-            header = json.loads(file.metadata()["mlnood"])
+            header = json.loads(metadata["mlnood"])
             _check_header(path, kind, header)
             # Cloned, since a mapped tensor would change if someone overwrote the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -82,19 +103,7 @@ def _read(path: PathLike, kind: str) -> Any:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from error
     except SafetensorError as error:
         raise FileError(f"{path} is truncated, damaged or not a saved {kind} ({error})") from error
-    if _checksum(header["state"], tensors) != header["sha256"]:
-        raise FileError(f"{path} is damaged: its checksum does not match its contents")
-
-    def decode(item: Any) -> Any:
-        if isinstance(item, list):
-            return [decode(inner) for inner in item]
-        if not isinstance(item, dict):
-            return item
-        if "tensor" in item:
-            return tensors[item["tensor"]]
-        return {key: decode(inner) for key, inner in item["dict"].items()}
-
-    return migrations.upgrade(kind, decode(json.loads(header["state"])), header["format"])
+    return header, tensors
 
 
 def _check_header(path: PathLike, kind: str, header: dict[str, Any]) -> None:
