@@ -32,3 +32,11 @@ def rows_at_once(
 def blocks(rows: int, size: int) -> list[slice]:
     """Consecutive runs of at most `size` rows."""
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def working_blocks(
+    rows: int, numbers_per_row: float, device: torch.device | None = None
+) -> list[slice]:
+    """Blocks for a job of many tensor operations, which a few thousand rows are needed to repay."""
+    enough = min(2048, rows_at_once(numbers_per_row, LARGE))
+    return blocks(rows, rows_at_once(numbers_per_row, MEDIUM, at_least=enough, device=device))

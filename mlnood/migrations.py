@@ -5,14 +5,58 @@ and tensors and calls nothing else in the package, so that later changes cannot 
 To change what a kind saves, append a step; `tests/released` holds the files that must still open.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 State = dict[str, Any]
+
+
+def _detector_with_fusion_rule(old: State) -> State:
+    """Format 1 always added up its surprisals, and did not say so."""
+    fusion, calibration = old["fusion"], old["calibration"]
+    reading, missing, method = fusion["settings"]
+    layout, bases, mln, tails = (fusion[key] for key in ("layout", "bases", "mln", "tails"))
+    target = None if layout["target"] is None else layout["concepts"][layout["target"]][0]
+    is_strict = mln is not None and reading == "strict"
+    learners = [name for name, base in bases if base["fitted"]]
+    scores = calibration["scores"]
+    return {
+        "layout": layout,
+        "bases": bases,
+        "mln": mln,
+        "reading": reading,
+        "fusion": {
+            "tails": tails,
+            "hypotheses": [{"name": "the sum", "parts": [1.0] * len(tails)}],
+            "veto": 0.0,
+            "always_flag": tails[-1][1]["factor"] if is_strict else math.inf,
+        },
+        "ranks": calibration["ranks"],
+        "calibration": {
+            "raw": {
+                "parts": calibration["raw"],
+                "conflict": torch.zeros_like(scores),
+                "forbidden": torch.zeros_like(scores, dtype=torch.bool),
+            },
+            "scores": scores,
+            "features": calibration["features"],
+            "groups": torch.arange(len(scores)),
+            "cross_fitted": learners if calibration["cross_fitted"] else [],
+        },
+        "seen": old["seen"],
+        "notes": old["notes"],
+        "settings": {"reading": reading, "target": target, "method": method, "missing": missing},
+        "chooses_bases": False,
+        "learns_weights": mln is not None and mln["fit"] is not None,
+    }
+
 
 # For each kind: the step from format 1 to 2, then from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[State], State]]] = {
-    "detector": [],
+    "detector": [_detector_with_fusion_rule],
     "posterior": [],
     "concept network": [],
     "online RTL state": [],

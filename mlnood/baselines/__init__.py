@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlnood.baselines.base import Base
-from mlnood.baselines.batch import Batch, Layout
 from mlnood.baselines.classic import GMM, LOF, IsolationForest
 from mlnood.baselines.features import DICE, KNN, SHE, ReAct, ViM
 from mlnood.baselines.gaussian import Joint, Mahalanobis, Pattern, UnitMahalanobis
+from mlnood.baselines.layout import Layout, Needs
 from mlnood.baselines.live import Live
 from mlnood.baselines.logits import KL, MSP, ODIN, Energy, Ensemble, Entropy, GradNorm, MaxLogit
 from mlnood.baselines.own import Column, Own
+from mlnood.baselines.views import Views
 from mlnood.errors import SettingError
 
 _KINDS: tuple[type[Base], ...] = (
@@ -35,7 +36,6 @@ __all__ = [
     "ODIN",
     "SHE",
     "Base",
-    "Batch",
     "Column",
     "Energy",
     "Ensemble",
@@ -47,11 +47,13 @@ __all__ = [
     "Live",
     "Mahalanobis",
     "MaxLogit",
+    "Needs",
     "Own",
     "Pattern",
     "ReAct",
     "UnitMahalanobis",
     "ViM",
+    "Views",
     "from_state",
     "resolve",
 ]

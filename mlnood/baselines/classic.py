@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch, in_blocks
+from mlnood.baselines.layout import Needs
+from mlnood.baselines.views import Views, in_blocks
 from mlnood.errors import DataError
 
 
-def _training_rows(batch: Batch, name: str) -> np.ndarray:
-    if batch.table.rows < 2:
+def _training_rows(views: Views, name: str) -> np.ndarray:
+    if views.rows < 2:
         raise DataError(f"'{name}' needs at least two rows to learn from")
-    return batch.features.cpu().numpy()
+    return views.features.cpu().numpy()
 
 
 def _search_length(rows: np.ndarray) -> np.ndarray:
@@ -35,16 +36,17 @@ class IsolationForest(Base):
     """How few random splits set a row apart (Liu et al., 2008)."""
 
     name = "isolation_forest"
+    needs = Needs.FEATURES
     learns = True
     trees: int = 100
     seed: int = 0
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         from sklearn import ensemble
 
         self._require(self.trees > 0, "at least one tree")
         forest = ensemble.IsolationForest(n_estimators=self.trees, random_state=self.seed)
-        forest.fit(_training_rows(batch, self.name))
+        forest.fit(_training_rows(views, self.name))
         typical = _search_length(np.array(forest.max_samples_))
         tables = []
         for tree in (estimator.tree_ for estimator in forest.estimators_):
@@ -66,17 +68,16 @@ class IsolationForest(Base):
             "length": length.flatten(),
         }
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         def mean_length(features: Tensor) -> Tensor:
             node = fitted["roots"].expand(len(features), -1)
             for _ in range(8):  # the deepest tree over scikit-learn's 256 rows
-                right = features.gather(1, fitted["feature"].take(node)) > fitted["threshold"].take(
-                    node
-                )
+                tested = features.gather(1, fitted["feature"].take(node))
+                right = tested > fitted["threshold"].take(node)
                 node = fitted["children"].take(2 * node + right)
             return fitted["length"].take(node).mean(1)
 
-        return 2 ** -in_blocks(mean_length, batch.features, width=16 * self.trees)
+        return 2 ** -in_blocks(mean_length, views.features, width=16 * self.trees)
 
 
 @dataclass(eq=False)
@@ -84,15 +85,16 @@ class LOF(Base):
     """The local outlier factor: its neighbours' density over a row's own (Breunig et al., 2000)."""
 
     name = "lof"
+    needs = Needs.FEATURES
     learns = True
     k: int = 20
     rows: int = 20_000
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         from sklearn.neighbors import NearestNeighbors
 
         self._require(1 <= self.k < self.rows, "k between 1 and rows")
-        bank = _training_rows(batch.sample(self.rows), self.name)
+        bank = _training_rows(views.sample(self.rows), self.name)
         origin = bank.mean(0)  # distances come from inner products, which are exact near 0
         bank = bank - origin
         distances, near = (
@@ -104,7 +106,7 @@ class LOF(Base):
         arrays = {"origin": origin, "bank": bank, "radius": radius, "density": 1 / (reach + floor)}
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         bank = fitted["bank"]
 
         def factor(features: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ class LOF(Base):
             nearest, near = distances.topk(min(self.k, len(bank) - 1), largest=False)
             return nearest.maximum(fitted["radius"][near]).mean(1) * fitted["density"][near].mean(1)
 
-        return in_blocks(factor, batch.features, width=len(bank))
+        return in_blocks(factor, views.features, width=len(bank))
 
 
 @dataclass(eq=False)
@@ -120,16 +122,17 @@ class GMM(Base):
     """−log density under a mixture of Gaussians with full covariances."""
 
     name = "gmm"
+    needs = Needs.FEATURES
     learns = True
     components: int = 10
     seed: int = 0
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.mixture import GaussianMixture
 
         self._require(self.components > 0, "at least one component")
-        rows = _training_rows(batch, self.name).astype(np.float64)
+        rows = _training_rows(views, self.name).astype(np.float64)
         mixture = GaussianMixture(
             min(self.components, len(rows)),
             reg_covar=1e-4 * rows.var(0).mean() or 1.0,
@@ -146,9 +149,9 @@ class GMM(Base):
             "log_peak": log_peak + torch.from_numpy(mixture.weights_).log(),
         }
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         squares = [
-            ((batch.features - mean) @ whiten).square_().sum(1)
+            ((views.features - mean) @ whiten).square_().sum(1)
             for mean, whiten in zip(fitted["means"], fitted["whiten"], strict=True)
         ]
         return -(fitted["log_peak"] - torch.stack(squares, 1) / 2).logsumexp(1)

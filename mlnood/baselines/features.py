@@ -9,9 +9,10 @@ from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch
 from mlnood.baselines.gaussian import class_means, scatter
+from mlnood.baselines.layout import Needs
 from mlnood.baselines.logits import energy
+from mlnood.baselines.views import Views
 from mlnood.linalg import in_threads, library, native, product, top_k
 from mlnood.memory import rows_at_once
 
@@ -20,36 +21,38 @@ from mlnood.memory import rows_at_once
 class ViM(Base):
     """Energy plus the features' distance from their principal subspace (Wang et al., 2022).
 
-    `dims` defaults to half the features, at most 1,000. Without a head the origin is the mean.
+    `dims` defaults to half the features, and to at most 1,000 or half the rows: a subspace that
+    held every row would leave no distance to measure. Without a head the origin is the mean.
     """
 
     name = "vim"
+    needs = Needs.LOGITS | Needs.FEATURES
     learns = True
     dims: int | None = None
 
-    def _fit(self, batch: Batch) -> Fitted:
-        features, width = batch.features, batch.features.shape[1]
-        dims = min(width // 2, 1000) if self.dims is None else self.dims
+    def _fit(self, views: Views) -> Fitted:
+        features, width = views.features, views.features.shape[1]
+        dims = min(width // 2, views.rows // 2, 1000) if self.dims is None else self.dims
         self._require(0 <= dims < width, f"fewer dims than the {width} features")
-        if batch.layout.head is None:
+        if views.layout.head is None:
             origin = features.mean(0)
         else:
-            weight, bias = batch.head
+            weight, bias = views.head
             origin = -torch.linalg.pinv(weight) @ bias
         axes = torch.linalg.eigh(scatter(features, origin).float()).eigenvectors
         minor = axes[:, : width - dims].T.contiguous()
         # The scale is a ratio of two means, for which a few thousand rows are plenty.
-        few = batch.sample(2048)
+        few = views.sample(2048)
         residual = vector_norm(product(few.features - origin, minor.T), dim=1).mean()
-        largest = few.pool(few.target, few.raw_logits.amax(-1)).nanmean().abs()
+        largest = few.pool(few.target, few.logits.amax(-1)).nanmean().abs()
         minor *= largest / residual if residual > 0 else 1
         return {"minor": minor, "offset": -minor @ origin}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         virtual = vector_norm(
-            product(batch.features, fitted["minor"].T).add_(fitted["offset"]), dim=1
+            product(views.features, fitted["minor"].T).add_(fitted["offset"]), dim=1
         )
-        return virtual + batch.pool(batch.target, energy(batch.raw_logits))
+        return virtual + views.pool(views.target, energy(views.logits))
 
 
 @dataclass(eq=False)
@@ -57,16 +60,17 @@ class SHE(Base):
     """Minus the inner product with the predicted class's mean features (Zhang et al., 2023)."""
 
     name = "she"
+    needs = Needs.CLASS | Needs.FEATURES
     learns = True
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         # Misclassified rows go to a spare class, which is dropped.
-        correct = batch.labels.where(batch.labels == batch.predicted, batch.classes)
-        return {"patterns": class_means(batch.features, correct, batch.classes + 1)[0][:-1]}
+        correct = views.labels.where(views.labels == views.predicted_classes, views.class_count)
+        return {"patterns": class_means(views.features, correct, views.class_count + 1)[0][:-1]}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        patterns = fitted["patterns"].index_select(0, batch.predicted)
-        return -patterns.mul_(batch.features).sum(1)
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        patterns = fitted["patterns"].index_select(0, views.predicted_classes)
+        return -patterns.mul_(views.features).sum(1)
 
 
 @dataclass(eq=False)
@@ -74,17 +78,18 @@ class DICE(Base):
     """Energy under a head without its least useful weights (Sun and Li, 2022)."""
 
     name = "dice"
+    needs = Needs.FEATURES
     learns = True
     pruned: float = 0.7
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         self._require(0 <= self.pruned < 1, "a pruned share from 0 to below 1")
-        weight, bias = batch.head
-        use = weight * batch.features.mean(0)
+        weight, bias = views.head
+        use = weight * views.features.mean(0)
         return {"weight": weight * (use > _quantile(use, self.pruned)), "bias": bias}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return energy(linear(batch.features, fitted["weight"], fitted["bias"]))
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        return energy(linear(views.features, fitted["weight"], fitted["bias"]))
 
 
 @dataclass(eq=False)
@@ -92,17 +97,18 @@ class ReAct(Base):
     """Energy with features clipped at a quantile of the training ones (Sun et al., 2021)."""
 
     name = "react"
+    needs = Needs.FEATURES
     learns = True
     quantile: float = 0.9
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         self._require(0 < self.quantile <= 1, "a quantile above 0 and at most 1")
-        weight, bias = batch.head
-        ceiling = torch.tensor(_quantile(batch.features, self.quantile))
+        weight, bias = views.head
+        ceiling = torch.tensor(_quantile(views.features, self.quantile))
         return {"ceiling": ceiling, "weight": weight, "bias": bias}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        clipped = batch.features.minimum(fitted["ceiling"])
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        clipped = views.features.minimum(fitted["ceiling"])
         return energy(linear(clipped, fitted["weight"], fitted["bias"]))
 
 
@@ -118,16 +124,17 @@ class KNN(Base):
     """
 
     name = "knn"
+    needs = Needs.FEATURES
     learns = True
     k: int = 50
     rows: int = 50_000
 
-    def _fit(self, batch: Batch) -> Fitted:
+    def _fit(self, views: Views) -> Fitted:
         self._require(1 <= self.k <= self.rows, "k between 1 and rows")
-        return {"bank": batch.sample(self.rows).unit}
+        return {"bank": views.sample(self.rows).unit_features}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        bank, unit = fitted["bank"], batch.unit
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        bank, unit = fitted["bank"], views.unit_features
         k = min(self.k, len(bank))
         columns = native(bank).T
         if unit.is_cpu and len(unit) > 1024:  # products read this layout faster, which pays

@@ -10,8 +10,10 @@ from torch.linalg import vector_norm
 from torch.nn.functional import linear, normalize
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch
+from mlnood.baselines.layout import Needs
+from mlnood.baselines.views import Views
 from mlnood.linalg import in_threads, library, native, product
+from mlnood.memory import blocks
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -26,18 +28,17 @@ def scatter(features: Tensor, centres: Tensor, labels: Tensor | None = None) -> 
     rows, origins = native(features), native(centres)
     size = 4 * max(features.shape[1], 256)  # in cache, yet enough rows to pay for the sum
 
-    def summed(span: range) -> Any:
+    def summed(share: slice) -> Any:
         total: Any = 0
-        for start in span[::size]:
-            block = slice(start, min(start + size, span.stop))
-            centred = rows[block] - (origins if labels is None else origins[native(labels)[block]])
+        for block in blocks(share.stop - share.start, size):
+            own = origins if labels is None else origins[native(labels)[share][block]]
+            centred = rows[share][block] - own
             total += library(rows).asarray(centred.T @ centred, dtype=library(rows).float64)
         return total
 
     cores = torch.get_num_threads() if features.is_cpu else 1
-    share = max(math.ceil(len(rows) / cores), size)
-    spans = [range(len(rows))[start : start + share] for start in range(0, len(rows), share)]
-    return torch.as_tensor(sum(in_threads(summed, spans))) / len(rows)
+    shares = blocks(len(rows), max(math.ceil(len(rows) / cores), size))
+    return torch.as_tensor(sum(in_threads(summed, shares))) / len(rows)
 
 
 @dataclass(eq=False)
@@ -45,23 +46,24 @@ class Mahalanobis(Base):
     """Squared distance to the nearest class mean, under one covariance (Lee et al., 2018)."""
 
     name = "mahalanobis"
+    needs = Needs.FEATURES
     learns = True
 
-    def _view(self, batch: Batch) -> Fitted:
+    def _prepare(self, views: Views) -> Fitted:
         """What `_points` has to learn first."""
         return {}
 
-    def _points(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.features
+    def _points(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.features
 
     def _ridge(self, rows: int, width: int) -> float:
         return 1e-4
 
-    def _fit(self, batch: Batch) -> Fitted:
-        fitted = self._view(batch)
-        points = self._points(batch, fitted)
-        means, counts = class_means(points, batch.labels, batch.classes)
-        covariance = scatter(points, means, batch.labels)
+    def _fit(self, views: Views) -> Fitted:
+        fitted = self._prepare(views)
+        points = self._points(views, fitted)
+        means, counts = class_means(points, views.labels, views.class_count)
+        covariance = scatter(points, means, views.labels)
         # A ridge in proportion to the variance covers dead features and fewer rows than features.
         covariance.diagonal().add_(
             self._ridge(*points.shape) * float(covariance.diagonal().mean()) or 1.0
@@ -74,8 +76,8 @@ class Mahalanobis(Base):
         halves = means.square().sum(1, keepdim=True) / 2
         return fitted | {"origin": origin, "whiten": whiten, "means": means, "halves": halves}
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        white = product(self._points(batch, fitted) - fitted["origin"], fitted["whiten"].T)
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        white = product(self._points(views, fitted) - fitted["origin"], fitted["whiten"].T)
         # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2), with the classes down the rows for a fast maximum
         nearest = product(fitted["means"], white.T).sub_(fitted["halves"]).amax(0)
         return vector_norm(white, dim=1).square_().sub_(nearest, alpha=2)
@@ -87,8 +89,8 @@ class UnitMahalanobis(Mahalanobis):
 
     name = "mahalanobis_unit"
 
-    def _points(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.unit
+    def _points(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.unit_features
 
 
 @dataclass(eq=False)
@@ -99,18 +101,19 @@ class Pattern(Mahalanobis):
     """
 
     name = "pattern"
+    needs = Needs.PLAIN
 
-    def _points(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return normalize(batch.all_logits)
+    def _points(self, views: Views, fitted: Fitted) -> Tensor:
+        return normalize(views.all_logits)
 
     def _ridge(self, rows: int, width: int) -> float:
         """Few rows for their width give a noisy covariance, which shrinkage steadies."""
         return max(1e-4, min(width / rows, 1) ** 2)
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        scores = super()._score(batch, fitted)
-        for concept in batch.layout.plain:
-            scores = batch.pool(concept, scores)  # NaN where the concept is missing
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        scores = super()._score(views, fitted)
+        for concept in views.layout.plain:
+            scores = views.pool(concept, scores)  # NaN where the concept is missing
         return scores
 
 
@@ -122,10 +125,12 @@ class Joint(Pattern):
     """
 
     name = "joint"
+    needs = Needs.PLAIN | Needs.FEATURES
 
-    def _view(self, batch: Batch) -> Fitted:
-        return {"features": batch.features.mean(0), "logits": batch.all_logits.mean(0)}
+    def _prepare(self, views: Views) -> Fitted:
+        return {"features": views.features.mean(0), "logits": views.all_logits.mean(0)}
 
-    def _points(self, batch: Batch, fitted: Fitted) -> Tensor:
-        views = batch.features - fitted["features"], batch.all_logits - fitted["logits"]
-        return torch.cat([normalize(view) for view in views], dim=1)
+    def _points(self, views: Views, fitted: Fitted) -> Tensor:
+        features = normalize(views.features - fitted["features"])
+        logits = normalize(views.all_logits - fitted["logits"])
+        return torch.cat([features, logits], dim=1)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from mlnood.baselines.base import Base
 from mlnood.errors import DataError
 
 
@@ -42,11 +43,12 @@ class Live:
         network: Callable[[Tensor], Any],
         *,
         head: nn.Module | None = None,
-        target: str = "class",
+        target: str | None = None,
         epsilon: float = 0.0,
     ) -> None:
         self.detector, self.network, self.head = detector, network, head
-        self.target, self.epsilon = target, epsilon
+        self.target, self.epsilon = target or "class", epsilon
+        self._named_target = target
         if api := sys.modules.get("pytorch_ood.api"):
             api.Detector.register(Live)  # its benchmarks check with isinstance
 
@@ -67,11 +69,22 @@ class Live:
             raise DataError("the loader gave no in-distribution rows")
         device = next(iter(batches[0].values())).device
         data = {key: torch.cat([batch[key] for batch in batches]).to(device) for key in batches[0]}
-        self.detector.fit(data, head=self.head)
+        if isinstance(self.detector, Base):
+            self.detector.fit(data, head=self.head, target=self._named_target)
+        else:  # a fused detector, whose target is one of its settings
+            self.detector.target = self.detector.target or self._named_target
+            self.detector.fit(data, head=self.head)
         return self
 
     def predict(self, x: Tensor) -> Tensor:
-        return self.detector.score(self._outputs(x))
+        columns = self._outputs(x)
+        if (
+            isinstance(self.detector, Base)
+            and self.detector.layout is None
+            and self.detector.is_fitted
+        ):
+            self.detector.fit(columns, target=self._named_target)  # it learns only its target
+        return self.detector.score(columns)
 
     __call__ = predict
 

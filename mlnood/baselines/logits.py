@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch
-from mlnood.errors import DataError
+from mlnood.baselines.layout import Needs
+from mlnood.baselines.views import Views
 
 
-def doubt(logits: Tensor) -> Tensor:
+def one_minus_msp(logits: Tensor) -> Tensor:
     """1 − the largest softmax, summed from the others so that confident rows do not tie at 0."""
     shifted = logits - logits.amax(-1, keepdim=True)
     top = shifted.sign().add_(1)  # 1 at each maximum, else 0
@@ -28,9 +28,10 @@ class MSP(Base):
     """1 − the maximum softmax probability (Hendrycks and Gimpel, 2017)."""
 
     name = "msp"
+    needs = Needs.CONFIDENCE
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.pool(batch.target, doubt(batch.logits))
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.pool(views.target, one_minus_msp(views.logits))
 
 
 @dataclass(eq=False)
@@ -38,11 +39,10 @@ class Ensemble(Base):
     """MSP averaged over the concepts (Kirchheim and Ortmeier, 2025), less any that are observed."""
 
     name = "ensemble"
+    needs = Needs.PREDICTED
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        if not batch.layout.predicted:
-            raise DataError("'ensemble' needs a concept with a '_logits' or '_probs' column")
-        scores = [batch.pool(c, doubt(batch.logits_of(c))) for c in batch.layout.predicted]
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        scores = [views.pool(c, one_minus_msp(views.logits_of(c))) for c in views.layout.predicted]
         return torch.stack(scores).nanmean(0)
 
 
@@ -60,11 +60,12 @@ class ODIN(Tempered):
     """MSP at a high temperature (Liang et al., 2018). `Live` adds the input perturbation."""
 
     name = "odin"
+    needs = Needs.CONFIDENCE
     temperature: float = 1000.0
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         # Every probability is near 1 / classes, and single precision would tie most rows.
-        return batch.pool(batch.target, doubt(batch.logits.double() / self.temperature))
+        return views.pool(views.target, one_minus_msp(views.logits.double() / self.temperature))
 
 
 @dataclass(eq=False)
@@ -72,10 +73,11 @@ class Energy(Tempered):
     """−T log Σ exp(logit / T) (Liu et al., 2020)."""
 
     name = "energy"
+    needs = Needs.LOGITS
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        logits = batch.raw_logits if self.temperature == 1 else batch.raw_logits / self.temperature
-        return batch.pool(batch.target, self.temperature * energy(logits))
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        logits = views.logits if self.temperature == 1 else views.logits / self.temperature
+        return views.pool(views.target, self.temperature * energy(logits))
 
 
 @dataclass(eq=False)
@@ -83,9 +85,10 @@ class MaxLogit(Base):
     """Minus the largest logit (Hendrycks et al., 2022)."""
 
     name = "max_logit"
+    needs = Needs.LOGITS
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.pool(batch.target, -batch.raw_logits.amax(-1))
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.pool(views.target, -views.logits.amax(-1))
 
 
 @dataclass(eq=False)
@@ -93,9 +96,10 @@ class Entropy(Base):
     """The entropy of the softmax."""
 
     name = "entropy"
+    needs = Needs.CONFIDENCE
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.pool(batch.target, torch.special.entr(batch.logits.softmax(-1)).sum(-1))
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.pool(views.target, torch.special.entr(views.logits.softmax(-1)).sum(-1))
 
 
 @dataclass(eq=False)
@@ -103,12 +107,13 @@ class KL(Tempered):
     """−KL(uniform ‖ softmax), the divergence whose gradient GradNorm measures."""
 
     name = "kl"
+    needs = Needs.CONFIDENCE
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        log_probs = (batch.logits / self.temperature).log_softmax(-1)
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        log_probs = (views.logits / self.temperature).log_softmax(-1)
         log_probs = log_probs.nan_to_num(neginf=-104.0)  # log of the least single-precision number
         uniform = torch.tensor(log_probs.shape[-1]).log()
-        return batch.pool(batch.target, log_probs.mean(-1) + uniform)
+        return views.pool(views.target, log_probs.mean(-1) + uniform)
 
 
 @dataclass(eq=False)
@@ -119,8 +124,9 @@ class GradNorm(Tempered):
     """
 
     name = "gradnorm"
+    needs = Needs.CONFIDENCE | Needs.FEATURES
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        probs = (batch.logits / self.temperature).softmax(-1)
-        error = batch.pool(batch.target, (probs - 1 / probs.shape[-1]).abs_().sum(-1))
-        return -error * batch.features.abs().sum(1) / self.temperature
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        probs = (views.logits / self.temperature).softmax(-1)
+        error = views.pool(views.target, (probs - 1 / probs.shape[-1]).abs_().sum(-1))
+        return -error * views.features.abs().sum(1) / self.temperature

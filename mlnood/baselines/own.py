@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from mlnood.baselines.base import Base, Fitted
-from mlnood.baselines.batch import Batch
+from mlnood.baselines.layout import Needs
+from mlnood.baselines.views import Views
 from mlnood.data import as_tensor
 from mlnood.errors import DataError, SettingError
 
 # pytorch-ood's `predict_<input>` and `fit_<input>`, and what each is given. Its ReAct and
 # similar detectors take feature maps, of which pooled features are the 1 × 1 case.
 _INPUTS = {"logits": "logits", "features": "features", "feature_maps": "features"}
+_NEEDS = {"logits": Needs.CONFIDENCE, "features": Needs.FEATURES}
 
 
 @dataclass(eq=False)
@@ -24,8 +26,12 @@ class Column(Base):
     name = "column"
     column: str
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
-        return batch.table.score(self.column).detach()
+    @property
+    def score_columns(self) -> list[str]:
+        return [self.column]
+
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        return views.evidence.scores[self.column]
 
 
 class Own(Base):
@@ -38,7 +44,8 @@ class Own(Base):
     name = "own"
 
     def __init__(self, label: str, detector: Any) -> None:
-        self.label, self.detector, self.layout = label, detector, None
+        super().__init__()
+        self.label, self.detector = label, detector
         self.input = next((kind for kind in _INPUTS if hasattr(detector, f"predict_{kind}")), None)
         if hasattr(detector, "requires_fit") and self.input is None:
             raise SettingError(
@@ -48,36 +55,35 @@ class Own(Base):
         if not (self.input or hasattr(detector, "score") or callable(detector)):
             raise SettingError(f"base {detector!r} is not a name, a function or a detector")
         self.learns = getattr(detector, "requires_fit", hasattr(detector, "fit"))
-        self._fitted = {"cpu": {}}
+        self.needs = _NEEDS[_INPUTS[self.input]] if self.input else Needs.TABLE
 
     def __repr__(self) -> str:
         return repr(self.detector)
 
-    def fitted_on(self, batch: Batch) -> Self:
-        fitted = copy.copy(self)
-        fitted.layout = batch.layout
-        if self.learns:
-            fitted.detector = detector = copy.deepcopy(self.detector)
-            if self.input:
-                rows = getattr(batch, _INPUTS[self.input]).clone()
-                getattr(detector, f"fit_{self.input}")(rows, batch.labels.clone())
-            else:
-                detector.fit(batch.table)
-        return fitted
+    def _copy(self) -> Self:
+        return type(self)(self.label, self.detector)
 
-    def _score(self, batch: Batch, fitted: Fitted) -> Tensor:
+    def _learn(self, views: Views) -> None:
+        self.detector = copy.deepcopy(self.detector)
+        if self.input:
+            rows = getattr(views, _INPUTS[self.input]).clone()
+            getattr(self.detector, f"fit_{self.input}")(rows, views.labels.clone())
+        else:
+            self.detector.fit(views.evidence.table)
+
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
         if self.input:
             predict = getattr(self.detector, f"predict_{self.input}")
-            found = predict(getattr(batch, _INPUTS[self.input]).clone())
+            found = predict(getattr(views, _INPUTS[self.input]).clone())
         else:
-            found = getattr(self.detector, "score", self.detector)(batch.table)
+            found = getattr(self.detector, "score", self.detector)(views.evidence.table)
         scores = as_tensor(found, f"the scores of '{self.label}'").detach()
-        if scores.shape != (batch.table.rows,):
+        if scores.shape != (views.rows,):
             raise DataError(
                 f"'{self.label}' gave scores of shape {tuple(scores.shape)} "
-                f"for {batch.table.rows} rows; it must give one for each"
+                f"for {views.rows} rows; it must give one for each"
             )
-        return scores.to(batch.table.device, torch.float64)
+        return scores.to(views.evidence.device, torch.float64)
 
     def state(self) -> dict[str, Any]:
         return Column(self.label).state()

@@ -10,9 +10,9 @@ from torch import Tensor
 from mlnood.checks import check_choice, check_rate
 from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
-from mlnood.mln import MLN, RuleExplanation
-from mlnood.mln.network import Network
-from mlnood.mln.readings import Scorer
+from mlnood.mln import CompiledRules, RuleExplanation
+from mlnood.mln.model import accepts_gaps
+from mlnood.mln.readings import finite_weights
 
 if TYPE_CHECKING:
     from mlnood.bayes.result import Posterior
@@ -34,30 +34,25 @@ def tails(level: float) -> list[float]:
 
 def _as_scored(post: "Posterior") -> np.ndarray:
     """Draws of the weights, with hard rules at the finite weight that scoring gives them."""
-    draws = post.thinned(1000)
-    if np.isfinite(draws).all():
-        return draws
-    network, cpu = Network(post.rules.ground()), torch.device("cpu")
-    return np.stack([Scorer(network, weights, cpu).rule_weights for weights in draws])
+    return finite_weights(post.thinned(1000), post.rules.ground().groundings_per_rule)
 
 
 def score(post: "Posterior", data: Any, reading: str, level: float, missing: str) -> Interval:
     check_choice("reading", reading, _WEIGHTED)
-    ends, mln = tails(level), MLN(post.rules)
+    ends, compiled, gaps = tails(level), CompiledRules(post.rules), accepts_gaps(missing)
     # A repair, or a guess at a missing concept, moves with the weights; all else is linear in them.
     linear = reading != "map" and missing == "error"
     draws = torch.from_numpy(_as_scored(post) if linear else post.thinned(200))
 
-    def under(weights: Tensor, table: Table) -> Tensor:
-        mln.weights = weights
-        return mln.score(table, reading, missing)
-
     @torch.no_grad()
     def chunk(table: Table) -> Tensor:
+        rows = compiled.read(table, gaps)
         if linear:
-            scores = mln.violations(table, reading) @ draws.T.to(table.device)
+            scores = compiled.violations(rows, reading) @ draws.T.to(table.device)
         else:
-            scores = torch.stack([under(weights, table) for weights in draws], 1)
+            scores = torch.stack(
+                [compiled.score(rows, weights, reading) for weights in draws.numpy()], 1
+            )
         low, high = (_quantile(scores, share) for share in ends)
         return torch.stack([scores.mean(1), low, high])
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from mlnood.bayes.priors import Priors, horseshoe_variance
+from mlnood.data import as_table
 from mlnood.logic import Rules
-from mlnood.mln import MLN, Counts
+from mlnood.mln import CompiledRules, Counts
 from mlnood.mln.arrays import constant
 from mlnood.mln.fit import PRIOR_SCALE
+from mlnood.mln.model import accepts_gaps
 
 
 class RuleModel:
@@ -33,10 +35,11 @@ class RuleModel:
         likelihood: str = "auto",
         missing: str = "error",
     ) -> None:
-        mln = MLN(rules)
+        compiled, counts = CompiledRules(rules), data
         self.rules, self.priors = rules, Priors.of(rules, prior, scale)
-        counts = data if isinstance(data, Counts) else mln.count(data, likelihood, missing)
-        self.likelihood = mln.likelihood(counts, likelihood)
+        if not isinstance(counts, Counts):
+            counts = compiled.count_table(as_table(data), likelihood, accepts_gaps(missing))
+        self.likelihood = compiled.likelihood(counts, likelihood)
         self._fixed = np.array([rule.weight or 0.0 for rule in rules], np.float64)
 
     def __call__(self) -> Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlnood.mln.fit import Objective
+from mlnood.mln.newton import Objective
 
 MAX_DEPTH = 10
 _DIVERGENT = 1000  # the error in energy, as in Stan and Pyro

@@ -1,8 +1,8 @@
 """What a posterior predicts of data. This needs log Z, so rules that are too wide are refused."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from mlnood.checks import check_seed
 from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
-from mlnood.mln import MLN, Counts
+from mlnood.mln import CompiledRules, Counts
+from mlnood.mln.model import accepts_gaps
 
 if TYPE_CHECKING:
     from mlnood.bayes.result import Posterior
@@ -71,12 +72,11 @@ def check(post: "Posterior", data: Any, level: float, seed: int, missing: str) -
     """
     tails(level)
     check_seed(seed)
-    mln = MLN(post.rules)
-    counts = data if isinstance(data, Counts) else mln.count(data, "exact", missing)
-    likelihood, trials = (
-        mln.likelihood(counts, "exact"),
-        counts.rows * post.rules.ground().groundings_per_rule,
-    )
+    compiled, counts = CompiledRules(post.rules), data
+    if not isinstance(counts, Counts):
+        counts = compiled.count_table(as_table(data), "exact", accepts_gaps(missing))
+    likelihood = compiled.likelihood(counts, "exact")
+    trials = counts.rows * post.rules.ground().groundings_per_rule
 
     def share(weights: np.ndarray) -> np.ndarray:
         return ((likelihood.evaluate(weights)[1] + counts.false) / trials).clip(0, 1)
@@ -157,10 +157,7 @@ def compare(first: "Posterior", second: "Posterior", data: Any) -> Comparison:
     densities = _log_density(first), _log_density(second)
 
     def chunk(table: Table) -> Tensor:
-        found = torch.empty(2, table.rows, dtype=torch.float64)
-        for rows, part in _by_pattern(table, first):
-            found[:, rows] = torch.stack([density(part) for density in densities])
-        return found
+        return torch.stack([density(table) for density in densities])
 
     log_density = torch.cat(list(as_table(data).map(chunk, rows=16384, label="comparing")), 1)
     if log_density.isfinite().all(0).sum() < 2:
@@ -172,37 +169,18 @@ def compare(first: "Posterior", second: "Posterior", data: Any) -> Comparison:
     )
 
 
-def _by_pattern(table: Table, post: "Posterior") -> Iterator[tuple[Tensor | slice, Table]]:
-    """Rows grouped by which objects are present, since log Z depends on that."""
-    masked = table.masked(post.rules.domains)
-    masks = [table.output(each.mask).values() for each in post.rules.domains if each.name in masked]
-    if not masks:
-        yield slice(None), table
-        return
-    pattern = torch.cat(masks, 1).cpu().unique(dim=0, return_inverse=True)[1]
-    for rows in pattern.argsort(stable=True).split(pattern.bincount().tolist()):
-        yield rows, table.take(rows)
-
-
 def _log_density(post: "Posterior") -> Callable[[Table], Tensor]:
-    """log E[P(row | w)] over the posterior, for rows that share one pattern."""
-    mln, draws = MLN(post.rules), post.thinned(_DRAWS)
+    """A function that gives log E[P(row | w)] over the posterior, for each row of a chunk."""
+    compiled, draws = CompiledRules(post.rules), post.thinned(_DRAWS)
     hard = torch.from_numpy(np.isinf(draws[0]))
     soft = torch.from_numpy(np.nan_to_num(draws, posinf=0))
-    log_z: dict[bytes, Tensor] = {}
 
     @torch.no_grad()
     def density(table: Table) -> Tensor:
-        false = mln.violations(table, "hard").cpu()
-        possible = ~false[:, hard].any(1)
-        if not possible.any():
-            return torch.full((len(false),), -math.inf, dtype=torch.float64)
-        counts = mln.count(table.take(possible.nonzero()[:1, 0]), "exact")
-        (pattern,) = counts.masks
-        if pattern not in log_z:  # one row that breaks nothing has log-likelihood −log Z
-            likelihood = mln.likelihood(replace(counts, false=0 * counts.false), "exact")
-            log_z[pattern] = -torch.tensor(np.array([likelihood.evaluate(w)[0] for w in draws]))
-        log_mean = (-false @ soft.T - log_z[pattern]).logsumexp(1) - math.log(len(draws))
-        return torch.where(possible, log_mean, -math.inf)
+        rows = compiled.read(table)
+        false = compiled.violations(rows, "hard").cpu()
+        by_draw = -false @ soft.T - compiled.log_normalisers(rows, draws)
+        log_mean = by_draw.logsumexp(1) - math.log(len(draws))
+        return log_mean.masked_fill(false[:, hard].any(1), -math.inf)
 
     return density

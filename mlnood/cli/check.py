@@ -58,19 +58,21 @@ class Checked(Tabular):
 def _usage(rules: Rules, paths: list[str]) -> Records:
     """The rows, at their most likely values, where each rule applies and where it is broken."""
     from mlnood.data import Table, load
-    from mlnood.mln import MLN
+    from mlnood.memory import LARGE, rows_at_once
+    from mlnood.mln import CompiledRules
 
     size = len(rules)
-    soft = rules.with_weights([None] * size)
-    mln = MLN(soft.with_rules([*soft, *(Rule(does_not_apply(rule.formula)) for rule in rules)]))
+    idle = [Rule(does_not_apply(rule.formula)) for rule in rules]
+    compiled, table = CompiledRules(rules.with_rules([*rules, *idle])), load(paths)
 
-    def count(chunk: Table) -> tuple[int, Any]:
-        return chunk.rows, (mln.violations(chunk, "hard") > 0).sum(0)
+    def count(chunk: Table) -> Any:
+        return (compiled.violations(compiled.read(chunk), "hard") > 0).sum(0)
 
-    chunks = load(paths).map(count, rows=max(64, min(65536, 2**22 // size)), label="checking")
+    chunk_rows = min(rows_at_once(size, LARGE, at_least=64), compiled.chunk_rows(table))
     rows, tally = 0, 0
-    for more, counts in chunks:
-        rows, tally = rows + more, counts + tally
+    for more, counts in table.map(lambda chunk: (chunk.rows, count(chunk)), chunk_rows, "checking"):
+        rows += more
+        tally += counts
     broken, applies = tally.view(2, size).tolist()  # type: ignore[attr-defined]
     return [
         {

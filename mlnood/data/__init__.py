@@ -15,6 +15,7 @@ writing                scores and data sets, written batch by batch
 """
 
 from mlnood.data.arrays import as_tensor
+from mlnood.data.evidence import Evidence
 from mlnood.data.head import Head
 from mlnood.data.loading import as_table, load
 from mlnood.data.output import Output
@@ -23,6 +24,7 @@ from mlnood.data.table import Table
 from mlnood.data.writing import carried, write
 
 __all__ = [
+    "Evidence",
     "Head",
     "Output",
     "Table",

@@ -6,23 +6,25 @@ from typing import Any
 
 from torch import Tensor
 
-from mlnood.detector.calibration import Drift
-from mlnood.detector.fusion import RULES, Fusion
+from mlnood.detector.drift import Drift
+from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.display import Records, Tabular, prose, table
 from mlnood.metrics import Evaluation
 
 FUSION, REFINED = "fusion", "refined"
 
 
-def contenders(fusion: Fusion, raw: Tensor) -> dict[str, Tensor]:
-    """Each part's scores, the bases' without the rules, and the fused ones."""
-    surprisals = fusion.surprisals(raw)
-    # A raw score has the order of its surprisal without the ties of a tail, but may be missing.
-    alone = surprisals if fusion.missing != "error" else raw
-    scores = dict(zip(fusion.names, alone, strict=True))
-    if RULES in scores and len(fusion.bases) > 1:
-        scores |= {"all bases": surprisals[:-1].sum(0), RULES: scores.pop(RULES)}
-    return scores | {FUSION: surprisals.sum(0)}
+def contenders(scored: ScoredRows, calibrated: bool) -> dict[str, Tensor]:
+    """Each part's scores, the bases' without the rules, and the fused ones.
+
+    Raw scores rank the rows without the ties of a tail. Where they may be missing, ask for the
+    `calibrated` ones.
+    """
+    scores = scored.by_part(calibrated)
+    if RULES in scores and len(scores) > 2:
+        rules = scores.pop(RULES)
+        scores |= {"all bases": scored.surprisals[:-1].mean(0), RULES: rules}
+    return scores | {FUSION: scored.scores}
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,9 +1,9 @@
 """Rules and base detectors as one score, with p-values, decisions and explanations."""
 
-import copy
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from mlnood import storage
-from mlnood.baselines import Base, Column, Layout, Own, resolve
+from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
 from mlnood.checks import check_choice, check_count, check_rate
-from mlnood.data import as_table, named_sets
-from mlnood.detector import fitting
-from mlnood.detector.calibration import Calibration, Drift, Ranks
+from mlnood.data import Table, as_table, named_sets
+from mlnood.detector import fitting, refinement
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
+from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanations
-from mlnood.detector.fitting import Fitted
-from mlnood.detector.fusion import RULES, Fusion
+from mlnood.detector.fitted import Fitted
+from mlnood.detector.scored import RULES, ScoredRows
+from mlnood.detector.scorer import Scorer
+from mlnood.devices import placed
 from mlnood.display import prose
 from mlnood.errors import DataError, SettingError
 from mlnood.files import PathLike
 from mlnood.logic import Rules
 from mlnood.metrics import Evaluation, evaluate
 from mlnood.mln import MLN, READINGS
-from mlnood.mln.model import MISSING
+from mlnood.mln.model import accepts_gaps
 
 METHODS = ("default", "paper")
 
@@ -53,9 +55,9 @@ class Detector:
     rules: `Rules`; an `MLN`, whose weights are kept if it has them; or None for bases alone.
     base: "auto" for what the data offers; None for the rules alone; or names, objects and
         functions, as a list or a dictionary. An unknown name means the column `<name>_score`.
-    reading: "expected", "map", "hard" or "strict", as for `MLN.score`; see `fit` for the default.
+    reading: "expected", "map", "hard" or "strict", as for `MLN.score`; by default "expected".
     target: the concept that bases read; by default the one with the most values.
-    method: "default" adds calibrated surprisals; "paper" is the hard reading with a GEV tail.
+    method: "default", or "paper" for the hard reading added to the bases' GEV surprisals.
     missing: "marginalise" accepts rows that lack a concept.
     """
 
@@ -70,17 +72,11 @@ class Detector:
         missing: str = "error",
     ) -> None:
         check_choice("method", method, METHODS)
-        check_choice("setting for missing", missing, MISSING)
+        accepts_gaps(missing)
         if reading is not None:
             check_choice("reading", reading, READINGS)
-        self._mln = (
-            None if rules is None else copy.copy(rules) if isinstance(rules, MLN) else MLN(rules)
-        )
-        self._bases = (
-            None
-            if isinstance(base, str) and base == "auto"
-            else resolve([] if base is None else base)
-        )
+        self._mln = _own_mln(rules)
+        self._bases = _named_bases(base)
         if taken := {RULES, FUSION, REFINED} & set(self._bases or ()):
             raise SettingError(f"a base may not be called '{min(taken)}'")
         if self._bases == {} and not self.rules:
@@ -88,19 +84,26 @@ class Detector:
         self.reading, self.target, self.method, self.missing = reading, target, method, missing
         self._fitted: Fitted | None = None
 
-    def fit(self, data: Any, *, train: Any = None, head: Any = None) -> Self:
+    def fit(self, data: Any, *, train: Any = None, head: Any = None, outliers: Any = None) -> Self:
         """Learn the weights and calibrate, on in-distribution rows that the networks never saw.
 
-        Feature detectors learn from `train`; without it they are cross-fitted on `data`. `head`
-        is the last layer of the target's classifier. The default reading is `map` where that is
-        exact and some predicted concept is categorical, and otherwise `expected`.
+        train: other in-distribution rows, for the bases that learn; without it they use `data`.
+        head: the last layer of the target's classifier.
+        outliers: a few known ones, or a dictionary of them by kind, from which to weigh the parts.
         """
-        table, rules, mln = as_table(data), self.rules, self._mln if self.rules else None
-        layout = Layout.of(table, None if rules is None else rules.concepts, self.target, head)
-        reading = self.reading or fitting.default_reading(mln, layout, self.method)
-        fusion = Fusion(layout, self._bases or {}, mln, reading, self.missing, self.method)
-        source = None if train is None else as_table(train)
-        self._fitted = fitting.fit(fusion, table, source, auto=self._bases is None)
+        table, known = as_table(data), named_sets(outliers)
+        if known and (self.method == "paper" or self.reading == "strict"):
+            raise SettingError("the paper's method and the strict reading take no outliers")
+        concepts = None if self._mln is None else self._mln.rules.concepts
+        job = fitting.Fitting(
+            layout=Layout.of(table, concepts, self.target, head),
+            bases=self._bases,
+            mln=self._mln if self.rules else None,
+            reading=self.reading or ("hard" if self.method == "paper" else "expected"),
+            method=self.method,
+            gaps=accepts_gaps(self.missing),
+        )
+        self._fitted = job.run(table, None if train is None else as_table(train), known)
         return self
 
     def calibrate(self, data: Any) -> Self:
@@ -123,28 +126,31 @@ class Detector:
     @property
     def mln(self) -> MLN | None:
         """The weighted rules; `mln.fit_result` is the table of their weights."""
-        return self._state.fusion.mln
+        return self._state.mln
 
     @property
     def bases(self) -> dict[str, Base]:
-        return dict(self._state.fusion.bases)
+        return self.scorer.parts.named_bases
 
     @property
     def layout(self) -> Layout:
         """The concepts, the target and the width of the features that it expects."""
-        return self._state.fusion.layout
+        return self.scorer.parts.layout
+
+    @property
+    def scorer(self) -> Scorer:
+        """The torch module that turns checked evidence into parts, scores and p-values."""
+        return self._state.scorer
 
     def notes(self) -> list[str]:
         """How the fit went, in plain sentences."""
-        fusion, rows = self._state.fusion, self._state.calibration.ranks.rows
-        parts = [f"{RULES} ({fusion.reading} reading)" if n == RULES else n for n in fusion.names]
-        notes = [f"Parts: {', '.join(parts)}.", *self._state.notes]
-        if fusion.mln is not None:
-            notes += fusion.mln.fit_result.notes() if fusion.mln.fit_result else []
-            if fusion.reading == "map" and not fusion.mln.map_is_exact:
-                notes.append(
-                    "The rules are too wide for an exact map reading: it is a local search."
-                )
+        parts, rows, mln = self.scorer.parts, self.scorer.ranks.rows, self.mln
+        names = [*parts.named_bases, f"{RULES} ({parts.reading} reading)"][: len(parts.names)]
+        notes = [f"Parts: {', '.join(names)}.", *self._state.notes]
+        if mln is not None and mln.fit_result is not None:
+            notes += mln.fit_result.notes()
+        if mln is not None and parts.reading == "map" and not mln.map_is_exact:
+            notes.append("The rules are too wide for an exact map reading: it is a local search.")
         return [*notes, f"Calibrated on {rows:,} rows; the least p-value is {1 / (rows + 1):.2g}."]
 
     def __repr__(self) -> str:
@@ -153,13 +159,12 @@ class Detector:
     # Scores, as tensors on the data's device
 
     def score(self, data: Any) -> Tensor:
-        """The sum of the parts' surprisals, (n,): higher is more out of distribution."""
-        return self._map(data, self._state.fusion.total)
+        """The fused score, (n,): higher is more out of distribution."""
+        return self._state.by_row(as_table(data), lambda scored: scored.scores)
 
     def p_value(self, data: Any) -> Tensor:
         """The conformal p-value: the chance that an in-distribution row scores as high."""
-        state = self._state
-        return self._map(data, lambda raw: state.calibration.ranks(state.fusion.total(raw)))
+        return self._state.by_row(as_table(data), lambda scored: scored.p_values)
 
     def predict(self, data: Any, alpha: float = 0.05) -> Tensor:
         """True for outliers. At most `alpha` of rows like the calibration rows are flagged.
@@ -170,10 +175,12 @@ class Detector:
 
     def assess(self, data: Any, alpha: float = 0.05) -> Verdict:
         """`score`, `p_value` and `predict` in one pass."""
-        state = self._state
-        _check_alpha(alpha, state.calibration.ranks.rows)
-        scores = self._map(data, state.fusion.total)
-        return Verdict(scores, *state.decide(scores, alpha))
+        _check_alpha(alpha, self.scorer.ranks.rows)
+        scores, p_values = self._state.by_row(
+            as_table(data), lambda scored: torch.stack([scored.scores, scored.p_values])
+        )
+        outliers = (p_values <= alpha) | (scores >= self.scorer.fusion.always_flag)
+        return Verdict(scores, p_values, outliers)
 
     def refined(
         self, data: Any, method: str = "refine", alpha: float = 0.05, **options: Any
@@ -182,61 +189,56 @@ class Detector:
 
         A refined score depends on its batch, so calibration rows go through the same fit.
         """
-        state, table = self._state, as_table(data)
-        before, features = self.score(table), state.fusion.batch(table).features
-        scores, ranks = state.calibration.refine(method, features, before, **options)
+        table = as_table(data)
+        scored = self.scored(table)
+        features = self._features(table)
+        scores, ranks = refinement.refine(self._state, method, features, scored, **options)
         if ranks is None:
             return RefinedVerdict(scores, None, None)
         _check_alpha(alpha, ranks.rows)
-        p_values = ranks(scores)
-        return RefinedVerdict(scores, p_values, (p_values <= alpha) | (before >= state.fusion.veto))
+        p_values = placed(ranks, scores.device)(scores)
+        outliers = (p_values <= alpha) | scored.always_flagged.to(scores.device)
+        return RefinedVerdict(scores, p_values, outliers)
 
     def parts(self, data: Any, calibrated: bool = False) -> dict[str, Tensor]:
         """Each part's own score by name; if `calibrated`, its surprisal instead."""
-        fusion = self._state.fusion
-        found = self._map(data, fusion.surprisals if calibrated else lambda raw: raw)
-        return dict(zip(fusion.names, found, strict=True))
+        found = self._state.by_row(
+            as_table(data), lambda scored: scored.surprisals if calibrated else scored.raw.parts
+        )
+        return dict(zip(self.scorer.parts.names, found, strict=True))
 
-    def _map(self, data: Any, finish: Callable[[Tensor], Tensor]) -> Tensor:
-        fusion = self._state.fusion
-        rows = fusion.layout.chunk_rows
-        return as_table(data).join(lambda c: finish(fusion.raw(c)), rows, "scoring", dim=-1)
+    def scored(self, data: Any) -> ScoredRows:
+        """The parts, scores and p-values together, from one pass, and on the CPU."""
+        return self._state.scored(as_table(data))
+
+    def _features(self, table: Table) -> Tensor:
+        if self._state.calibration.features is None:
+            raise DataError("refinement needs a detector that was calibrated on rows with features")
+        features = self.layout.read(table, Needs.FEATURES).features
+        assert features is not None
+        return features.detach().float()
 
     # Results to read
 
     def explain(self, data: Any, rows: Any = None, top: int | None = None) -> Explanations:
         """Explain every row, or those numbered in `rows`, or the `top` highest scores."""
-        table, state = as_table(data), self._state
+        table = as_table(data)
         if top is not None:
             if rows is not None:
                 raise SettingError("pass either rows or top, not both")
             check_count("top", top)
             scores = self.score(table)
-            rows = scores.topk(min(top, len(scores))).indices.tolist()
+            rows = scores.topk(min(top, len(scores))).indices
         if rows is None:
-            return Explanations(state.fusion, table, range(table.rows), state.calibration.ranks)
-        picked = np.atleast_1d(rows.cpu() if isinstance(rows, Tensor) else rows)
-        picked = np.flatnonzero(picked) if picked.dtype == bool else picked
-        if (
-            picked.dtype.kind not in "iu"
-            or not picked.size
-            or not 0 <= picked.min() <= picked.max() < table.rows
-        ):
-            raise DataError(f"choose rows by their numbers, from 0 to {table.rows - 1}")
-        return Explanations(
-            state.fusion, table.take(picked), picked.tolist(), state.calibration.ranks
-        )
+            return Explanations(self._state, table, range(table.rows))
+        numbers = _row_numbers(rows, table.rows)
+        return Explanations(self._state, table.take(numbers), numbers.tolist())
 
     def drift(self, data: Any, alpha: float = 0.05) -> Drift:
         """Has this batch left the calibration? The result is true if so, and names the parts."""
-        return self._drift(self._state.fusion.raw_on_cpu(as_table(data), "scoring"), alpha)
-
-    def _drift(self, raw: Tensor, alpha: float) -> Drift:
-        state = self._state
-        _check_alpha(alpha, state.calibration.ranks.rows)
-        scores = state.fusion.total(raw)
-        before, now = (state.decide(x, alpha)[1] for x in (state.calibration.scores, scores))
-        return Drift.of(state.calibration, state.fusion.names, raw, scores, (before, now), alpha)
+        _check_alpha(alpha, self.scorer.ranks.rows)
+        scored = data if isinstance(data, ScoredRows) else self.scored(data)
+        return Drift.of(self._state, scored, alpha)
 
     def compare(
         self,
@@ -249,25 +251,24 @@ class Detector:
 
         With a method in `refine`, also the refined fusion: each set and the inliers are one batch.
         """
-        outliers = named_sets(outliers)
-        if not outliers:
+        sets = named_sets(outliers)
+        if not sets:
             raise SettingError("a comparison needs outliers: a data set, or a dictionary of them")
-        state, usual = self._state, as_table(inliers)
-        raw = state.fusion.raw_on_cpu(usual, "scoring")
-        low = contenders(state.fusion, raw)
-        results: dict[str, dict[str, Evaluation]] = {name: {} for name in low}
-        for where, data in outliers.items():
-            odd = as_table(data)
-            high = contenders(state.fusion, state.fusion.raw_on_cpu(odd, "scoring"))
-            for name in low:
-                results[name][str(where)] = evaluate(low[name], high[name])
+        inlier_table = as_table(inliers)
+        usual = self.scored(inlier_table)
+        gaps = self._state.gaps
+        low = contenders(usual, calibrated=gaps)
+        results: dict[str, dict[str, Evaluation]] = defaultdict(dict)
+        for kind, table in sets.items():
+            odd = self.scored(table)
+            for name, high in contenders(odd, calibrated=gaps).items():
+                results[name][kind] = evaluate(low[name], high)
             if refine is not None:
-                features = torch.cat([state.fusion.batch(t).features.cpu() for t in (usual, odd)])
-                scores = torch.cat([low[FUSION], high[FUSION]])
-                scores, _ = state.calibration.refine(refine, features, scores)
-                halves = scores.split([usual.rows, odd.rows])
-                results.setdefault(REFINED, {})[str(where)] = evaluate(*halves)
-        return Comparison(results, self._drift(raw, alpha))
+                features = torch.cat([self._features(each).cpu() for each in (inlier_table, table)])
+                batch = ScoredRows.concat([usual, odd])
+                scores, _ = refinement.refine(self._state, refine, features, batch)
+                results[REFINED][kind] = evaluate(*scores.split([usual.rows, odd.rows]))
+        return Comparison(dict(results), self.drift(usual, alpha))
 
     # Files
 
@@ -286,36 +287,66 @@ class Detector:
         """
         with storage.opened(path, "detector") as state:
             loaded = cls.from_state(state)
-            loaded._state.rehearse()
-        fusion = loaded._state.fusion
-        columns = [label for label, saved in fusion.bases.items() if isinstance(saved, Column)]
-        for label in base or ():
-            check_choice("base of your own", label, columns)
-        own = {label: Own(label, detector) for label, detector in (base or {}).items()}
-        loaded.missing = missing or fusion.missing
-        check_choice("setting for missing", loaded.missing, MISSING)
-        fusion = replace(fusion, bases=fusion.bases | own, missing=loaded.missing)
-        loaded._bases, loaded._fitted = fusion.bases, replace(loaded._state, fusion=fusion)
+        columns = [name for name, saved in loaded.bases.items() if isinstance(saved, Column)]
+        for name in base or ():
+            check_choice("base of your own", name, columns)
+        own = {
+            name: Own(name, each).for_layout(loaded.layout) for name, each in (base or {}).items()
+        }
+        if loaded._bases is not None:
+            loaded._bases |= own
+        loaded.missing = missing or loaded.missing
+        saved = loaded.scorer
+        scorer = Scorer(saved.parts.with_bases(own), saved.fusion, saved.ranks)
+        loaded._fitted = replace(loaded._state, scorer=scorer, gaps=accepts_gaps(loaded.missing))
         return loaded
 
     def state(self) -> dict[str, Any]:
-        fitted = self._state
-        return {
-            "fusion": fitted.fusion.state(),
-            "calibration": asdict(fitted.calibration),
-            "seen": fitted.seen,
-            "notes": fitted.notes,
+        """What was fitted, and what was asked for, so that a loaded detector refits alike."""
+        settings = {
+            "reading": self.reading,
+            "target": self.target,
+            "method": self.method,
+            "missing": self.missing,
+        }
+        return self._state.state() | {
+            "settings": settings,
+            "chooses_bases": self._bases is None,
+            "learns_weights": self._mln is not None and not self._mln.weighted,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        fusion, kept = Fusion.from_state(state["fusion"]), state["calibration"]
-        target = fusion.layout.target.name if fusion.layout.target else None
-        settings = {"reading": fusion.reading, "method": fusion.method, "missing": fusion.missing}
-        detector = cls(fusion.mln, fusion.bases, target=target, **settings)
-        calibration = Calibration(**kept | {"ranks": Ranks(**kept["ranks"])})
-        detector._fitted = Fitted(fusion, calibration, state["seen"], state["notes"])
+        fitted = Fitted.from_state(state, accepts_gaps(state["settings"]["missing"]))
+        bases = "auto" if state["chooses_bases"] else fitted.scorer.parts.named_bases
+        mln = fitted.mln
+        rules = mln.rules if mln is not None and state["learns_weights"] else mln
+        detector = cls(rules, bases, **state["settings"])
+        detector._fitted = fitted
         return detector
+
+
+def _own_mln(rules: Rules | MLN | None) -> MLN | None:
+    if rules is None:
+        return None
+    return rules.copy() if isinstance(rules, MLN) else MLN(rules)
+
+
+def _named_bases(base: Any) -> dict[str, Base] | None:
+    """None if they are to be chosen from the data."""
+    if isinstance(base, str) and base == "auto":
+        return None
+    return {} if base is None else resolve(base)
+
+
+def _row_numbers(rows: Any, total: int) -> np.ndarray:
+    numbers = np.atleast_1d(rows.cpu() if isinstance(rows, Tensor) else rows)
+    if numbers.dtype == bool:
+        numbers = np.flatnonzero(numbers)
+    are_whole = numbers.dtype.kind in "iu" and numbers.size > 0
+    if not (are_whole and numbers.min() >= 0 and numbers.max() < total):
+        raise DataError(f"choose rows by their numbers, from 0 to {total - 1}")
+    return numbers
 
 
 def _check_alpha(alpha: float, rows: int) -> None:

@@ -1,245 +1,287 @@
-"""Fitting the parts so that p-values stay honest.
+"""Fitting the parts so that p-values hold.
 
-A conformal p-value holds if the calibration rows score as new rows would. So whatever learns from
-those rows (feature detectors, rule weights, tails) scores each of them from a fit without it.
+A conformal p-value holds if the calibration rows score as new rows would. Two things see to that.
+
+- A base that has to learn from the calibration rows is fitted once for each fold, on equally many
+  of the other rows, and scores that fold. The detector then keeps one of those fits. So a new row
+  is scored just as the rows of that fold were, whatever the base is and however it behaves.
+- Weights, tails and the fusion are a few numbers each, and are learned from all rows. Each row
+  counts with the higher of two scores: under those, and under the ones learned without its fold.
 """
 
 import operator
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.baselines import BASES, Base, Batch, Column, Layout, Own, resolve
-from mlnood.baselines.batch import sample
-from mlnood.data import Table
+from mlnood.baselines import BASES, Base, Column, Layout, Needs, Views, resolve
+from mlnood.baselines.base import to_learn
+from mlnood.data import Evidence, Table
+from mlnood.data.evidence import sample_rows
 from mlnood.detector.calibration import Calibration
+from mlnood.detector.choice import automatic_bases
+from mlnood.detector.copies import fingerprints, given_again, groups_of_copies
+from mlnood.detector.door import Door, in_chunks
+from mlnood.detector.fitted import Fitted
+from mlnood.detector.folds import Fold, deal
 from mlnood.detector.fusion import Fusion
+from mlnood.detector.scored import RawScores
+from mlnood.detector.scorer import Parts, Ranks, Scorer
+from mlnood.detector.weighing import dropped_parts, fit_fusion
+from mlnood.display import counted, listing
 from mlnood.errors import DataError, SettingError, did_you_mean
+from mlnood.memory import SAMPLE, rows_at_once
 from mlnood.mln import MLN
 
-FOLDS = 10
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
-
-Folds = list[tuple[Tensor, Tensor]]  # each is (the other rows, the fold's rows)
-
-
-@dataclass(frozen=True)
-class Fitted:
-    fusion: Fusion
-    calibration: Calibration
-    seen: Tensor  # fingerprints of the rows that base detectors learned from
-    notes: list[str]
-
-    def decide(self, scores: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-        """The p-values of fused scores, and which rows are outliers."""
-        p_values = self.calibration.ranks(scores)
-        return p_values, (p_values <= alpha) | (scores >= self.fusion.veto)
-
-    def rehearse(self) -> None:
-        """Use everything once, so that a misshapen saved state fails while it is being opened."""
-        fusion, kept, layout = self.fusion, self.calibration, self.fusion.layout
-        row = {f"{c.name}_logits": torch.zeros(1, *c.shape, len(c.values)) for c in layout.concepts}
-        row |= {"features": torch.ones(1, layout.width or 1)}
-        row |= {
-            f"{b.column}_score": torch.zeros(1)
-            for b in fusion.bases.values()
-            if isinstance(b, Column)
-        }
-        scores = fusion.total(torch.cat([fusion.raw(Table(row)), kept.raw], dim=1))
-        self.decide(scores[1:] + kept.scores.view(-1), 1 / (1 + kept.ranks.rows))
-        kept.ranks.p_values.view(len(kept.ranks.scores) + 1)
-        if kept.features is not None:
-            kept.features.view(len(kept.scores), layout.width or 0)
-        torch.isin(self.seen, self.seen[:1])
-        " ".join(self.notes)
+_FEWEST = 4  # rows; fewer cannot be held out, or give a p-value that matters
+_ROUNDING = 5e-3  # nats by which single precision can move a fused score
 
 
-def default_reading(mln: MLN | None, layout: Layout, method: str) -> str:
-    """`map` adds the networks' own doubt, which marks outliers when one class must be chosen."""
-    if method == "paper":
-        return "hard"
-    categorical = any(not concept.boolean for concept in layout.predicted)
-    return "map" if mln is not None and categorical and mln.map_is_exact else "expected"
+@dataclass
+class Fitting:
+    """One run of `Detector.fit`. `bases` is None if they are to be chosen from the data."""
 
+    layout: Layout
+    bases: dict[str, Base] | None
+    mln: MLN | None
+    reading: str
+    method: str
+    gaps: bool
+    notes: list[str] = field(default_factory=list)
 
-def automatic(batch: Batch, method: str) -> list[str]:
-    """The default bases for what these rows offer."""
-    layout, table = batch.layout, batch.table
-    kind = batch.kind if layout.target is not None and not layout.target.boolean else None
-    names = {"logits": ["energy"], "probs": ["msp"]}.get(kind or "", [])
-    if method == "paper":
-        return names or ["ensemble"] * bool(layout.predicted)
-    # A direction says little in fewer than three dimensions.
-    if sum(len(c.values) - 1 for c in layout.plain) >= 3 and all(map(table.has, layout.plain)):
-        names.append("pattern")
-    if "features" in table:
-        names += ["vim"] * (kind == "logits")
-        names += ["joint" if "pattern" in names else "mahalanobis_unit"]
-    return names
+    def run(self, table: Table, train: Table | None, outliers: Mapping[str, Table]) -> Fitted:
+        bases = self._choose_bases(table)
+        mln = self._weigh_rules(table)
+        parts = Parts.of(self.layout, bases, mln, self.reading)
+        door = Door(parts, self.gaps)
 
+        trained, seen = self._train_bases(door, bases, table, train)
+        parts = parts.with_bases(trained)
+        learners = {name: base for name, base in bases.items() if base.learns}
+        untrained = {name: base for name, base in learners.items() if name not in trained}
+        if untrained:
+            self.notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
+            table = self._sample(table)
 
-def fit(fusion: Fusion, table: Table, train: Table | None, auto: bool) -> Fitted:
-    """Fit a fusion's parts and tails. If `auto`, choose its bases too."""
-    notes: list[str] = []
-    if auto:
-        fusion, notes = _with_automatic_bases(fusion, table)
-    for label, base in fusion.bases.items():
-        if isinstance(base, Column) and f"{base.column}_score" not in table:
-            raise SettingError(
-                f"base '{label}' is not one of {', '.join(BASES)}, and the data has no column "
-                f"'{base.column}_score'{did_you_mean(label, BASES)}"
+        rows = None
+        if untrained or table.rows <= MANY:
+            rows = _HeldRows(door, table, untrained)
+            parts, raw = rows.cross_fit(parts, untrained)
+            door.check_scores(raw, table)
+            if untrained:
+                seen = torch.cat([seen, rows.prints])
+        else:
+            raw = door.raw_scores(parts, table, "calibrating")
+
+        known = {name: door.raw_scores(parts, odd, "scoring") for name, odd in outliers.items()}
+        fusion = fit_fusion(parts, self.method, raw, known)
+        scores = fusion(raw)[1]
+        if rows is not None:
+            scores = self._without_optimism(rows, parts, fusion, raw, known)
+        self._note_findings(parts, fusion, raw, known)
+
+        groups = None if rows is None else rows.groups
+        calibration = Calibration.of(door, table, raw, scores, groups, list(untrained))
+        scorer = Scorer(parts, fusion, Ranks.of(scores, _ROUNDING))
+        return Fitted(scorer, mln, self.gaps, calibration, seen, self.notes)
+
+    def _choose_bases(self, table: Table) -> dict[str, Base]:
+        bases = resolve(self._automatic_names(table)) if self.bases is None else self.bases
+        for name, base in bases.items():
+            if isinstance(base, Column) and f"{base.column}_score" not in table:
+                raise SettingError(
+                    f"base '{name}' is not one of {', '.join(BASES)}, and the data has no column "
+                    f"'{base.column}_score'{did_you_mean(name, BASES)}"
+                )
+        return {name: base.for_layout(self.layout) for name, base in bases.items()}
+
+    def _automatic_names(self, table: Table) -> list[str]:
+        layout = self.layout
+        if layout.target is None and any(not concept.boolean for concept in layout.predicted):
+            self.notes.append(
+                "Concepts tie for the most values: name a target to add the bases that need one."
             )
-    learn_weights = fusion.mln is not None and not fusion.mln.weighted
-    if fusion.mln is not None and learn_weights:
-        fusion = replace(fusion, mln=MLN(fusion.mln.rules).fit(table, missing=fusion.missing))
+        names = automatic_bases(layout, table, self.method)
+        if names or self.mln is not None:
+            return names
+        if not layout.predicted:
+            raise DataError("with no rules, the data needs logits, probabilities or features")
+        return ["ensemble"]
 
-    whole = fusion.batch(table)
-    rows = sample(table.rows, _learned_rows(fusion))
-    held = whole.sample(len(rows))
-    trained, seen = _trained(fusion, whole, train, auto)
-    untrained = {k: base for k, base in fusion.bases.items() if base.learns and k not in trained}
-    # Under four rows are too few to hold any out, or to give a p-value that matters.
-    folds = _folds(held, by_class=bool(untrained)) if table.rows >= 4 else []
-    if untrained:
-        # The scale of a user's detector may depend on its rows, so it gets as many as in a fold.
-        most = held.take(folds[0][0]) if folds else held
-        trained |= {
-            k: b.fitted_on(most if isinstance(b, Own) else held) for k, b in untrained.items()
-        }
-        seen = torch.cat([seen, _fingerprints(held)])
-        notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
-    fusion = replace(fusion, bases=fusion.bases | trained)
+    def _weigh_rules(self, table: Table) -> MLN | None:
+        if self.mln is None:
+            return None
+        mln = self.mln.copy()
+        if not mln.weighted:
+            mln.fit(mln.compiled.count_table(table, missing=self.gaps))
+        return mln
 
-    raw = fusion.raw_on_cpu(table, "calibrating")
-    if not folds:
-        fusion, scores = fusion.with_tails(raw), torch.full_like(raw[0], 1e30)
-    else:
-        parts = torch.tensor([fusion.names.index(label) for label in untrained])
-        for rest, fold in folds if untrained else ():
-            known = held.take(rest)
-            bases = {label: base.fitted_on(known) for label, base in untrained.items()}
-            apart = replace(fusion, bases=bases, mln=None)
-            raw[parts[:, None], rows[fold]] = apart.raw_on_cpu(held.table.take(fold), "")
-        fusion = fusion.with_tails(raw)
-        scores = fusion.total(raw)
-        if len(rows) == table.rows:
-            for fold, unseen in _held_out(fusion, table, raw, folds, learn_weights):
-                # The larger of the two keeps tied scores tied, which a refit would shake apart.
-                scores[fold] = scores[fold].maximum(unseen)
-    return Fitted(fusion, Calibration.of(whole, raw, scores, bool(untrained)), seen, notes)
+    def _sample(self, table: Table) -> Table:
+        """As many of its rows as bases can learn from."""
+        most = min(MANY, rows_at_once(self.layout.width or 1, SAMPLE))
+        return table if table.rows <= most else table.take(sample_rows(table.rows, most))
+
+    def _train_bases(
+        self, door: Door, bases: dict[str, Base], table: Table, train: Table | None
+    ) -> tuple[dict[str, Base], Tensor]:
+        """The bases that `train` can teach, and the fingerprints of the rows that taught them."""
+        nothing: tuple[dict[str, Base], Tensor] = {}, torch.zeros(0, dtype=torch.int64)
+        if train is None:
+            return nothing
+        learners = {name: base for name, base in bases.items() if base.learns}
+        if self.bases is None:
+            teachable = automatic_bases(self.layout, train, self.method)
+            learners = {name: base for name, base in learners.items() if name in teachable}
+        if not learners:
+            return nothing
+
+        train = self._sample(train)
+        prints = _table_prints(door, train)
+        is_new = ~given_again(prints, _table_prints(door, table))
+        if 2 * is_new.sum() < len(is_new):  # it is the calibration data again
+            return nothing
+        evidence = door.read_to_learn(train, learners.values())
+        views = Views(evidence if is_new.all() else evidence.take(is_new), self.layout)
+        return {name: base.fitted_on(views) for name, base in learners.items()}, prints[is_new]
+
+    def _without_optimism(
+        self,
+        rows: "_HeldRows",
+        parts: Parts,
+        fusion: Fusion,
+        raw: RawScores,
+        outliers: Mapping[str, RawScores],
+    ) -> Tensor:
+        """The highest score that each calibration row gets, with or without its own fold's help.
+
+        The scores that new rows get count too, since a refit would shake tied rows apart.
+        """
+        if not rows.folds:
+            return torch.full_like(raw.conflict, 1e30)
+        scores = fusion(raw)[1].maximum(fusion(rows.as_new)[1])
+        learned_weights = self.mln is not None and not self.mln.weighted
+        # One part's tail cannot change the order, and a GEV's three numbers hardly can.
+        steady = len(parts.names) == 1 or (self.method == "paper" and len(scores) > 200)
+        for fold, unseen in rows.under_refitted_weights(parts, raw, learned_weights):
+            refitted = fusion
+            if not steady:
+                refitted = fit_fusion(parts, self.method, raw.take(fold.others), outliers)
+            scores[fold.held_out] = scores[fold.held_out].maximum(refitted(unseen)[1])
+        return scores
+
+    def _note_findings(
+        self, parts: Parts, fusion: Fusion, raw: RawScores, outliers: Mapping[str, RawScores]
+    ) -> None:
+        if outliers:
+            examples = counted(sum(len(each.conflict) for each in outliers.values()), "outlier")
+            self.notes.append(f"Weighed the parts on {examples} ({listing(outliers)}).")
+        if dropped := dropped_parts(parts, fusion):
+            self.notes.append(f"Dropped as no better than chance on those: {', '.join(dropped)}.")
+        if forbidden := int(raw.forbidden.sum()):
+            self.notes.append(
+                f"{forbidden:,} of the calibration rows surely break a hard rule. Such rows score "
+                f"above all others, so no other row can have a p-value under "
+                f"{forbidden / len(raw.forbidden):.2g}. If they are ordinary, the rule is not hard."
+            )
+
+
+class _HeldRows:
+    """Calibration rows that are few enough to hold in memory, dealt into folds."""
+
+    def __init__(self, door: Door, table: Table, learners: Mapping[str, Base]) -> None:
+        layout = self.layout = door.layout
+        also = to_learn(learners.values()) if learners else Needs.NOTHING
+        if layout.width is not None:
+            also |= Needs.FEATURES
+        self.evidence = door.read(table, also)
+        self.prints = fingerprints(self.evidence, layout)
+        groups = groups_of_copies(self.evidence, layout, self.prints)
+        self.groups = torch.from_numpy(groups)
+        classes = Views(self.evidence, layout).labels.cpu()
+        self.folds = deal(groups, self.prints, classes) if table.rows >= _FEWEST else []
+
+    def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:
+        """The parts to keep, and each row's raw scores from bases that did not learn from it."""
+        if learners:
+            first = self.evidence.take(self.folds[0].others) if self.folds else self.evidence
+            parts = parts.with_bases(self._fit(learners, first))
+        self.as_new = in_chunks(parts, self.evidence)
+        raw = self.as_new._replace(parts=self.as_new.parts.clone())
+        places = torch.tensor([parts.names.index(name) for name in learners])
+        for fold in self.folds[1:] if learners else ():
+            bases = self._fit(learners, self.evidence.take(fold.others))
+            others = Parts.of(self.layout, bases, None, parts.reading)
+            found = in_chunks(others, self.evidence.take(fold.held_out))
+            raw.parts[places[:, None], fold.held_out] = found.parts
+        return parts, raw
+
+    def under_refitted_weights(
+        self, parts: Parts, raw: RawScores, learned_weights: bool
+    ) -> Iterator[tuple[Fold, RawScores]]:
+        """Each fold, and its raw scores under rule weights that were learned without it."""
+        compiled = parts.compiled
+        # A weight turns on the few rows that break its rule, which among a thousand hardly matter.
+        if not (compiled and learned_weights and self.evidence.rows < 1000 * len(compiled.rules)):
+            yield from ((fold, raw.take(fold.held_out)) for fold in self.folds)
+            return
+        held_out = [self.evidence.take(fold.held_out) for fold in self.folds]
+        counts = [compiled.count(evidence) for evidence in held_out]
+        for index, fold in enumerate(self.folds):
+            unseen = raw.take(fold.held_out)
+            others = reduce(operator.add, counts[:index] + counts[index + 1 :])
+            if others.rows:
+                weights = torch.tensor(compiled.fit(others).weights, dtype=torch.float64)
+                rules = Parts(self.layout, {}, compiled, weights, parts.reading)
+                found = in_chunks(rules, held_out[index])
+                unseen = found._replace(parts=torch.cat([unseen.parts[:-1], found.parts]))
+            yield fold, unseen
+
+    def _fit(self, learners: Mapping[str, Base], evidence: Evidence) -> dict[str, Base]:
+        views = Views(evidence, self.layout)
+        return {name: base.fitted_on(views) for name, base in learners.items()}
 
 
 def calibrate(fitted: Fitted, table: Table) -> Fitted:
     """Calibrated on these rows instead, less any that base detectors learned from."""
-    fusion = fitted.fusion
-    batch, raw = fusion.batch(table), fusion.raw_on_cpu(table, "calibrating")
-    if len(fitted.seen) and not (new := ~torch.isin(_fingerprints(batch), fitted.seen)).all():
-        if (left := int((~new).sum())) > len(new) / 100:  # more than the odd duplicate
-            warnings.warn(
-                f"left out {left:,} of {len(new):,} rows, which the base detectors learned from "
-                "and would score too well" + "; nothing has changed" * (left == len(new)),
-                stacklevel=3,
-            )
-        if not new.any():
+    door, scorer = fitted.door, fitted.scorer
+    if len(fitted.seen):
+        learned = given_again(_table_prints(door, table), fitted.seen)
+        _warn_of_learned_rows(learned)
+        if learned.all():
             return fitted
-        batch, raw = batch.take(new), raw[:, new]
-    return replace(fitted, calibration=Calibration.of(batch, raw, fusion.total(raw), False))
+        if learned.any():
+            table = table.take(~learned)
+    raw = door.raw_scores(scorer.parts, table, "calibrating")
+    scores = scorer.fusion(raw)[1]
+    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, _ROUNDING))
+    return replace(
+        fitted, scorer=recalibrated, calibration=Calibration.of(door, table, raw, scores)
+    )
 
 
-def _with_automatic_bases(fusion: Fusion, table: Table) -> tuple[Fusion, list[str]]:
-    layout = fusion.layout
-    names = automatic(fusion.batch(next(table.chunks(64))), fusion.method)
-    if not names and fusion.mln is None:
-        if not layout.predicted:
-            raise DataError("with no rules, the data needs logits, probabilities or features")
-        names = ["ensemble"]
-    notes = []
-    if layout.target is None and any(not concept.boolean for concept in layout.predicted):
-        notes = ["Concepts tie for the most values: name a target to add the bases that need one."]
-    return replace(fusion, bases=resolve(names)), notes
-
-
-def _learned_rows(fusion: Fusion) -> int:
-    return min(MANY, 2**26 // (fusion.layout.width or 1))
-
-
-def _trained(
-    fusion: Fusion, data: Batch, train: Table | None, auto: bool
-) -> tuple[dict[str, Base], Tensor]:
-    """The bases that `train` can teach, fitted on its rows that are not calibration rows."""
-    learners = {label: base for label, base in fusion.bases.items() if base.learns}
-    if learners and train is not None:
-        source = fusion.batch(train).sample(_learned_rows(fusion))
-        prints = _fingerprints(source)
-        new = ~torch.isin(prints, _fingerprints(data))
-        if 2 * new.sum() >= len(new):  # otherwise it is the calibration data again
-            source = source if new.all() else source.take(new)
-            able = automatic(source, fusion.method) if auto else learners
-            return {k: b.fitted_on(source) for k, b in learners.items() if k in able}, prints[new]
-    return {}, torch.zeros(0, dtype=torch.int64)
-
-
-def _held_out(
-    fusion: Fusion, table: Table, raw: Tensor, folds: Folds, learn_weights: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each fold's scores under weights and tails that were fitted without it."""
-    mln, counts = fusion.mln, []
-    # A weight turns on the few rows that break its rule, which among a thousand hardly matter.
-    if mln is not None and learn_weights and table.rows < 1000 * len(mln.rules):
-        counts = [mln.count(table.take(fold), missing=fusion.missing) for _, fold in folds]
-        mln = MLN(mln.rules)
-    for index, (rest, fold) in enumerate(folds):
-        unseen = raw[:, fold]
-        if mln is not None and counts:
-            others = reduce(operator.add, counts[:index] + counts[index + 1 :])
-            if others.rows:
-                refit = replace(fusion, bases={}, mln=mln.fit(others))
-                unseen[-1] = refit.raw_on_cpu(table.take(fold), "")[0]
-        # One part's tail cannot change the order, and a GEV's three numbers hardly can.
-        steady = len(raw) == 1 or (fusion.method == "paper" and table.rows > 200)
-        yield fold, (fusion if steady else fusion.with_tails(raw[:, rest])).total(unseen)
-
-
-def _folds(batch: Batch, by_class: bool) -> Folds:
-    """Each class is cut into runs of consecutive rows, since files are often sorted by class.
-
-    Neighbouring rows may be near copies, such as frames of a video, and then every cut lets a fit
-    see its fold. So if they are much closer than rows far apart, each class is cut only once.
-    """
-    rows, layout, folds = batch.table.rows, batch.layout, FOLDS
-    labels = batch.labels.cpu() if by_class else torch.zeros(rows, dtype=torch.int64)
-    order, counts, place = labels.argsort(stable=True), labels.bincount(), torch.arange(rows)
-    size = counts.repeat_interleave(counts)
-    within = place - (counts.cumsum(0) - counts).repeat_interleave(counts)
-    if by_class and (layout.width or layout.plain):
-        points, some = batch.features if layout.width else batch.all_logits, sample(rows, 2000)
-        near, far = (
-            points[order[(place - within + (within + step) % size)[some]]] - points[order[some]]
-            for step in (1, size // 2)
+def _warn_of_learned_rows(learned: Tensor) -> None:
+    count = int(learned.sum())
+    if count > len(learned) / 100:  # more than the odd duplicate
+        outcome = "; nothing has changed" if count == len(learned) else ""
+        warnings.warn(
+            f"left out {count:,} of {len(learned):,} rows, which the base detectors learned from "
+            f"and would score too well{outcome}",
+            stacklevel=4,
         )
-        folds = 2 if near.norm(dim=1).median() < 0.8 * far.norm(dim=1).median() else FOLDS
-    fold = torch.where(size >= folds, within * folds // size, place % folds)
-    return [(order[fold != k].sort()[0], order[fold == k].sort()[0]) for k in fold.unique()]
 
 
-def _fingerprints(batch: Batch) -> Tensor:
-    """A hash of each row's features or, with none, of its outputs. With neither, no two match."""
-    layout, missing = batch.layout, batch.missing
+def _table_prints(door: Door, table: Table) -> Tensor:
+    layout = door.layout
 
-    def hashed(chunk: Table) -> np.ndarray:
+    def of_chunk(chunk: Table) -> Tensor:
         if layout.width and "features" in chunk:
-            arrays = [chunk.features()]
-        else:
-            arrays = [chunk.output(c, missing).tensor for c in layout.predicted if chunk.has(c)]
-        if not arrays:
-            return np.random.default_rng().integers(2**62, size=chunk.rows)
-        cells = torch.cat([array.reshape(chunk.rows, -1).float() for array in arrays], dim=1)
-        odd = np.full(cells.shape[1], 0x2545F4914F6CDD1D).cumprod()  # wraps around
-        return np.einsum("nd,d->n", cells.numpy(force=True).view(np.int32), odd)
+            return fingerprints(layout.read(chunk, Needs.FEATURES), layout)
+        present = [concept for concept in layout.predicted if chunk.has(concept)]
+        return fingerprints(Evidence.read(chunk, present, (), door.gaps), layout)
 
-    return torch.from_numpy(np.concatenate(list(batch.table.map(hashed, layout.chunk_rows))))
+    return table.join(of_chunk, layout.chunk_rows)

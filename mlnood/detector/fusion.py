@@ -1,105 +1,91 @@
-"""The fitted score: each part's raw score becomes a surprisal, and the surprisals add."""
+"""How the parts' scores become one.
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+A row may be an outlier in more than one way. Each way is a *hypothesis*: a weighted sum of the
+parts' surprisals and of the rules' conflict. The score is log Σ exp of the hypotheses, so any one
+of them is enough. A single hypothesis with equal weights is the plain sum that the paper takes.
+"""
 
-import numpy as np
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mlnood import baselines
-from mlnood.baselines import Base, Batch, Layout
-from mlnood.data import Table
-from mlnood.detector.tails import GEV, LARGEST, TAILS, Empirical, Scaled, Tail
-from mlnood.errors import DataError
-from mlnood.mln import MLN
-
-RULES = "rules"  # the name of the rules' part
+from mlnood.detector.scored import RawScores
+from mlnood.detector.tails import TAILS, Tail
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """It never changes, so threads and workers share it. Arrays of parts are (parts, rows)."""
+class Hypothesis(NamedTuple):
+    name: str
+    parts: list[float]  # a weight for each part's surprisal
+    conflict: float = 0.0  # and one for the rules' conflict
+    offset: float = 0.0
 
-    layout: Layout
-    bases: dict[str, Base]
-    mln: MLN | None
-    reading: str
-    missing: str
-    method: str
-    tails: tuple[Tail, ...] = ()
+
+class Fusion(nn.Module):
+    """A detector's fusion rule. It is saved with the model, whose scores so never change.
+
+    veto: what is added for surely breaking a hard rule; more than anything else can add up to.
+    always_flag: the score from which a row is flagged whatever its p-value is.
+    """
+
+    weights: Tensor
+    conflict_weights: Tensor
+    offsets: Tensor
+
+    def __init__(
+        self,
+        tails: Sequence[Tail],
+        hypotheses: Sequence[Hypothesis],
+        veto: float = 0.0,
+        always_flag: float = math.inf,
+    ) -> None:
+        super().__init__()
+        self.tails = nn.ModuleList(tails)
+        self.hypotheses, self.veto, self.always_flag = list(hypotheses), veto, always_flag
+        _, weights, conflict_weights, offsets = zip(*hypotheses, strict=True)
+        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float64))
+        for name, column in {"conflict_weights": conflict_weights, "offsets": offsets}.items():
+            self.register_buffer(name, torch.tensor(column, dtype=torch.float64)[:, None])
 
     @property
-    def names(self) -> list[str]:
-        return [*self.bases] + [RULES] * (self.mln is not None)
+    def reads_conflict(self) -> bool:
+        return bool(self.veto) or any(hypothesis.conflict for hypothesis in self.hypotheses)
 
-    @property
-    def veto(self) -> float:
-        """What a broken rule adds under the strict reading: more than the bases ever can."""
-        strict = self.mln is not None and self.reading == "strict"
-        return (1e6 * len(self.bases) or 1.0) if strict else np.inf
-
-    def batch(self, table: Table) -> Batch:
-        return Batch(table, self.layout, self.missing != "error")
-
-    def raw(self, table: Table) -> Tensor:
-        """Each part's own score for one chunk; NaN where all that a part reads is missing."""
-        batch = self.batch(table)
-        with torch.no_grad(), torch.autocast(table.device.type, enabled=False):
-            parts = [base(batch).double() for base in self.bases.values()]
-            if self.mln is not None:
-                parts.append(self.mln.score(table, self.reading, self.missing))
-        raw = torch.stack(parts)
-        if not batch.missing and raw.isnan().any():
-            part, row = raw.isnan().nonzero()[0].tolist()
-            raise DataError(f"{table.place(row)}: the score of '{self.names[part]}' is NaN")
-        return raw.clamp_(-LARGEST, LARGEST)
-
-    def raw_on_cpu(self, table: Table, label: str) -> Tensor:
-        return table.join(lambda chunk: self.raw(chunk).cpu(), self.layout.chunk_rows, label, dim=1)
-
-    def surprisals(self, raw: Tensor) -> Tensor:
+    def surprisals(self, parts: Tensor) -> Tensor:
         """A part with nothing to read gives 1, the mean surprisal of an in-distribution row."""
-        found = torch.stack([tail(part) for tail, part in zip(self.tails, raw, strict=True)])
-        return found if self.missing == "error" else found.masked_fill_(raw.isnan(), 1)
+        found = torch.stack([tail(part) for tail, part in zip(self.tails, parts, strict=True)])
+        return found.nan_to_num_(nan=1.0)
 
-    def total(self, raw: Tensor) -> Tensor:
-        if raw.shape[1] > 2**16:
-            return torch.cat([self.total(block) for block in raw.split(2**16, dim=1)])
-        return self.surprisals(raw).sum(0)
+    def by_hypothesis(self, surprisals: Tensor, conflict: Tensor) -> Tensor:
+        """(hypotheses, rows). Summed in one order for every row, so that equal rows tie."""
+        total = torch.addcmul(self.offsets, self.conflict_weights, conflict)
+        for weights, part in zip(self.weights.T[..., None], surprisals, strict=True):
+            total.addcmul_(weights, part)
+        return total
 
-    def with_tails(self, raw: Tensor) -> Self:
-        """With each part calibrated on these in-distribution scores."""
-        return replace(self, tails=tuple(map(self._tail, self.names, raw.numpy())))
-
-    def _tail(self, name: str, scores: np.ndarray) -> Tail:
-        if name == RULES and self.reading == "strict":
-            return Scaled(self.veto)
-        if name == RULES and self.method == "paper":
-            return Scaled()
-        known = scores[~np.isnan(scores)]
-        if not len(known):
-            return Scaled(0.0)
-        return GEV.fit(known) if self.method == "paper" else Empirical.fit(known)
+    def forward(self, raw: RawScores) -> tuple[Tensor, Tensor]:
+        """The surprisals, (parts, rows), and the scores."""
+        surprisals = self.surprisals(raw.parts)
+        scores, *others = self.by_hypothesis(surprisals, raw.conflict)
+        for other in others:
+            scores = torch.logaddexp(scores, other)
+        if self.veto:
+            scores = scores.add(raw.forbidden, alpha=self.veto)
+        return surprisals, scores
 
     def state(self) -> dict[str, Any]:
+        tails: Any = self.tails
         return {
-            "layout": self.layout.state(),
-            "bases": [[label, base.state()] for label, base in self.bases.items()],
-            "mln": self.mln and self.mln.state(),
-            "settings": [self.reading, self.missing, self.method],
-            "tails": [[type(tail).__name__, asdict(tail)] for tail in self.tails],
+            "tails": [[type(tail).__name__, tail.state()] for tail in tails],
+            "hypotheses": [hypothesis._asdict() for hypothesis in self.hypotheses],
+            "veto": self.veto,
+            "always_flag": self.always_flag,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        reading, missing, method = state["settings"]
-        return cls(
-            Layout.from_state(state["layout"]),
-            {label: baselines.from_state(base) for label, base in state["bases"]},
-            state["mln"] and MLN.from_state(state["mln"]),
-            reading,
-            missing,
-            method,
-            tuple(TAILS[kind](**fields) for kind, fields in state["tails"]),
-        )
+        tails = [TAILS[kind](**fields) for kind, fields in state["tails"]]
+        hypotheses = [Hypothesis(**fields) for fields in state["hypotheses"]]
+        return cls(tails, hypotheses, float(state["veto"]), float(state["always_flag"]))

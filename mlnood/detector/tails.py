@@ -1,112 +1,121 @@
 """From a raw score to its surprisal: −log of the share of in-distribution rows that score as high.
 
-Both tails here rise with the score, stay finite, and are the same at any scale of the scores.
+Every tail here rises with the score and stays finite.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-TAIL = 0.05  # the share of rows that the exponential tail is fitted to
-ROUNDING = 1e-12  # scores this close, in proportion, differ only by the order of a sum
-LARGEST = 1e200  # raw scores are clipped to this size
+TAIL_SHARE = 0.05  # of the rows, to which the exponential tail is fitted
+LARGEST_RAW = 1e200  # raw scores are clipped to this size
 _STEEP = 1e3  # past this surprisal, growth is logarithmic, so none reaches a million
+_FEWEST_IN_TAIL = 3
 
 
-@dataclass(frozen=True)
-class Empirical:
+class Empirical(nn.Module):
     """Straight lines through the observed shares, continued by an exponential tail."""
 
     knots: Tensor
     heights: Tensor
+    slopes: Tensor
+
+    def __init__(self, knots: Tensor, heights: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("knots", knots)
+        self.register_buffer("heights", heights)
+        self.register_buffer("slopes", (heights.diff() / knots.diff()).nan_to_num(0, 0, 0))
 
     @classmethod
-    def fit(cls, scores: np.ndarray) -> Self:
+    def fit(cls, scores: np.ndarray, bounded: bool = False) -> Self:
+        """A `bounded` score, such as the rules' reading, has no tail to extrapolate.
+
+        Its top scores crowd against a ceiling, and an exponential through them would find a score
+        just above the ceiling absurdly rare. So it follows the observed shares to their end.
+        """
         scores = np.sort(scores)
-        n, slack = len(scores), ROUNDING * np.abs(scores)
-        last = max(n - 1 - max(int(n * TAIL), 3), 0)
-        edge, tail = (
-            scores[last],
-            scores[scores.searchsorted(scores[last] + slack[last], "right") :],
-        )
-        picked = np.append((n * (1 - np.geomspace(1, TAIL, 128))).astype(int).clip(max=last), last)
-        below = np.unique(scores.searchsorted(scores[picked] - slack[picked]))  # starts of ties
+        rows = len(scores)
+        in_tail = max(0 if bounded else int(rows * TAIL_SHARE), _FEWEST_IN_TAIL)
+        edge_at = max(rows - 1 - in_tail, 0)
+        knots, heights = _bulk(scores, edge_at)
+
+        edge, lowest = scores[edge_at], scores[0]
+        tail = scores[scores.searchsorted(knots[-1], "right") :]
+        if bounded:
+            scale = max(scores[-1] - lowest, 1.0)  # the reading is in nats
+        else:
+            scale = np.mean(tail - edge) if len(tail) else (edge - lowest or abs(edge) or 1.0)
         # With nothing above the edge, the tail starts just past it, at the share of no row.
-        scale = np.mean(tail - edge) if len(tail) else (edge - scores[0] or abs(edge) or 1.0)
-        start = tail[0] if len(tail) else edge + 1e-6 * scale + 1e3 * slack[last]
-        heights = np.log((n + 2) / (1 + np.append(n - below, len(tail))))
+        start = tail[0] if len(tail) else knots[-1] + 1e-6 * scale
+        start_height = np.log((rows + 2) / (1 + len(tail)))
+
         # Far-flung knots on both sides keep the order of scores that no calibration row had.
         steps = np.arange(1, 17)
-        far = _STEEP**steps
-        knots = [
-            (scores[0] - (start - scores[0]) * far / _STEEP)[::-1],
-            scores[below],
-            [start],
-            start + scale * far,
+        below = knots[0] - (start - knots[0]) * _STEEP ** (steps[::-1] - 1.0)
+        beyond = start + scale * _STEEP**steps
+        all_knots = np.r_[below, knots, start, beyond]
+        all_heights = np.r_[
+            heights[0] / (1 + steps[::-1]), heights, start_height, start_height + _STEEP * steps
         ]
-        heights = np.concatenate(
-            [heights[0] / (1 + steps[::-1]), heights, heights[-1] + _STEEP * steps]
-        )
-        return cls(torch.from_numpy(np.concatenate(knots)), torch.from_numpy(heights))
+        return cls(torch.from_numpy(all_knots), torch.from_numpy(all_heights))
 
-    def __call__(self, scores: Tensor) -> Tensor:
-        found = np.interp(scores.numpy(force=True), self.knots.numpy(), self.heights.numpy())
-        return torch.from_numpy(found).to(scores.device)
+    def forward(self, scores: Tensor) -> Tensor:
+        knots = self.knots
+        scores = scores.clamp(knots[0], knots[-1])
+        segment = torch.bucketize(scores, knots[1:-1], right=True)
+        past_knot = scores.sub_(knots.take(segment))
+        return self.heights.take(segment).addcmul_(self.slopes.take(segment), past_knot)
+
+    def state(self) -> dict[str, Any]:
+        return {"knots": self.knots, "heights": self.heights}
 
 
-@dataclass(frozen=True)
-class GEV:
+def _bulk(scores: np.ndarray, edge_at: int) -> tuple[np.ndarray, np.ndarray]:
+    """Knots and their surprisals, from the lowest of the sorted scores to the one at `edge_at`.
+
+    Each step is nearly level for as far as single precision can move a score. Otherwise a row
+    that is repeated could land on either side of its own step, as batch sizes round differently.
+    """
+    rows = len(scores)
+    shares = np.geomspace(1, (rows - edge_at) / rows, 128)
+    picked = np.unique(scores[(rows * (1 - shares)).round().astype(int).clip(max=edge_at)])
+    spread = scores[3 * rows // 4] - scores[rows // 4]
+    rounding = 1e-5 * np.abs(picked) + 1e-4 * spread + 1e-300
+    lows, highs = picked - rounding, picked + rounding
+    apart = lows[1:] > highs[:-1]  # steps that touch become one
+    lows, highs = lows[np.r_[True, apart]], highs[np.r_[apart, True]]
+    heights = np.log((rows + 2) / (1 + rows - scores.searchsorted(lows)))
+    return np.c_[lows, highs].ravel(), np.c_[heights, heights + 1e-3 / rows].ravel()
+
+
+class GEV(nn.Module):
     """The paper's generalised extreme value law. A positive shape is a heavy tail."""
 
-    shape: float
-    location: float
-    scale: float
+    def __init__(self, shape: float, location: float, scale: float) -> None:
+        super().__init__()
+        self.shape, self.location, self.scale = shape, location, scale
 
     @classmethod
     def fit(cls, scores: np.ndarray) -> Self:
         """Maximum likelihood of the counts between quantiles, which ties cannot make infinite."""
-        from scipy.optimize import minimize
-
         scores = np.sort(scores)
-        edges = np.unique(
-            np.quantile(scores, np.sin(np.linspace(0, np.pi / 2, 130)[1:-1]) ** 2, method="lower")
-        )
+        levels = np.sin(np.linspace(0, np.pi / 2, 130)[1:-1]) ** 2  # closer towards both ends
+        edges = np.unique(np.quantile(scores, levels, method="lower"))
         edges = edges[edges < scores[-1]]
         centre = float(np.median(scores))
         apart = np.abs(scores - centre)
         spread = float(np.median(apart[apart > 0])) if apart.any() else abs(centre) or 1.0
         if len(edges) < 3:  # too few distinct scores for three parameters
             return cls(0.0, centre, spread)
-        shares = np.diff(scores.searchsorted(edges, "right"), prepend=0, append=len(scores)) / len(
-            scores
-        )
-        edges = (edges - centre) / spread
-
-        def loss(x: Any) -> float:
-            z = x[0] * (edges - x[1]) / math.exp(x[2])
-            if not -1 < x[0] < 10 or x[0] == 0 or z.min() <= -1:
-                return math.inf
-            below = np.exp(-np.exp(np.minimum(-np.log1p(z) / x[0], 500)))
-            return float(-shares @ np.log(np.diff(below, prepend=0, append=1).clip(1e-300)))
-
-        def start(shape: float) -> list[float]:
-            """Near the median, and wide enough that every edge is in the law's support."""
-            location = edges[0] + 0.8 * (0 - edges[0]) if shape > 0 else -0.3
-            return [shape, location, math.log(1.5 * max(np.max(-shape * (edges - location)), 0.3))]
-
-        first = np.array(min(map(start, (-0.4, -0.1, 0.1, 0.3, 0.7, 1.5, 3)), key=loss))
-        simplex = first + np.vstack([np.zeros(3), 0.1 * np.eye(3)])
-        options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": 1e-6}
-        shape, location, log_scale = minimize(
-            loss, first, method="Nelder-Mead", options=options
-        ).x.tolist()
+        counts = np.diff(scores.searchsorted(edges, "right"), prepend=0, append=len(scores))
+        shape, location, log_scale = _fit_gev((edges - centre) / spread, counts / len(scores))
         return cls(shape, centre + spread * location, spread * math.exp(log_scale))
 
-    def __call__(self, scores: Tensor) -> Tensor:
+    def forward(self, scores: Tensor) -> Tensor:
         z = (scores - self.location) / self.scale
         if self.shape > 0:
             z = (self.shape * z).clamp_(min=-1).log1p_() / self.shape
@@ -115,19 +124,50 @@ class GEV:
             last = 1e-6**-self.shape
             inside = (1 + self.shape * z).clamp_(min=last)
             z = (inside.log() + (1 + self.shape * z - inside) / last) / self.shape
-        z = z.where(z < _STEEP, _STEEP * (1 + (z.clamp(max=LARGEST) / _STEEP).log()))
-        return z.where(z > 30, -(-(-(-z).exp()).expm1()).log())  # −log(1 − F), for F = exp(−e⁻ᶻ)
+        z = z.where(z < _STEEP, _STEEP * (1 + (z.clamp(max=LARGEST_RAW) / _STEEP).log()))
+        survival = -torch.expm1(-torch.exp(-z))  # 1 − F, for F = exp(−e⁻ᶻ)
+        return z.where(z > 30, -survival.log())
+
+    def state(self) -> dict[str, Any]:
+        return {"shape": self.shape, "location": self.location, "scale": self.scale}
 
 
-@dataclass(frozen=True)
-class Scaled:
+def _fit_gev(edges: np.ndarray, shares: np.ndarray) -> list[float]:
+    """The shape, location and log scale that best give these shares between the edges."""
+    from scipy.optimize import minimize
+
+    def loss(parameters: Any) -> float:
+        shape, location, log_scale = parameters
+        z = shape * (edges - location) / math.exp(log_scale)
+        if not -1 < shape < 10 or shape == 0 or z.min() <= -1:
+            return math.inf
+        below = np.exp(-np.exp(np.minimum(-np.log1p(z) / shape, 500)))
+        return float(-shares @ np.log(np.diff(below, prepend=0, append=1).clip(1e-300)))
+
+    def start(shape: float) -> list[float]:
+        """Near the median, and wide enough that every edge is in the law's support."""
+        location = edges[0] + 0.8 * (0 - edges[0]) if shape > 0 else -0.3
+        return [shape, location, math.log(1.5 * max(np.max(-shape * (edges - location)), 0.3))]
+
+    first = np.array(min(map(start, (-0.4, -0.1, 0.1, 0.3, 0.7, 1.5, 3)), key=loss))
+    simplex = first + np.vstack([np.zeros(3), 0.1 * np.eye(3)])
+    options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": 1e-6}
+    return minimize(loss, first, method="Nelder-Mead", options=options).x.tolist()
+
+
+class Scaled(nn.Module):
     """No calibration: the paper adds the rules' score as it is."""
 
-    factor: float = 1.0
+    def __init__(self, factor: float = 1.0) -> None:
+        super().__init__()
+        self.factor = factor
 
-    def __call__(self, scores: Tensor) -> Tensor:
+    def forward(self, scores: Tensor) -> Tensor:
         return scores * self.factor
+
+    def state(self) -> dict[str, Any]:
+        return {"factor": self.factor}
 
 
 Tail = Empirical | GEV | Scaled
-TAILS = {kind.__name__: kind for kind in (Empirical, GEV, Scaled)}
+TAILS: dict[str, Callable[..., Tail]] = {kind.__name__: kind for kind in (Empirical, GEV, Scaled)}

@@ -2,12 +2,16 @@
 
 circuit, factors                  two tensor forms of the rules' decision diagrams
 ordering, elimination, unrolled   exact sums, maxima and samples over worlds
-network, evidence                 a compiled program, and data lined up with its atoms
-readings, missing, explain        scores, and the reasons for them
-counts, likelihood, pseudo, fit   learning the weights
-queries, model                    probabilities, and the MLN that ties it all together
+network, atoms                    a ground program, and evidence lined up with its atoms
+engines, missing, queries         best worlds, and probabilities given some facts
+readings, explain                 scores, and the reasons for them
+counts, likelihood, pseudo        the likelihood of the weights
+newton, fit                       its maximum
+compiled                          all of these behind one interface, for the other parts
+model                             the MLN, which is the user's door to that
 """
 
+from mlnood.mln.compiled import CompiledRules
 from mlnood.mln.counts import Counts
 from mlnood.mln.explain import Repair, RuleExplanation, Term
 from mlnood.mln.fit import FitResult
@@ -18,6 +22,7 @@ from mlnood.mln.readings import READINGS
 __all__ = [
     "MLN",
     "READINGS",
+    "CompiledRules",
     "Counts",
     "FitResult",
     "Likelihood",

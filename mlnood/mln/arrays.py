@@ -27,20 +27,6 @@ def strides(shape: Sequence[int]) -> list[int]:
     return steps
 
 
-def batches(rows: int, cost: int, device: torch.device | str = "cpu") -> Iterator[slice]:
-    """Slices of rows, where a row needs `cost` numbers of working memory.
-
-    On a CPU a batch stays in cache, unless it would then be too small to repay Python's share of
-    the work. An accelerator needs more to be kept busy.
-    """
-    cost = max(1, cost)
-    if torch.device(device).type == "cpu":
-        size = max(1, (1 << 21) // cost, min(2048, (1 << 22) // cost))
-    else:
-        size = max(1, (1 << 27) // cost)
-    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
-
-
 @contextmanager
 def gradients() -> Iterator[None]:
     """Turn autograd on for our own use, whatever mode the caller is in."""

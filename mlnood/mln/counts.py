@@ -1,19 +1,26 @@
 """All that fitting needs to know about data. Counts add, so chunks and shards combine."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from mlnood.errors import DataError
-from mlnood.mln.arrays import batches, constant
-from mlnood.mln.evidence import Evidence
-from mlnood.mln.network import Network
+from mlnood.data import Evidence
+from mlnood.data.evidence import check_same_masks
+from mlnood.errors import SettingError
+from mlnood.memory import working_blocks
+from mlnood.mln import atoms
+from mlnood.mln.arrays import constant
+from mlnood.mln.network import GroundNetwork
+
+# What was counted: the declarations, and each rule's text with whether it is hard.
+Subject = tuple[str, tuple[tuple[str, bool], ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class Counts:
+    subject: Subject = field(repr=False)
     rows: int
     excluded: int  # rows that lack a concept, or that break a hard rule and so have likelihood zero
     false: np.ndarray  # false groundings of each rule, over all rows
@@ -21,15 +28,22 @@ class Counts:
     masks: Counter[bytes]  # rows with each pattern of present objects
     worlds: Counter[bytes] | None  # rows with each world; only pseudo-likelihood needs them
 
+    def check_made_for(self, subject: Subject) -> None:
+        if self.subject != subject:
+            raise SettingError(
+                "these counts were made for other rules: the declarations, the rules, their order "
+                "and which of them are hard must all be the same"
+            )
+
     def __add__(self, other: "Counts") -> "Counts":
-        if self.masked != other.masked:
-            name = min(self.masked ^ other.masked)
-            raise DataError(f"some of the data has the column '{name}_mask' and some has not")
+        other.check_made_for(self.subject)
+        check_same_masks(self.masked, other.masked)
         worlds = None
         if self.worlds is not None and other.worlds is not None:
             worlds = self.worlds.copy()
             worlds.update(other.worlds)
         return Counts(
+            self.subject,
             self.rows + other.rows,
             self.excluded + other.excluded,
             self.false + other.false,
@@ -39,13 +53,21 @@ class Counts:
         )
 
 
-def count(network: Network, evidence: Evidence, hard: np.ndarray, keep_worlds: bool) -> Counts:
+def count(
+    network: GroundNetwork,
+    subject: Subject,
+    evidence: Evidence,
+    hard: np.ndarray,
+    keep_worlds: bool,
+) -> Counts:
     """Count the networks' most probable worlds. `hard` marks the hard rules."""
     forbidden = constant(np.flatnonzero(hard[network.rule_of]), evidence.device)
     total = torch.zeros(len(network.rule_of), 1, dtype=torch.float64, device=evidence.device)
-    rows, masks, worlds = 0, Counter[bytes](), Counter[bytes]()
-    for part in batches(evidence.rows, network.circuit.cost, evidence.device):
-        world, missing = evidence[part].world(), evidence[part].missing()
+    rows = 0
+    masks, worlds = Counter[bytes](), Counter[bytes]()
+    for part in working_blocks(evidence.rows, network.circuit.cost, evidence.device):
+        block = evidence.take(part)
+        world, missing = atoms.most_probable_world(block), atoms.missing_atoms(block)
         if missing is not None:
             world = world[:, ~missing.any(0)]
         if not world.numel():
@@ -60,23 +82,27 @@ def count(network: Network, evidence: Evidence, hard: np.ndarray, keep_worlds: b
         if keep_worlds:
             worlds.update(_tally(network, world))
     return Counts(
+        subject,
         rows,
         evidence.rows - rows,
         network.by_rule(total)[:, 0].cpu().numpy(),
-        frozenset(mask.domains[0].name for mask in network.program.masks),
+        evidence.masked,
         masks,
         worlds if keep_worlds else None,
     )
 
 
-def _tally(network: Network, world: torch.Tensor) -> Counter[bytes]:
-    if not world.numel():
-        return +Counter({b"": world.shape[1]})
+def _tally(network: GroundNetwork, world: torch.Tensor) -> Counter[bytes]:
+    """How often each column of `world` occurs, under its bytes."""
+    if not world.shape[1]:
+        return Counter()
+    if not len(world):  # with no masks, every row has the same, empty pattern
+        return Counter({b"": world.shape[1]})
     rows = np.ascontiguousarray(world.T.cpu().numpy(), _storage(network))
     return Counter(rows.view(f"V{rows.strides[0]}")[:, 0].tolist())
 
 
-def distinct(network: Network, tally: Counter[bytes]) -> tuple[np.ndarray, np.ndarray]:
+def distinct(network: GroundNetwork, tally: Counter[bytes]) -> tuple[np.ndarray, np.ndarray]:
     """A tally as its distinct rows, (atoms, distinct), and how often each occurs."""
     keys = sorted(tally)  # so that the order of the data does not reach the rounding
     values = np.frombuffer(b"".join(keys), _storage(network))
@@ -84,5 +110,5 @@ def distinct(network: Network, tally: Counter[bytes]) -> tuple[np.ndarray, np.nd
     return values.reshape(len(keys), len(values) // len(keys)).T, times
 
 
-def _storage(network: Network) -> np.dtype:
+def _storage(network: GroundNetwork) -> np.dtype:
     return np.min_scalar_type(max(network.sizes))

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from mlnood.errors import TooWideError
 from mlnood.logic.program import Grounding
-from mlnood.mln.arrays import batches, strides
+from mlnood.memory import working_blocks
+from mlnood.mln.arrays import strides
 from mlnood.mln.factors import Factors
 from mlnood.mln.ordering import elimination_order, interaction_graph
 
@@ -86,7 +87,7 @@ class Elimination:
 
         joints: list[Tensor] = []
         self._run(torch.logsumexp, weights, None, None, joints)
-        for part in batches(count, len(self.factors.sizes) + max(self.factors.sizes)):
+        for part in working_blocks(count, len(self.factors.sizes) + max(self.factors.sizes)):
             blank = torch.zeros(self._atoms, part.stop - part.start, dtype=torch.long)
             yield self._backtrack(joints, blank, draw)
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mlnood.data import Evidence
 from mlnood.display import Records, Tabular
 from mlnood.logic import Rules
 from mlnood.logic.program import Atom, Diagram, Grounding
-from mlnood.mln.evidence import Evidence
-from mlnood.mln.readings import Scorer
+from mlnood.mln import atoms
+from mlnood.mln.readings import WeightedNetwork
 from mlnood.schema import Value
 
 _SHOWN = 3  # groundings in a rule's reason
@@ -53,7 +54,7 @@ class Repair:
         return self.sentence
 
 
-class Findings(NamedTuple):
+class _Worlds(NamedTuple):
     """Arrays for a batch of rows, which come last."""
 
     false: np.ndarray  # of each grounding, under the reading
@@ -69,33 +70,44 @@ class Findings(NamedTuple):
 
 @torch.no_grad()
 def explain(
-    rules: Rules, scorer: Scorer, evidence: Evidence, reading: str
+    rules: Rules, weighted: WeightedNetwork, evidence: Evidence, reading: str
 ) -> list["RuleExplanation"]:
-    network = scorer.network
-    seen, gaps, missing = evidence.world(), evidence.gaps(), evidence.missing()
-    repaired = scorer.repair(seen, gaps)
+    network = weighted.network
+    seen, log_ratios = atoms.most_probable_world(evidence), atoms.log_ratios(evidence)
+    repaired = weighted.repair(seen, log_ratios)
     if reading == "map":
-        false, cost = (
-            network.false_in(repaired),
-            scorer.price(repaired, gaps) + evidence.doubt(seen),
-        )
+        false = network.false_in(repaired)
+        repair_cost = atoms.least_cost(evidence, seen) - network.total_in(repaired, log_ratios)
     else:
-        false, cost = scorer.false_groundings(evidence, reading), torch.zeros_like(gaps[0])
+        false = weighted.false_groundings(evidence, reading)
+        repair_cost = torch.zeros_like(log_ratios[0])
+    missing = atoms.missing_atoms(evidence)
     if missing is None:
         missing = torch.zeros_like(seen, dtype=torch.bool)
     seen = torch.where(missing, repaired, seen)
     counted = repaired.clone() if reading == "map" else seen
+
     # Very confident networks outweigh the rules, and the minimiser keeps what they saw. The
     # useful repair is then the most plausible change that the rules alone would want.
     false_seen = network.false_in(seen)
-    stuck = (repaired == seen).all(0) & false_seen[scorer.weights > 0].any(0).bool()
+    stuck = (repaired == seen).all(0) & false_seen[weighted.weights > 0].any(0).bool()
     if stuck.any():
-        repaired[:, stuck] = scorer.repair(seen[:, stuck], 1e-5 * gaps[:, stuck].clamp_min(-1e3))
-    probs = torch.cat(evidence.probs())
-    false_repaired = network.false_in(repaired)
-    arrays = false, probs, missing, seen, counted, repaired, false_seen, false_repaired, cost
-    found = Findings(*(array.numpy(force=True) for array in arrays))
-    return [RuleExplanation(rules, scorer, reading, found, row) for row in range(evidence.rows)]
+        faint_evidence = 1e-5 * log_ratios[:, stuck].clamp_min(-1e3)
+        repaired[:, stuck] = weighted.repair(seen[:, stuck], faint_evidence)
+
+    tensors = {
+        "false": false,
+        "probs": torch.cat(atoms.probabilities(evidence)),
+        "missing": missing,
+        "seen": seen,
+        "counted": counted,
+        "repaired": repaired,
+        "false_seen": false_seen,
+        "false_repaired": network.false_in(repaired),
+        "repair_cost": repair_cost,
+    }
+    worlds = _Worlds(**{name: tensor.numpy(force=True) for name, tensor in tensors.items()})
+    return [RuleExplanation(rules, weighted, reading, worlds, row) for row in range(evidence.rows)]
 
 
 class RuleExplanation(Tabular):
@@ -105,23 +117,23 @@ class RuleExplanation(Tabular):
     """
 
     def __init__(
-        self, rules: Rules, scorer: Scorer, reading: str, batch: Findings, row: int
+        self, rules: Rules, weighted: WeightedNetwork, reading: str, batch: _Worlds, row: int
     ) -> None:
         self.reading = reading
-        self._rules, self._scorer, self._batch, self._row = rules, scorer, batch, row
+        self._rules, self._weighted, self._batch, self._row = rules, weighted, batch, row
 
     @cached_property
-    def _found(self) -> Findings:
-        return Findings(*(array[..., self._row] for array in self._batch))
+    def _found(self) -> _Worlds:
+        return _Worlds(*(array[..., self._row] for array in self._batch))
 
     @cached_property
     def violations(self) -> np.ndarray:
         """False groundings of every rule, in the file's order."""
-        return np.bincount(self._scorer.network.rule_of, self._found.false, len(self._rules))
+        return np.bincount(self._weighted.network.rule_of, self._found.false, len(self._rules))
 
     @property
     def contributions(self) -> np.ndarray:
-        return self._scorer.rule_weights * self.violations
+        return self._weighted.rule_weights * self.violations
 
     @property
     def repair_cost(self) -> float:
@@ -137,7 +149,7 @@ class RuleExplanation(Tabular):
     @property
     def approximate(self) -> bool:
         """Whether the repair, and a `map` score, come from local search."""
-        return not self._scorer.network.map_is_exact
+        return not self._weighted.engine.exact
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -146,7 +158,7 @@ class RuleExplanation(Tabular):
         return [self._term(rule) for rule in order[self.violations[order] > 0].tolist()]
 
     def _term(self, rule: int) -> Term:
-        network, false = self._scorer.network, self._found.false
+        network, false = self._weighted.network, self._found.false
         start, stop = np.searchsorted(network.rule_of, [rule, rule + 1])
         order = start + np.argsort(-false[start:stop], kind="stable")
         order = order[false[order] > false[order[0]] / 10]
@@ -154,7 +166,7 @@ class RuleExplanation(Tabular):
         reasons = [self._reason(grounding) for grounding in shown]
         if len(order) > _SHOWN:
             reasons.append(f"and {len(order) - _SHOWN} more")
-        weight, violations = float(self._scorer.rule_weights[rule]), float(self.violations[rule])
+        weight, violations = float(self._weighted.rule_weights[rule]), float(self.violations[rule])
         return Term(
             rule,
             self._rules[rule].label,
@@ -167,8 +179,8 @@ class RuleExplanation(Tabular):
 
     def _reason(self, grounding: Grounding) -> str:
         """The values that break a grounding, each with the networks' probability for it."""
-        network, found, atoms = self._scorer.network, self._found, list(grounding.atoms)
-        probs = [found.probs[network.first[atom] : network.first[atom + 1]] for atom in atoms]
+        network, found, atoms = self._weighted.network, self._found, list(grounding.atoms)
+        probs = [found.probs[network.values_of(atom)] for atom in atoms]
         if self.reading == "expected" or found.missing[atoms].any():
             # Missing atoms may take any value; their filler says nothing.
             options = [p + found.missing[atom] for p, atom in zip(probs, atoms, strict=True)]
@@ -187,8 +199,8 @@ class RuleExplanation(Tabular):
 
     @cached_property
     def repair(self) -> Repair:
-        network, found = self._scorer.network, self._found
-        atoms, positive = network.program.atoms, self._scorer.rule_weights[network.rule_of] > 0
+        network, found = self._weighted.network, self._found
+        atoms, positive = network.program.atoms, self._weighted.rule_weights[network.rule_of] > 0
         changed = np.flatnonzero(found.repaired != found.seen).tolist()
         satisfies = not found.false_repaired[positive].any()
         if not changed:
@@ -199,7 +211,7 @@ class RuleExplanation(Tabular):
                 str(atoms[atom]),
                 atoms[atom].concept.values[found.seen[atom]],
                 atoms[atom].concept.values[found.repaired[atom]],
-                float(found.probs[network.first[atom] + found.repaired[atom]]),
+                float(found.probs[network.first_value[atom] + found.repaired[atom]]),
             )
             for atom in changed
         ]

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.mln.arrays import batches, constant, gradients
+from mlnood.memory import working_blocks
+from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.counts import Counts, distinct
 from mlnood.mln.factors import IMPOSSIBLE
-from mlnood.mln.network import Network
+from mlnood.mln.network import GroundNetwork
 
 _ENUMERATED = 1 << 20  # worlds × circuit size, up to which every world is listed
 _UNROLLED = 1 << 22  # additions in a plan, up to which each gets an entry in a sparse matrix
@@ -29,6 +30,10 @@ class Likelihood(ABC):
 
     def __init__(self, counts: Counts, hard: np.ndarray) -> None:
         self.counts, self.hard = counts, hard
+
+    def soft(self, weights: np.ndarray) -> np.ndarray:
+        """The weights with zero for the hard rules, which no counted row breaks."""
+        return np.where(self.hard, 0, weights)
 
     @abstractmethod
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -65,7 +70,7 @@ class _Differentiable(torch.autograd.Function):
         return upstream * ctx.gradient, None
 
 
-def exact_likelihood(network: Network, counts: Counts, hard: np.ndarray) -> Likelihood:
+def exact_likelihood(network: GroundNetwork, counts: Counts, hard: np.ndarray) -> Likelihood:
     if not counts.masked and prod(network.sizes) * network.circuit.cost <= _ENUMERATED:
         return _Enumerated(network, counts, hard)
     plan = network.elimination.require_exact("the likelihood")
@@ -78,15 +83,16 @@ def exact_likelihood(network: Network, counts: Counts, hard: np.ndarray) -> Like
 class _Enumerated(Likelihood):
     """With few worlds, one matrix product is far quicker than any plan."""
 
-    def __init__(self, network: Network, counts: Counts, hard: np.ndarray) -> None:
+    def __init__(self, network: GroundNetwork, counts: Counts, hard: np.ndarray) -> None:
         super().__init__(counts, hard)
         worlds = torch.from_numpy(np.indices(network.sizes).reshape(len(network.sizes), -1))
         false = network.by_rule(network.false_in(worlds)).T.double().numpy()
+        allowed = ~false[:, hard].any(1)
         # Relative to the data's mean, the linear term drops out and large terms do not cancel.
-        self._excess = false[~false[:, hard].any(1)] - counts.false / counts.rows
+        self._excess = false[allowed] - counts.false / counts.rows
 
     def _distribution(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        potential = self._excess @ np.where(self.hard, 0, -weights)
+        potential = self._excess @ -self.soft(weights)
         top = potential.max()
         mass = np.exp(potential - top)
         total = mass.sum()
@@ -105,7 +111,7 @@ class _Enumerated(Likelihood):
 class _Unrolled(Likelihood):
     """A plan of many small tables, on which torch would spend its time between operations."""
 
-    def __init__(self, network: Network, counts: Counts, hard: np.ndarray) -> None:
+    def __init__(self, network: GroundNetwork, counts: Counts, hard: np.ndarray) -> None:
         from mlnood.mln.unrolled import UnrolledPlan
 
         super().__init__(counts, hard)
@@ -115,7 +121,7 @@ class _Unrolled(Likelihood):
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         log_z, slope = self._plan.log_sum(np.where(self.hard, IMPOSSIBLE, weights))
         rows, false = self.counts.rows, self.counts.false
-        return -np.where(self.hard, 0, weights) @ false - rows * log_z, -false - rows * slope
+        return -self.soft(weights) @ false - rows * log_z, -false - rows * slope
 
     def curvature(self, weights: np.ndarray) -> np.ndarray:
         return self.counts.rows * self._plan.hessian(np.where(self.hard, IMPOSSIBLE, weights))
@@ -127,7 +133,7 @@ class _Eliminated(Likelihood):
     An absent object's atoms are read by nothing, which shifts the value by a constant.
     """
 
-    def __init__(self, network: Network, counts: Counts, hard: np.ndarray) -> None:
+    def __init__(self, network: GroundNetwork, counts: Counts, hard: np.ndarray) -> None:
         super().__init__(counts, hard)
         self._plan = network.elimination
         masks, times = distinct(network, counts.masks)
@@ -147,9 +153,9 @@ class _Eliminated(Likelihood):
 
     @gradients()
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        value = -np.where(self.hard, 0, weights) @ self.counts.false
+        value = -self.soft(weights) @ self.counts.false
         gradient = -self.counts.false
-        for part in batches(len(self._times), self._cost):
+        for part in working_blocks(len(self._times), self._cost):
             leaf = self._leaf(weights, 1)
             log_z = self._log_z(leaf, torch.arange(part.start, part.stop))
             value -= log_z.item()
@@ -161,7 +167,7 @@ class _Eliminated(Likelihood):
         # Each column holds a copy of the weights and yields one row of the Hessian.
         rules = len(weights)
         total = torch.zeros(rules, rules, dtype=torch.float64)
-        for part in batches(len(self._times) * rules, self._cost):
+        for part in working_blocks(len(self._times) * rules, self._cost):
             columns = torch.arange(part.start, part.stop)
             leaf = self._leaf(weights, len(columns))
             slope = _slope(self._log_z(leaf, columns // rules), leaf, create_graph=True)

@@ -1,52 +1,81 @@
 """Marginalising atoms that a row has no output for."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlnood.mln.arrays import batches, constant, gradients, starts
+from mlnood.memory import working_blocks
+from mlnood.mln.arrays import constant, gradients, starts
 from mlnood.mln.elimination import Elimination
 from mlnood.mln.factors import IMPOSSIBLE
-from mlnood.mln.network import Network
+from mlnood.mln.network import GroundNetwork
+
+_COSTLY = 1 << 16  # cells in a plan, past which rows with different gaps get their own plans
 
 
-def marginalise(
-    network: Network, weights: Tensor, probs: Tensor, world: Tensor, missing: Tensor
+class Conditional(NamedTuple):
+    """The MLN's distribution of each row's missing atoms, given the rest of its world."""
+
+    marginals: Tensor  # (values, rows); only those of missing atoms have a meaning
+    false: Tensor  # (groundings, rows); only those that read a missing atom have one
+
+
+def conditional(
+    network: GroundNetwork, weights: Tensor, world: Tensor, missing: Tensor
+) -> Conditional:
+    device, row_count = world.device, world.shape[1]
+    marginals = weights.new_zeros(int(network.first_value[-1]), row_count)
+    false = weights.new_zeros(len(weights), row_count)
+    for rows, touched, plan in _plans(network, missing, missing.any(0).nonzero()[:, 0]):
+        sizes = [network.sizes[atom] for atom in plan.free]
+        values = constant(
+            [value for atom in plan.free for value in network.values_of(atom)], device
+        )
+        groundings = constant(touched, device).long()
+        for block in working_blocks(len(rows), 4 * (plan.cells + plan.factors.cost), device):
+            some = rows[block]
+            # An atom that other rows lack and this one has is held at its value.
+            is_open = missing[plan.free][:, some].repeat_interleave(constant(sizes, device), dim=0)
+            allowed = is_open | network.one_hot(world[:, some])[values].bool()
+            # Both answers are derivatives of log Z: by the potentials, and by the weights.
+            with gradients():
+                unary = (IMPOSSIBLE * (allowed.double() - 1)).requires_grad_()
+                own_weights = (
+                    weights[groundings.clone(), None].repeat(1, len(some)).requires_grad_()
+                )
+                log_z = plan.log_sum(own_weights, world[:, some].clone(), unary.split(sizes)).sum()
+                slopes = torch.autograd.grad(log_z, (unary, own_weights), materialize_grads=True)
+            marginals[values[:, None], some] = slopes[0]
+            false[groundings[:, None], some] = -slopes[1]
+    return Conditional(marginals, false)
+
+
+def expected_false(
+    network: GroundNetwork, weights: Tensor, probs: Tensor, world: Tensor, missing: Tensor
 ) -> Tensor:
     """P(false) of each grounding when missing atoms follow the MLN, given the rest of `world`.
 
     A missing atom's marginal stands in for its probabilities. Missing atoms depend on each other,
     so a grounding that reads several takes its probability from the MLN directly.
     """
-    device, groundings = world.device, network.program.groundings
-    filled = torch.zeros_like(probs)
-    joint = probs.new_zeros(len(groundings), world.shape[1])
-    for rows, touched, plan in _plans(network, missing, missing.any(0).nonzero()[:, 0]):
-        free, sizes = plan.free, [network.sizes[atom] for atom in plan.free]
-        values = [v for atom in free for v in range(network.first[atom], network.first[atom + 1])]
-        at, which = constant(values, device)[:, None], constant(touched, device).long()[:, None]
-        for part in batches(len(rows), 4 * (plan.cells + plan.factors.cost), device):
-            some = rows[part]
-            unknown = missing[free][:, some].repeat_interleave(constant(sizes, device), dim=0)
-            allowed = unknown | network.one_hot(world[:, some])[values].bool()
-            with gradients():
-                unary = (IMPOSSIBLE * (allowed.double() - 1)).requires_grad_()
-                each = weights[which.clone()].repeat(1, len(some)).requires_grad_()
-                total = plan.log_sum(each, world[:, some].clone(), unary.split(sizes)).sum()
-                marginal, slope = torch.autograd.grad(total, (unary, each), materialize_grads=True)
-            filled[at, some], joint[which, some] = marginal, -slope
+    filled = conditional(network, weights, world, missing)
+    is_missing = missing.repeat_interleave(constant(network.sizes, world.device), dim=0)
+    false = network.circuit([torch.where(is_missing, filled.marginals, probs)])
+    return torch.where(_missing_per_grounding(network, missing) > 1, filled.false, false)
 
-    unknown = missing.repeat_interleave(constant(network.sizes, device), dim=0)
-    false = network.circuit([torch.where(unknown, filled, probs)])
+
+def _missing_per_grounding(network: GroundNetwork, missing: Tensor) -> Tensor:
+    groundings, device = network.program.groundings, missing.device
     read = constant([atom for grounding in groundings for atom in grounding.atoms], device).long()
     ends = constant(starts([len(grounding.atoms) for grounding in groundings]), device)
     running = torch.cat([missing.new_zeros(1, missing.shape[1]), missing[read]]).cumsum(0)
-    return torch.where(running[ends].diff(dim=0) > 1, joint, false)
+    return running[ends].diff(dim=0)
 
 
 def _plans(
-    network: Network, missing: Tensor, rows: Tensor
+    network: GroundNetwork, missing: Tensor, rows: Tensor
 ) -> Iterator[tuple[Tensor, list[int], Elimination]]:
     """Groups of rows, each with the groundings and a plan for all atoms that any of them lacks."""
     free = set(missing[:, rows].any(1).nonzero()[:, 0].tolist())
@@ -55,7 +84,7 @@ def _plans(
     groundings = network.program.groundings
     touched = [index for index, each in enumerate(groundings) if not free.isdisjoint(each.atoms)]
     plan = Elimination([groundings[index] for index in touched], network.sizes, free)
-    costly = plan.too_wide or plan.cells > 1 << 16
+    costly = plan.too_wide or plan.cells > _COSTLY
     if costly and (missing[:, rows] != missing[:, rows[:1]]).any():
         for half in rows.chunk(2):
             yield from _plans(network, missing, half)

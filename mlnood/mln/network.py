@@ -12,14 +12,16 @@ from mlnood.mln.circuit import Circuit
 from mlnood.mln.elimination import Elimination
 from mlnood.mln.factors import Factors
 
+MAX_CELLS_PER_ROW = 1 << 22  # the `map` reading runs a whole elimination for each row
 
-class Network:
+
+class GroundNetwork:
     """Tensors here have rows last: a world is (atoms, rows), its one-hot form (values, rows)."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.sizes = program.sizes
-        self.first = starts(self.sizes)  # of each atom's values, among those of all atoms
+        self.first_value = starts(self.sizes)  # of each atom's values, among those of all atoms
         self.rule_of = np.array([grounding.rule for grounding in program.groundings], np.int64)
         # Masks come last and are always observed; the atoms before them are the modelled ones.
         self.modelled = len(self.sizes) - sum(mask.shape[0] for mask in program.masks)
@@ -38,15 +40,24 @@ class Network:
 
     @property
     def map_is_exact(self) -> bool:
-        # The `map` reading runs a whole elimination for each row, so its limit is lower.
-        return not self.elimination.too_wide and self.elimination.cells <= 1 << 22
+        return not self.elimination.too_wide and self.elimination.cells <= MAX_CELLS_PER_ROW
 
     def positions(self, world: Tensor) -> Tensor:
         """Where each atom's value stands among the values of all atoms."""
-        return world + constant(self.first[: len(world), None], world.device)
+        return world + constant(self.first_value[: len(world), None], world.device)
+
+    def values_of(self, atom: int) -> range:
+        """Where an atom's values stand among those of all atoms."""
+        return range(self.first_value[atom], self.first_value[atom + 1])
+
+    def total_in(self, world: Tensor, amounts: Tensor) -> Tensor:
+        """The sum of `amounts` (values, rows) over the values that the modelled atoms take."""
+        return amounts.gather(0, self.positions(world[: self.modelled])).sum(0)
 
     def one_hot(self, world: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        zeros = torch.zeros(int(self.first[-1]), world.shape[1], dtype=dtype, device=world.device)
+        zeros = torch.zeros(
+            int(self.first_value[-1]), world.shape[1], dtype=dtype, device=world.device
+        )
         return zeros.scatter_(0, self.positions(world), 1)
 
     def false_in(self, world: Tensor) -> Tensor:

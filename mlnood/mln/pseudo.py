@@ -6,105 +6,132 @@ Those changes do not depend on the weights, so they are found once and kept as s
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from mlnood.logic.program import Diagram
-from mlnood.mln.arrays import batches
+from mlnood.memory import working_blocks
 from mlnood.mln.counts import Counts, distinct
 from mlnood.mln.likelihood import Likelihood
-from mlnood.mln.network import Network
+from mlnood.mln.network import GroundNetwork
 
 
-class Block(NamedTuple):
-    """Some distinct worlds. An *option* is one value of one atom in one of them."""
+@dataclass(frozen=True)
+class Options:
+    """Some distinct worlds. An *option* is one value of one atom in one of them.
+
+    Options are numbered value by value, with the worlds innermost.
+    """
 
     changes: sparse.csr_array  # (options, rules)
     barred: np.ndarray  # the options that would break a hard rule
+    taken: np.ndarray  # (atoms, worlds): the place of each atom's own value among all values
     times: np.ndarray  # how often each world occurs
+    first_value: np.ndarray  # of each atom, and then the end
+
+    def conditionals(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log pseudo-likelihood, and each option's probability, (values, worlds)."""
+        potential = self.changes @ -weights
+        potential[self.barred] = -np.inf
+        potential = potential.reshape(-1, len(self.times))
+        sizes = np.diff(self.first_value)
+        top = np.maximum.reduceat(potential, self.first_value[:-1])
+        mass = np.exp(potential - top.repeat(sizes, 0))
+        total = self._sum_by_atom(worlds=1) @ mass
+        return -(top + np.log(total)).sum(0) @ self.times, mass / total.repeat(sizes, 0)
+
+    def gradient(self, conditionals: np.ndarray) -> np.ndarray:
+        return (conditionals * self.times).ravel() @ self.changes
+
+    def curvature(self, conditionals: np.ndarray) -> np.ndarray:
+        """The covariance of the changes, summed over the atoms and the worlds."""
+        changes = self.changes
+        weighted = changes.copy()
+        weighted.data *= (conditionals * self.times).ravel().repeat(np.diff(changes.indptr))
+        averaging = self._sum_by_atom(len(self.times)).copy()
+        averaging.data = (conditionals * np.sqrt(self.times)).ravel()[averaging.indices]
+        mean = averaging @ changes
+        return (changes.T @ weighted).toarray() - (mean.T @ mean).toarray()
+
+    def _sum_by_atom(self, worlds: int) -> sparse.csr_array:
+        return _sum_by_atom(self.first_value.tobytes(), worlds)
 
 
 class PseudoLikelihood(Likelihood):
     exact = False
 
-    def __init__(
-        self, network: Network, counts: Counts, hard: np.ndarray, worlds: Counter[bytes]
-    ) -> None:
+    def __init__(self, network: GroundNetwork, counts: Counts, hard: np.ndarray) -> None:
         super().__init__(counts, hard)
-        self._sizes = np.array(network.sizes[: network.modelled])
-        self._first = network.first[: network.modelled + 1]
-        self._atom_of = np.arange(network.modelled).repeat(self._sizes)
-        self._gather = _groups(tuple(self._first.tolist()), 1)
-        shapes = defaultdict(list)
-        for grounding in network.program.groundings:
-            if grounding.atoms:
-                shapes[grounding.diagram].append((grounding.rule, *grounding.atoms))
-        uses = {diagram: np.array(rows) for diagram, rows in shapes.items()}
-        cost = sum(len(rows) * sum(a.size for a in each.layers) for each, rows in uses.items())
-        values, times = distinct(network, worlds)
-        self._blocks = []
-        for part in batches(len(times), cost + self._first[-1]):
-            changes = self._changes(uses, values[:, part], network.program.rules)
-            barred = np.flatnonzero(changes @ hard.astype(float))
-            self._blocks.append(Block(changes, barred, times[part]))
-            self.hessian_cost += int(np.square(np.diff(changes.indptr), dtype=float).sum()) // 20
-
-    def _changes(
-        self, uses: dict[Diagram, np.ndarray], world: np.ndarray, rules: int
-    ) -> sparse.csr_array:
-        """Options are numbered value by value, with the worlds innermost."""
-        rows = world.shape[1]
-        entries = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
-        for diagram, table in uses.items():
-            rule, atoms = table[:, 0], table[:, 1:].T
-            for layer, change in _flips(diagram, world[atoms]):
-                change[atoms[layer] >= len(self._sizes)] = 0  # masks are given, not modelled
-                use, row, value = at = np.nonzero(change)
-                option = (self._first[atoms[layer, use]] + value) * rows + row
-                entries.append((change[at], option.astype(np.int32), rule[use].astype(np.int32)))
-        data, option, rule = (np.concatenate(column) for column in zip(*entries, strict=True))
-        return sparse.csr_array((data, (option, rule)), shape=(self._first[-1] * rows, rules))
-
-    def _softmax(self, block: Block, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """The block's log-likelihood, and each option's probability, (values, worlds)."""
-        potential = block.changes @ np.where(self.hard, 0, -weights)
-        potential[block.barred] = -np.inf
-        potential = potential.reshape(-1, len(block.times))
-        top = np.maximum.reduceat(potential, self._first[:-1])
-        mass = np.exp(potential - top[self._atom_of])
-        total = self._gather @ mass
-        return -(top + np.log(total)).sum(0) @ block.times, mass / total[self._atom_of]
+        self._blocks = list(option_blocks(network, counts.worlds or Counter(), hard))
+        for block in self._blocks:
+            rules_per_option = np.diff(block.changes.indptr)
+            self.hessian_cost += int(np.square(rules_per_option, dtype=float).sum()) // 20
 
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = 0.0, np.zeros(len(weights))
         for block in self._blocks:
-            part, probs = self._softmax(block, weights)
-            value += part
-            gradient += (probs * block.times).ravel() @ block.changes
+            own_value, conditionals = block.conditionals(self.soft(weights))
+            value += own_value
+            gradient += block.gradient(conditionals)
         return value, gradient
 
     def curvature(self, weights: np.ndarray) -> np.ndarray:
         total = np.zeros((len(weights), len(weights)))
         for block in self._blocks:
-            _, probs = self._softmax(block, weights)
-            changes, mass = block.changes, probs * block.times
-            weighted = changes.copy()
-            weighted.data *= mass.ravel().repeat(np.diff(changes.indptr))
-            groups = _groups(tuple(self._first.tolist()), len(block.times)).copy()
-            groups.data = (probs * np.sqrt(block.times)).ravel()[groups.indices]
-            mean = groups @ changes
-            total += (changes.T @ weighted).toarray() - (mean.T @ mean).toarray()
+            total += block.curvature(block.conditionals(self.soft(weights))[1])
         return total
 
 
+def option_blocks(
+    network: GroundNetwork, worlds: Counter[bytes], hard: np.ndarray
+) -> Iterator[Options]:
+    """The options of a tally of worlds, as many worlds at a time as are quick to work on."""
+    by_diagram = defaultdict(list)
+    for grounding in network.program.groundings:
+        if grounding.atoms:
+            by_diagram[grounding.diagram].append((grounding.rule, *grounding.atoms))
+    uses = {diagram: np.array(rows) for diagram, rows in by_diagram.items()}
+    first_value = network.first_value[: network.modelled + 1]
+    cost = first_value[-1]
+    for diagram, rows in uses.items():
+        cost += len(rows) * sum(layer.size for layer in diagram.layers)
+    values, times = distinct(network, worlds)
+    for block in working_blocks(len(times), cost):
+        changes = _changes(network, uses, values[:, block])
+        barred = np.flatnonzero(changes @ hard.astype(float))
+        taken = first_value[:-1, None] + values[: network.modelled, block]
+        yield Options(changes, barred, taken, times[block], first_value)
+
+
+def _changes(
+    network: GroundNetwork, uses: dict[Diagram, np.ndarray], worlds: np.ndarray
+) -> sparse.csr_array:
+    """`uses` has a row for each grounding with that diagram: its rule, and then its atoms."""
+    count = worlds.shape[1]
+    entries = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
+    for diagram, table in uses.items():
+        rules, atoms = table[:, 0], table[:, 1:].T
+        for layer, change in _flips(diagram, worlds[atoms]):
+            change[atoms[layer] >= network.modelled] = 0  # masks are given, not modelled
+            use, world, value = np.nonzero(change)
+            option = (network.first_value[atoms[layer, use]] + value) * count + world
+            entries.append(
+                (change[use, world, value], option.astype(np.int32), rules[use].astype(np.int32))
+            )
+    amounts, options, rules = (np.concatenate(column) for column in zip(*entries, strict=True))
+    shape = network.first_value[network.modelled] * count, network.program.rules
+    return sparse.csr_array((amounts, (options, rules)), shape=shape)
+
+
 @lru_cache(maxsize=4)
-def _groups(first: tuple[int, ...], worlds: int) -> sparse.csr_array:
+def _sum_by_atom(first_value: bytes, worlds: int) -> sparse.csr_array:
     """The matrix that sums the options of each atom in each world."""
-    values = sparse.csr_array((np.ones(first[-1]), np.arange(first[-1]), first))
-    return sparse.kron(values, sparse.eye_array(worlds), format="csr")
+    first = np.frombuffer(first_value, np.int64).copy()
+    in_one_world = sparse.csr_array((np.ones(first[-1]), np.arange(first[-1]), first))
+    return sparse.kron(in_one_world, sparse.eye_array(worlds), format="csr")
 
 
 def _flips(diagram: Diagram, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

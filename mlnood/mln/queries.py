@@ -11,7 +11,7 @@ from mlnood.logic.program import Diagram, Grounding
 from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.elimination import Elimination
 from mlnood.mln.factors import IMPOSSIBLE, can_reach
-from mlnood.mln.network import Network
+from mlnood.mln.network import GroundNetwork
 from mlnood.mln.ordering import components, interaction_graph
 
 
@@ -19,7 +19,11 @@ class Restriction:
     """The MLN on the worlds where some formulas hold, over the components that hold `atoms`."""
 
     def __init__(
-        self, network: Network, formulas: Sequence[Grounding], atoms: Iterable[int], question: str
+        self,
+        network: GroundNetwork,
+        formulas: Sequence[Grounding],
+        atoms: Iterable[int],
+        question: str,
     ) -> None:
         required = [part for formula in formulas for part in _conjuncts(formula)]
         groundings = [*network.program.groundings, *required]

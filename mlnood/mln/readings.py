@@ -2,152 +2,161 @@
 
 The readings differ in the world where vᵢ is counted: the networks' most probable one (`hard`),
 all of them in expectation (`expected`), or the best trade of rules against evidence (`map`).
+The sum for one world is its *energy*.
 """
 
-from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from mlnood.mln.arrays import batches, constant, gradients, starts, strides
+from mlnood.data import Evidence
+from mlnood.memory import working_blocks
+from mlnood.mln import atoms
+from mlnood.mln.arrays import constant, starts, strides
 from mlnood.mln.elimination import MAX_CELLS
-from mlnood.mln.evidence import Evidence
-from mlnood.mln.missing import marginalise
-from mlnood.mln.network import Network
+from mlnood.mln.engines import Engine, choose_engine
+from mlnood.mln.missing import expected_false
+from mlnood.mln.network import GroundNetwork
 
 READINGS = ("expected", "hard", "map", "strict")
+_FIRMEST = 10  # nats of conflict from one grounding; single precision could not tell more
 
 
-class Scorer:
+def finite_weights(weights: np.ndarray, groundings_per_rule: np.ndarray) -> np.ndarray:
+    """As scoring uses them: a hard rule costs more than the soft ones can differ by together."""
+    hard = np.isinf(weights)
+    heavy = 1 + np.abs(np.where(hard, 0, weights)) @ groundings_per_rule
+    return np.where(hard, heavy[..., None], weights)
+
+
+class _EnergyTables(NamedTuple):
+    """The energy of each cell of each table of potentials, and how a world picks its cells."""
+
+    atoms: Tensor  # that each table reads, end to end
+    first_atom: Tensor  # where each table's start among those
+    strides: Tensor  # one for each of `atoms`
+    first_cell: Tensor
+    energies: Tensor
+
+    def __call__(self, world: Tensor) -> Tensor:
+        within_table = embedding_bag(
+            self.atoms, world.float(), self.first_atom, mode="sum", per_sample_weights=self.strides
+        )
+        cells = within_table.int().add_(self.first_cell)
+        found = self.energies.index_select(0, cells.view(-1))
+        return found if len(cells) == 1 else found.view(cells.shape).sum(0)
+
+
+class WeightedNetwork:
     """One network with one set of weights on one device. It never changes, so threads share it."""
 
-    def __init__(self, network: Network, weights: np.ndarray, device: torch.device) -> None:
+    def __init__(self, network: GroundNetwork, weights: np.ndarray, device: torch.device) -> None:
         self.network, self.device = network, device
-        hard = np.isinf(weights)
-        # Breaking a hard rule costs more than the soft rules can differ by, but not infinity.
-        heavy = 1 + np.abs(weights[~hard]) @ network.program.groundings_per_rule[~hard]
-        self.rule_weights = np.where(hard, heavy, weights)
+        self.rule_weights = finite_weights(weights, network.program.groundings_per_rule)
         # On a grid this fine, every sum of weights is exact. So equal worlds tie to the last bit,
         # in whatever order a batch or a device adds.
-        each = self.rule_weights[network.rule_of]
-        grid = 2 * np.spacing(np.abs(each).sum() + 1)
-        self.weights = constant(np.round(each / grid) * grid, device)
+        by_grounding = self.rule_weights[network.rule_of]
+        grid = 2 * np.spacing(np.abs(by_grounding).sum() + 1)
+        self.weights = constant(np.round(by_grounding / grid) * grid, device)
+        stated = weights[network.rule_of]
+        self._hard = constant(np.flatnonzero(np.isinf(stated)), device)
+        self._lost_if_false = constant(np.expm1(-stated.clip(-_FIRMEST, _FIRMEST))[:, None], device)
 
-    def batches(self, evidence: Evidence, lookups: bool) -> Iterator[slice]:
-        """Rows to take at a time. The `hard` reading's table lookups need the least memory."""
+    @property
+    def engine(self) -> Engine:
+        return choose_engine(self.network)
+
+    def blocks(self, evidence: Evidence, only_energies: bool = False) -> list[Evidence]:
+        """As many rows at a time as are quick to work on. Looking up energies needs least room."""
         cost = self.network.circuit.cost
-        if lookups and self._lookup:
+        if only_energies and self._tables:
             cost = 4 * (len(self.network.sizes) + len(self.network.factors.scopes))
-        return batches(evidence.rows, cost, self.device)
+        evidence = atoms.stacked(evidence)
+        return [evidence.take(rows) for rows in working_blocks(evidence.rows, cost, self.device)]
 
     def score(self, evidence: Evidence, reading: str) -> Tensor:
         """(rows,), in float64."""
         if reading == "map":
             return self._map_score(evidence)
-        if reading == "hard" and evidence.missing() is None:
-            return self._energy(evidence.world(torch.float32))
+        if reading == "hard" and atoms.missing_atoms(evidence) is None:
+            return self._energy(atoms.most_probable_world(evidence, torch.float32))
         false = self.false_groundings(evidence, reading)
         if reading == "strict":  # a missing concept can leave a grounding only probably false
             return (false > 0.5).any(0).double()
         return self.weights @ false.double()
 
+    def score_with_conflict(self, evidence: Evidence, reading: str) -> Tensor:
+        """(3, rows): the score, the conflict, and the largest P(false) of a hard grounding.
+
+        The conflict is −Σ log E[exp(−w v)] over the groundings. Like the expected reading it
+        reaches a rule's weight where that is surely broken, but it gives little for mere doubt.
+        """
+        false = self.false_groundings(evidence, "expected")
+        if reading == "expected":
+            score = self.weights @ false.double()
+        else:
+            score = self.score(evidence, reading)
+        hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
+        conflict = -(false * self._lost_if_false.to(false.dtype)).log1p_().sum(0)
+        return torch.stack([score, conflict.double(), hard_false.double()])
+
     def false_groundings(self, evidence: Evidence, reading: str) -> Tensor:
         """How false each grounding is under the reading, (groundings, rows)."""
         network = self.network
         if reading == "map":
-            return network.false_in(self.repair(evidence.world(), evidence.gaps()))
-        probs = evidence.probs() if reading == "expected" else [network.one_hot(evidence.world())]
-        if (missing := evidence.missing()) is None:
+            world = atoms.most_probable_world(evidence)
+            return network.false_in(self.repair(world, atoms.log_ratios(evidence)))
+        if reading == "expected":
+            probs = atoms.probabilities(evidence)
+        else:
+            probs = [network.one_hot(atoms.most_probable_world(evidence))]
+        missing = atoms.missing_atoms(evidence)
+        if missing is None:
             return network.circuit(probs)
-        known = torch.cat(probs).double()
-        return marginalise(network, self.weights, known, evidence.world(), missing)
+        world = atoms.most_probable_world(evidence)
+        return expected_false(network, self.weights, torch.cat(probs).double(), world, missing)
 
-    def _energy(self, world: Tensor) -> Tensor:
-        """Σ w v in each world: one lookup for each table, where tables can hold the rules."""
-        if not self._lookup:
-            return self.weights @ self.network.false_in(world.long()).double()
-        atoms, segments, steps, first, energies = self._lookup
-        cells = embedding_bag(atoms, world.float(), segments, mode="sum", per_sample_weights=steps)
-        cells = cells.int().add_(first)
-        found = energies.index_select(0, cells.view(-1))
-        return found if len(cells) == 1 else found.view(cells.shape).sum(0)
-
-    @cached_property
-    def _lookup(self) -> list[Tensor] | None:
-        factors = self.network.factors
-        if factors.chained or not any(factors.scopes) or sum(factors.cells) > MAX_CELLS:
-            return None
-        arrays = [
-            np.array([atom for scope in factors.scopes for atom in scope], np.int64),
-            starts([len(scope) for scope in factors.scopes])[:-1],
-            np.array([step for shape in factors.shapes for step in strides(shape)], np.float32),
-            starts(factors.cells)[:-1, None].astype(np.int32),
-        ]
-        energies = 0 - factors.potentials(self.weights[:, None])[:, 0]
-        return [*(constant(array, self.device) for array in arrays), energies]
+    def repair(self, world: Tensor, log_ratios: Tensor) -> Tensor:
+        """The worlds that minimise Σ w v − log q, given the most probable ones."""
+        rows = self._improvable(self._energy(world))
+        repaired = world.clone()
+        repaired[:, rows] = self.engine.best_world(
+            self.weights, world[:, rows], log_ratios[:, rows]
+        )
+        return repaired
 
     def _map_score(self, evidence: Evidence) -> Tensor:
-        world = evidence.world()
-        energy, doubt = self._energy(world), evidence.doubt(world)
-        rows = self._improvable(energy)
-        if not len(rows):
-            return energy + doubt
-        world, gaps, plan = world[:, rows], evidence[rows].gaps(), self.network.elimination
-        if self.network.map_is_exact:
-            for part in batches(len(rows), 3 * plan.widest, self.device):
-                unary = gaps[:, part].split(self.network.sizes[: self.network.modelled])
-                energy[rows[part]] = -plan.maximum(self.weights[:, None], world[:, part], unary)
-        else:
-            world = self._local_search(world, gaps)
-            energy[rows] = self._energy(world) + self.price(world, gaps)
-        return energy + doubt
+        world = atoms.most_probable_world(evidence)
+        cost = self._energy(world)
+        rows = self._improvable(cost)
+        if len(rows):
+            log_ratios = atoms.log_ratios(evidence.take(rows))
+            cost[rows] = self.engine.least_cost(self.weights, world[:, rows], log_ratios)
+        return cost + atoms.least_cost(evidence, world)
 
     def _improvable(self, energy: Tensor) -> Tensor:
         """The rows whose most probable world does not already have the least possible energy."""
         return (energy > self.weights.clamp_max(0).sum()).nonzero()[:, 0]
 
-    def price(self, world: Tensor, gaps: Tensor) -> Tensor:
-        """How much less probable the networks find `world` than their best one, in nats."""
-        return -gaps.gather(0, self.network.positions(world[: self.network.modelled])).sum(0)
+    def _energy(self, world: Tensor) -> Tensor:
+        if self._tables:
+            return self._tables(world)
+        return self.weights @ self.network.false_in(world.long()).double()
 
-    def repair(self, world: Tensor, gaps: Tensor) -> Tensor:
-        """The worlds that minimise Σ w v − log q, given the most probable ones."""
-        rows, plan = self._improvable(self._energy(world)), self.network.elimination
-        world = world.clone()
-        cost = plan.cells if self.network.map_is_exact else self.network.circuit.cost
-        for part in batches(len(rows), cost, self.device):
-            start, gap = world[:, rows[part]], gaps[:, rows[part]]
-            if self.network.map_is_exact:
-                # A nudge towards the most probable value, so that ties change nothing.
-                gap = gap + 1e-12 * self.network.one_hot(start, gap.dtype)[: len(gap)]
-                unary = gap.split(self.network.sizes[: self.network.modelled])
-                world[:, rows[part]] = plan.best_world(self.weights[:, None], start, unary)
-            else:
-                world[:, rows[part]] = self._local_search(start, gap)
-        return world
-
-    def _local_search(self, world: Tensor, gaps: Tensor) -> Tensor:
-        """Make the best change of one atom, in each row, until none helps.
-
-        The energy is linear in each atom's one-hot vector, so one gradient prices every change.
-        """
-        network, world = self.network, world.clone()
-        modelled = np.arange(network.modelled)
-        atom_of = constant(modelled.repeat(network.sizes[: network.modelled]), self.device)
-        first = constant(network.first, self.device)
-        rows = torch.arange(world.shape[1], device=self.device)
-        while len(rows):
-            one_hot = network.one_hot(world[:, rows], torch.float64)
-            with gradients():
-                one_hot = one_hot.clone().requires_grad_()
-                energy = (self.weights @ network.circuit([one_hot])).sum()
-                (slope,) = torch.autograd.grad(energy, one_hot)
-            cost = slope[: len(gaps)] - gaps[:, rows]
-            now = cost.gather(0, network.positions(world[: network.modelled, rows]))
-            change, value = (cost - now[atom_of]).min(0)
-            rows, value = rows[change < -1e-9], value[change < -1e-9]
-            world[atom_of[value], rows] = value - first[atom_of[value]]
-        return world
+    @cached_property
+    def _tables(self) -> _EnergyTables | None:
+        """One lookup for each table is the quickest way, where tables can hold the rules."""
+        factors = self.network.factors
+        if factors.chained or not any(factors.scopes) or sum(factors.cells) > MAX_CELLS:
+            return None
+        read = np.array([atom for scope in factors.scopes for atom in scope], np.int64)
+        steps = np.array([step for shape in factors.shapes for step in strides(shape)], np.float32)
+        first_atom = starts([len(scope) for scope in factors.scopes])[:-1]
+        first_cell = starts(factors.cells)[:-1, None].astype(np.int32)
+        indices = [constant(each, self.device) for each in (read, first_atom, steps, first_cell)]
+        energies = 0 - factors.potentials(self.weights[:, None])[:, 0]  # negating would give -0.0
+        return _EnergyTables._make([*indices, energies])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from mlnood.memory import SMALL, rows_at_once
 from mlnood.mln.arrays import starts
 from mlnood.mln.elimination import Elimination, Step
 
@@ -92,7 +93,7 @@ class UnrolledPlan:
         levels = [
             (level, c[..., None]) for level, c in zip(self._levels, conditionals, strict=True)
         ]
-        result, together = np.empty((self.rules, self.rules)), max(1, (1 << 20) // self.size)
+        result, together = np.empty((self.rules, self.rules)), rows_at_once(self.size, SMALL)
         for start in range(0, self.rules, together):
             width = min(together, self.rules - start)
             tangent, surprises = np.eye(self.size, width, -start), []

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.data import Table, as_table
+from mlnood.data import Evidence, Output, Table, as_table
 from mlnood.errors import DataError
-from mlnood.logic import Rules, quote
-from mlnood.logic.program import Atom
-from mlnood.mln import MLN
+from mlnood.logic import Rules
+from mlnood.mln import CompiledRules
 from mlnood.schema import Concept
 
 UNKNOWN = -1
@@ -36,13 +36,13 @@ class Labeller:
     def __init__(self, rules: Rules) -> None:
         facts = rules.select(i for i, r in enumerate(rules) if r.weight is None or r.weight > 0)
         self.concepts = rules.concepts
-        self._mln = MLN(facts.with_weights([_FIRM] * len(facts)))
+        self._compiled = CompiledRules(facts.with_weights([_FIRM] * len(facts)))
         self._program = facts.ground()
         self._answers: dict[tuple[int, ...], Tensor] = {}
 
     def constants(self) -> dict[str, int]:
         """The Boolean concepts that the rules settle with no evidence, such as `is_sign`."""
-        world = self._split(self._determined((UNKNOWN,) * len(self._program.atoms))[None])
+        world = self._split(self._determined(torch.full((1, len(self._program.atoms)), UNKNOWN)))
         plain = (c.name for c in self.concepts if c.boolean and not c.domains)
         return {name: int(world[name]) for name in plain if world[name] != UNKNOWN}
 
@@ -52,28 +52,30 @@ class Labeller:
         )
         unknown = given == UNKNOWN
         # Queries cover every object, so they would not hold for a row that lacks some.
-        if not unknown.any() or table.masked(self._mln.rules.domains):
+        if not unknown.any() or table.masked(self._compiled.rules.domains):
             return self._split(given)
         # Only atoms that share a rule with an unknown one bear on the answer.
         wanted = set(unknown.any(0).nonzero()[:, 0].tolist())
         linked = (g.atoms for g in self._program.groundings if not wanted.isdisjoint(g.atoms))
         bearing = sorted({atom for atoms in linked for atom in atoms})
-        evidence = torch.full_like(given, UNKNOWN)
-        evidence[:, bearing] = given[:, bearing]
-        derived = torch.stack([self._determined(tuple(row)) for row in evidence.tolist()])
+        known = given.where(unknown, 0)
+        known[:, bearing] = given[:, bearing]
+        cases = [tuple(row) for row in known.tolist()]
+        if new := [case for case in dict.fromkeys(cases) if case not in self._answers]:
+            self._answers.update(zip(new, self._determined(torch.tensor(new)), strict=True))
+        derived = torch.stack([self._answers[case] for case in cases])
         return self._split(torch.where(unknown, derived.to(given.device), given))
 
-    def _determined(self, evidence: tuple[int, ...]) -> Tensor:
-        if evidence not in self._answers:
-            known = zip(self._program.atoms, evidence, strict=True)
-            given = " and ".join(_literal(*each) for each in known if each[1] != UNKNOWN)
-            marginals, blocks = self._mln.marginals(given or None), []
-            for concept in self.concepts:
-                p = marginals[concept.name]
-                best, value = (torch.stack([1 - p, p], -1) if concept.boolean else p).max(-1)
-                blocks.append(value.where(best > _CERTAIN, UNKNOWN).flatten())
-            self._answers[evidence] = torch.cat(blocks)
-        return self._answers[evidence]
+    def _determined(self, worlds: Tensor) -> Tensor:
+        """The values that the rules make certain, of the atoms that are unknown in `worlds`."""
+        outputs = [
+            Output(concept, "values", labels.clamp(min=0), missing=labels == UNKNOWN)
+            for concept, labels in zip(self.concepts, self._split(worlds).values(), strict=True)
+        ]
+        weights = np.full(self._program.rules, _FIRM)
+        marginals = self._compiled.marginals(Evidence.of(outputs), weights)
+        best = [of_atom.max(0) for of_atom in marginals.split(self._program.sizes)]
+        return torch.stack([value.where(p > _CERTAIN, UNKNOWN) for p, value in best], 1)
 
     def _split(self, worlds: Tensor) -> dict[str, Tensor]:
         blocks = worlds.split([prod(concept.shape) for concept in self.concepts], 1)
@@ -97,14 +99,6 @@ def given_labels(table: Table, concept: Concept, stem: str | None = None) -> Ten
     for unknown in (output.missing, table.absent(concept)):
         values = values if unknown is None else values.masked_fill(unknown, UNKNOWN)
     return values
-
-
-def _literal(atom: Atom, index: int) -> str:
-    arguments = f"({', '.join(map(quote, atom.objects))})" if atom.objects else ""
-    name = quote(atom.concept.name) + arguments
-    if atom.concept.boolean:
-        return name if index else f"not {name}"
-    return f"{name} = {quote(atom.concept.values[index])}"
 
 
 def accuracy(rules: Rules, outputs: Mapping[str, Any]) -> dict[str, float]:

@@ -21,7 +21,7 @@ from mlnood.files import PathLike, atomic, check_outputs
 from mlnood.mln import MLN
 from mlnood.report.plots import detection
 from mlnood.report.plots.style import svg
-from mlnood.report.survey import COUNTED, Breakage, Scored, check_top, measure
+from mlnood.report.survey import COUNTED, Breakage, DataSet, check_top, measure
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
@@ -67,12 +67,12 @@ def page(
     top = {0: 12, 1: 6}.get(len(tables), 3) if top is None else top
     check_top(top, least=0)
     _check_images(images, [inliers, *tables.values()])
-    own = Scored.of(detector, inliers)
-    drift = own.drift(alpha)
+    own = DataSet.of(detector, inliers)
+    drift = detector.drift(own.scored, alpha)
     beliefs = None if posterior is None else _beliefs(detector.mln, posterior)
-    sets = {name: Scored.of(detector, table) for name, table in tables.items()}
+    sets = {name: DataSet.of(detector, table) for name, table in tables.items()}
 
-    def cards(data: Scored) -> list[dict[str, Any]]:
+    def cards(data: DataSet) -> list[dict[str, Any]]:
         return _cards(data, top, alpha, images if images in data.table else None, image_root)
 
     return _render(
@@ -82,7 +82,9 @@ def page(
         inliers=own,
         drift=drift,
         sets=sets,
-        caught={name: float(data.flagged(alpha).double().mean()) for name, data in sets.items()},
+        caught={
+            name: float(data.scored.flagged(alpha).double().mean()) for name, data in sets.items()
+        },
         **_metrics(own, sets),
         plots=_plots(own, sets, alpha),
         rules=detector.mln and _rules(detector.mln, own, sets, beliefs),
@@ -99,23 +101,25 @@ def _check_images(column: str | None, tables: list[Table]) -> None:
         raise DataError(f"no data set has a column '{column}' of images; {found}")
 
 
-def _metrics(own: Scored, sets: Mapping[str, Scored]) -> dict[str, Any]:
+def _metrics(own: DataSet, sets: Mapping[str, DataSet]) -> dict[str, Any]:
     means = {
         name: measure(scores, [data.contenders[name] for data in sets.values()])
         for name, scores in (own.contenders.items() if sets else ())
     }
-    each = {name: measure(own.scores, [data.scores]) for name, data in sets.items()}
+    each = {name: measure(own.scored.scores, [data.scored.scores]) for name, data in sets.items()}
     # AUROC's axis starts at the round number just under the lowest interval.
     lowest = min((found["auroc"].low for found in [*means.values(), *each.values()]), default=0)
     floor = max(start / 100 for start in (*range(0, 100, 10), 95, 99) if start <= 100 * lowest)
     return {"means": means, "each": each, "floor": floor}
 
 
-def _plots(own: Scored, sets: Mapping[str, Scored], alpha: float) -> dict[str, Any]:
-    outliers = {name: data.scores for name, data in sets.items()}
-    flagged = torch.cat([data.scores[data.flagged(alpha)] for data in (own, *sets.values())])
+def _plots(own: DataSet, sets: Mapping[str, DataSet], alpha: float) -> dict[str, Any]:
+    outliers = {name: data.scored.scores for name, data in sets.items()}
+    flagged = torch.cat(
+        [data.scored.scores[data.scored.flagged(alpha)] for data in (own, *sets.values())]
+    )
     threshold = float(flagged.min()) if len(flagged) else None
-    curves = [detection.roc(own.scores, outliers)] if sets else []
+    curves = [detection.roc(own.scored.scores, outliers)] if sets else []
     if sets and len(own.contenders) > 1:
         parts = {
             name: (scores, [data.contenders[name] for data in sets.values()])
@@ -123,7 +127,7 @@ def _plots(own: Scored, sets: Mapping[str, Scored], alpha: float) -> dict[str, A
         }
         curves = [detection.mean_roc(parts, "ROC by detector"), *curves * (len(sets) > 1)]
     return {
-        "scores": detection.scores(own.scores, outliers, threshold),
+        "scores": detection.scores(own.scored.scores, outliers, threshold),
         "curves": curves,
         "calibration": detection.calibration_apart(own),
     }
@@ -148,7 +152,7 @@ def _beliefs(mln: MLN | None, posterior: "Posterior") -> dict[int, dict[str, Any
 
 
 def _rules(
-    mln: MLN, own: Scored, sets: Mapping[str, Scored], beliefs: dict[int, dict[str, Any]] | None
+    mln: MLN, own: DataSet, sets: Mapping[str, DataSet], beliefs: dict[int, dict[str, Any]] | None
 ) -> dict[str, Any]:
     tables = {name: data.table for name, data in sets.items()}
     broken = Breakage.of(mln, own.detector.missing, own.table, tables)
@@ -172,15 +176,15 @@ def _rules(
         "negative": (weights < 0).any(),
         "span": (min(ends), max(ends) if max(ends) > min(ends) else 1),
         "widest": max(max(row["inliers"], row["outliers"] or 0) for row in rows) or 1,
-        "sampled": COUNTED * any(data.rows > COUNTED for data in (own, *sets.values())),
+        "sampled": COUNTED * any(data.scored.rows > COUNTED for data in (own, *sets.values())),
     }
 
 
 def _cards(
-    data: Scored, top: int, alpha: float, images: str | None, root: PathLike
+    data: DataSet, top: int, alpha: float, images: str | None, root: PathLike
 ) -> list[dict[str, Any]]:
-    rows = data.scores.topk(min(top, data.rows)).indices
-    picked, flagged = data.table.take(rows), data.flagged(alpha)[rows].tolist()
+    rows = data.scored.scores.topk(min(top, data.scored.rows)).indices
+    picked, flagged = data.table.take(rows), data.scored.flagged(alpha)[rows].tolist()
     pictures = [(b"", "", "")] * len(rows)
     if images is not None:
         from mlnood.report.pictures import thumbnails

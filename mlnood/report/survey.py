@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.baselines.batch import sample
 from mlnood.checks import check_count
 from mlnood.data import Table, as_table
-from mlnood.detector import Detector
-from mlnood.detector.calibration import Drift
+from mlnood.data.evidence import sample_rows
+from mlnood.detector import Detector, ScoredRows
 from mlnood.detector.comparison import FUSION, contenders
-from mlnood.detector.fusion import RULES
+from mlnood.detector.tails import Scaled
 from mlnood.errors import SettingError
+from mlnood.memory import LARGE, rows_at_once
 from mlnood.metrics import bootstrap, evaluate
 from mlnood.mln import MLN
 
@@ -30,57 +30,34 @@ def check_top(top: int, least: int) -> None:
 
 
 @dataclass(frozen=True)
-class Scored:
-    """One data set under one detector, on the CPU."""
+class DataSet:
+    """One data set on the page: its rows, and what the detector says of them."""
 
     detector: Detector
     table: Table
-    raw: Tensor  # (parts, rows)
+    scored: ScoredRows
 
     @classmethod
     def of(cls, detector: Detector, data: Any) -> Self:
         if not isinstance(detector, Detector):
             raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
         table = as_table(data)
-        return cls(detector, table, detector._state.fusion.raw_on_cpu(table, "scoring"))
-
-    @property
-    def rows(self) -> int:
-        return self.raw.shape[1]
-
-    @property
-    def calibration_rows(self) -> int:
-        return self.detector._state.calibration.ranks.rows
+        return cls(detector, table, detector.scored(table))
 
     @cached_property
     def contenders(self) -> dict[str, Tensor]:
         """The scores of each part alone and of the whole. A lone part is the whole."""
-        found = contenders(self.detector._state.fusion, self.raw)
-        return found if len(self.raw) > 1 else {FUSION: found[FUSION]}
-
-    @property
-    def scores(self) -> Tensor:
-        return self.contenders[FUSION]
-
-    @cached_property
-    def p_values(self) -> Tensor:
-        return self.detector._state.calibration.ranks(self.scores)
-
-    def flagged(self, alpha: float) -> Tensor:
-        return self.detector._state.decide(self.scores, alpha)[1]
-
-    def drift(self, alpha: float) -> Drift:
-        return self.detector._drift(self.raw, alpha)
+        found = contenders(self.scored, calibrated=self.detector.missing != "error")
+        return found if len(self.scored.names) > 1 else {FUSION: found[FUSION]}
 
     def calibrated(self) -> dict[str, tuple[Tensor, Tensor]]:
         """The raw scores and surprisals of each part that has a fitted tail."""
-        fusion, found = self.detector._state.fusion, {}
-        as_it_is = fusion.method == "paper" or fusion.reading == "strict"
-        parts = zip(fusion.names, self.raw, fusion.surprisals(self.raw), strict=True)
-        for name, raw, surprisals in parts:
-            known = ~raw.isnan()
-            if known.any() and not (name == RULES and as_it_is):
-                found[name] = raw[known], surprisals[known]
+        scored, tails = self.scored, self.detector.scorer.fusion.tails
+        found = {}
+        for at, name in enumerate(scored.names):
+            known = ~scored.raw.parts[at].isnan()
+            if known.any() and not isinstance(tails[at], Scaled):
+                found[name] = scored.raw.parts[at, known], scored.surprisals[at, known]
         return found
 
 
@@ -117,8 +94,8 @@ class Breakage:
             return (mln.violations(chunk, "hard", missing) > 0.5).sum(0).cpu()
 
         def shares(table: Table) -> np.ndarray:
-            table = table if table.rows <= COUNTED else table.take(sample(table.rows, COUNTED))
-            counts = table.map(count, 2**22 // len(mln.rules) + 1, "counting")
+            table = table if table.rows <= COUNTED else table.take(sample_rows(table.rows, COUNTED))
+            counts = table.map(count, rows_at_once(len(mln.rules), LARGE), "counting")
             return torch.stack(list(counts)).sum(0).numpy() / table.rows
 
         sets = {name: shares(table) for name, table in outliers.items()}

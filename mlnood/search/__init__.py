@@ -1,5 +1,6 @@
 """Constraint discovery: which rules tell inliers from outliers, or describe the inliers?
 
+literals, generate   candidates as rows of literals, and the lists of them
 candidates, sets     the rules to try, and the rows to try them on
 paper                the published greedy pass, with every refit of a batch done at once
 stepwise             best first, with removals and swaps, for either of these two models:

@@ -4,16 +4,16 @@ The rules' score is then the log-odds of being an outlier, up to a constant. Cro
 repeats the whole search, and settles how many of the rules to keep.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mlnood.data import Table
+from mlnood.data import Evidence, Table
 from mlnood.errors import DataError
-from mlnood.mln.fit import Objective
+from mlnood.mln.newton import Curvature, Objective
 from mlnood.search.job import Job, Selection
-from mlnood.search.sets import Sample
+from mlnood.search.sets import draw
 from mlnood.search.stepwise import PRECISION, Clock, Fit, Model, costs, gains, search
 
 FOLDS = 5
@@ -30,7 +30,7 @@ TRAIN, INLIER = -2, -1  # the roles of rows; outliers have the number of their s
 class Rows:
     """Every network's rows, end to end."""
 
-    sample: Sample
+    sample: Evidence
     network: np.ndarray
     role: np.ndarray
     fold: np.ndarray
@@ -63,7 +63,7 @@ class Contrast(Model):
         self._columns: dict[int, np.ndarray] = {}
         self._pool = np.empty(0, int)
 
-    def columns(self, ids: np.ndarray, sample: Sample) -> np.ndarray:
+    def columns(self, ids: np.ndarray, sample: Evidence) -> np.ndarray:
         """Up to a constant, negating a rule negates its violations."""
         return self.candidates.broken(ids, sample) * self.signs[ids, None]
 
@@ -84,9 +84,7 @@ class Contrast(Model):
         residual = self.outlier - likelier * np.where(odds > 0, 1, small)
         return loss, self.weight * residual, self.weight * small * likelier**2
 
-    def problem(
-        self, chosen: tuple[int, ...]
-    ) -> tuple[Objective, Callable[[np.ndarray], np.ndarray]]:
+    def problem(self, chosen: tuple[int, ...]) -> tuple[Objective, Curvature]:
         design, kept = self.design(chosen), slice(self.networks, len(self.fixed))
         precision = np.where(np.arange(len(design)) < self.networks, 1e-6, PRECISION)
 
@@ -210,7 +208,7 @@ def _enough(held_out: np.ndarray, min_gain: float) -> int:
     return int(np.argmax(behind.mean(0) <= _error(behind)))
 
 
-def _gather(job: Job) -> tuple[Rows, Sample, list[Table]]:
+def _gather(job: Job) -> tuple[Rows, Evidence, list[Table]]:
     """The rows to search on; the training rows among them; and inliers set aside to calibrate."""
     samples, columns, calibration = [], [], []
     for number, outputs in enumerate(job.networks.values()):
@@ -218,7 +216,9 @@ def _gather(job: Job) -> tuple[Rows, Sample, list[Table]]:
         tables = {INLIER: outputs.inliers or outputs.train, **dict(enumerate(outputs.outliers))}
         if outputs.inliers is not None:
             tables[TRAIN] = outputs.train
-        drawn = {role: Sample.draw(job.rules, t, MAX_ROWS, job.seed) for role, t in tables.items()}
+        drawn = {
+            role: draw(job.candidates.explicit, t, MAX_ROWS, job.seed) for role, t in tables.items()
+        }
         mean = np.mean([len(drawn[role][1]) for role in range(len(outputs.outliers))])
         for role, (sample, places) in drawn.items():
             # The same seed for each network, so that an image is in one fold for all of them.
@@ -234,10 +234,10 @@ def _gather(job: Job) -> tuple[Rows, Sample, list[Table]]:
             weight = (mean / sample.rows if role >= 0 else 1) / len(job.networks)
             fold, offset = np.arange(len(order)) % FOLDS, base(tables[role], places[order])
             columns.append(np.broadcast_arrays(number, role, fold, weight, offset))
-    sample = Sample.join(samples)
+    sample = Evidence.concat(samples)
     network, roles, fold, weights, offset = map(np.concatenate, zip(*columns, strict=True))
     fixed = np.setdiff1d(np.arange(job.candidates.kept), job.open)
     given = np.array([_HARD if job.rules[i].hard else job.rules[i].weight for i in fixed], float)
     offset = offset + given @ job.candidates.broken(fixed, sample)
-    inside = sample.take(np.flatnonzero(roles == roles.min())).read("hard")
+    inside = sample.take(np.flatnonzero(roles == roles.min())).most_probable()
     return Rows(sample, network, roles, fold, weights, offset), inside, calibration

@@ -5,24 +5,23 @@ the log-frequencies of each concept that has three values or more, and they are 
 Their weight stays below 1, or "nearly all signs are red" could stand in for the facts.
 """
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 from scipy import sparse
 
-from mlnood.data import Table
+from mlnood.data import Evidence, Output, Table
 from mlnood.errors import DataError, SettingError
-from mlnood.logic import Rules
-from mlnood.mln import MLN
-from mlnood.mln.counts import distinct
-from mlnood.mln.fit import Objective
-from mlnood.mln.network import Network
-from mlnood.mln.pseudo import Block, PseudoLikelihood
-from mlnood.search.candidates import statement
+from mlnood.logic import Rule, Rules
+from mlnood.logic.formula import literal
+from mlnood.mln import CompiledRules
+from mlnood.mln.newton import Curvature, Objective
+from mlnood.mln.pseudo import Options, option_blocks
 from mlnood.search.job import RESAMPLES, Job, Selection
-from mlnood.search.sets import Sample
+from mlnood.search.literals import value_probabilities
+from mlnood.search.sets import draw
 from mlnood.search.stepwise import PRECISION, Clock, Fit, Model, costs, gains, losses, search
 
 MAX_ROWS = 100_000
@@ -30,177 +29,209 @@ MAX_CANDIDATES = 50_000
 MAX_CELLS = 40_000_000  # candidates × distinct worlds; past this, fewer rows are read
 _FACT = 0.1  # a fact has at most this share of the exceptions that independent concepts would give
 
+Feature = dict[int, float]  # a weighted sum of rules, by their places
 
-class Conditionals(PseudoLikelihood):
-    """The pseudo-likelihood of features that are sums of rules, by `mix`: (rules, features).
 
-    Any few features can be taken out on their own.
+class FeatureOptions:
+    """The options of pseudo-likelihood, for features that `mix` (rules, features) makes of rules.
+
+    The first `kept` rules decide which rows count, since only they can be hard.
     """
 
-    _last: tuple[Any, Any]
-
-    def __init__(self, rules: Rules, kept: int, mix: sparse.csc_array, sample: Sample) -> None:
-        counts = MLN(rules[:kept]).count(sample.table, "pseudo")
-        if not counts.worlds:
+    def __init__(self, rules: Rules, kept: int, mix: sparse.csc_array, rows: Evidence) -> None:
+        worlds = CompiledRules(rules[:kept]).count(rows, "pseudo").worlds
+        if not worlds:
             raise DataError("nothing to search on: every row breaks a hard rule")
-        network = Network(rules.ground(counts.masked))
-        super().__init__(network, counts, np.array([r.hard for r in rules], bool), counts.worlds)
-        values, self.times = distinct(network, counts.worlds)
-        self._observed = self._first[:-1, None] + values[: network.modelled]
-        blocks, self._blocks = self._blocks, []
-        options = np.arange(self._first[-1] * len(self.times)).reshape(-1, len(self.times))
-        ends = np.cumsum([len(block.times) for block in blocks])
-        places = [part.ravel() for part in np.split(options, ends[:-1], axis=1)]
-        self._barred = np.concatenate([p[b.barred] for p, b in zip(places, blocks, strict=True)])
-        stacked = sparse.vstack([blocks.pop(0).changes @ mix for _ in places], "csr")
-        self.changes = stacked[np.concatenate(places).argsort()].tocsc()
+        compiled = CompiledRules(rules)
+        blocks = option_blocks(compiled.network(rows.masked), worlds, compiled.hard)
+        self._all = _joined([replace(block, changes=block.changes @ mix) for block in blocks])
+        self.changes, self.times = self._all.changes, self._all.times
 
-    def of(self, features: np.ndarray) -> Self:
-        part = copy.copy(self)
-        part._blocks = [Block(self.changes[:, features].tocsr(), self._barred, self.times)]
-        part.hard, part._last = np.zeros(len(features), bool), (None, None)
-        return part
+    def of(self, features: np.ndarray) -> Options:
+        return replace(self._all, changes=self.changes[:, features].tocsr())
 
-    def _softmax(self, block: Block, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        if not np.array_equal(weights, self._last[0]):  # the Hessian follows the gradient
-            self._last = weights, super()._softmax(block, weights)
-        return self._last[1]
 
-    def probs(self, weights: np.ndarray) -> np.ndarray:
-        """Of each value of each atom, given the other atoms: (values, worlds)."""
-        return self._softmax(self._blocks[0], weights)[1]
+def _joined(blocks: list[Options]) -> Options:
+    """One block of all the worlds, whose changes are quick to cut by feature."""
+    times = np.concatenate([block.times for block in blocks])
+    first_value = blocks[0].first_value
+    numbers = np.arange(first_value[-1] * len(times)).reshape(-1, len(times))
+    ends = np.cumsum([len(block.times) for block in blocks])
+    renumbered = [own.ravel() for own in np.split(numbers, ends[:-1], axis=1)]
+    barred = [own[block.barred] for own, block in zip(renumbered, blocks, strict=True)]
+    stacked = sparse.vstack([block.changes for block in blocks], "csr")
+    changes = stacked[np.concatenate(renumbered).argsort()].tocsc()
+    taken = np.hstack([block.taken for block in blocks])
+    return Options(changes, np.concatenate(barred), taken, times, first_value)
 
-    def by_world(self, weights: np.ndarray) -> np.ndarray:
-        return np.log(np.take_along_axis(self.probs(weights), self._observed, 0).clip(1e-300)).sum(
-            0
-        )
+
+def _by_world(options: Options, weights: np.ndarray) -> np.ndarray:
+    """Each world's log pseudo-likelihood."""
+    _, conditionals = options.conditionals(weights)
+    return np.log(np.take_along_axis(conditionals, options.taken, 0).clip(1e-300)).sum(0)
 
 
 class Density(Model):
-    """Features: the fixed rules together, with weight 1; each concept's frequencies; the kept
-    rules that are open; the candidates."""
+    """Its features, in order: the fixed rules together, with weight 1; each concept's frequencies;
+    the kept rules that are open; the candidates."""
 
     thorough = False
 
-    def __init__(self, job: Job, sample: Sample) -> None:
-        self.ids, self.signs, exceptions = job.oriented(sample)
-        rows, groundings = sample.rows, job.candidates.groundings()
-        # A parity would only restate an implication, given the frequencies.
-        restated = job.candidates.on_frequencies() & (
-            (exceptions > 0) | (job.candidates.lengths() > 1)
-        )
-        self.ids = self.ids[~restated[self.ids]]
-        if len(self.ids) > MAX_CANDIDATES:
-            raise SettingError(
-                f"{len(self.ids):,} candidates are past the limit of {MAX_CANDIDATES:,} for a "
-                "search without outliers; lower size, exclude concepts, or list the candidates"
-            )
-        self.kept, self.rules = job.candidates.kept, job.with_rules(self.ids.tolist())
-        features = [{i: r.weight for i, r in enumerate(job.rules) if r.weight and not r.hard}]
-        asked = job.candidates.listed_reads()[self.kept :]
-        for concept in job.rules.concepts:
-            if len(concept.values) > 2 and not concept.domains and {concept.name} not in asked:
-                counts = sample.probs(concept, np.float32).sum(1)
-                seen = np.flatnonzero(counts)  # that a value never occurs is a rule
-                logs = np.log(counts[seen] / counts[seen].mean())
-                features.append(dict(enumerate(logs, len(self.rules))))
-                self.rules = self.rules.extend("\n".join(statement(concept, int(v)) for v in seen))
-        self.start = np.r_[np.full(len(features) - 1, 0.5), np.zeros(len(job.open))]
-        self.frequencies = slice(0, len(features) - 1)
-        features += [{index: 1} for index in job.open]
-        features += [{at: sign} for at, sign in enumerate(self.signs[self.ids], self.kept)]
-        cells = np.array([(w, r, at) for at, f in enumerate(features) for r, w in f.items()])
-        values, *places = cells.reshape(-1, 3).T
-        shape = len(self.rules), len(features)
-        self.mix = sparse.csc_array((values, tuple(np.array(places, np.int32))), shape)
-
-        random, counter = np.random.default_rng(job.seed), MLN(job.rules)
-        while len(counter.count(sample.table, "pseudo").worlds or ()) * shape[0] > MAX_CELLS:
-            sample = sample.take(random.permutation(sample.rows)[: sample.rows * 3 // 4])
-        self.all = Conditionals(self.rules, self.kept, self.mix, sample)
-        self.rows = self.all.times.sum()
+    def __init__(self, job: Job, rows: Evidence) -> None:
+        candidates = job.candidates
+        self.kept = candidates.kept
+        self.ids, self.signs, exceptions = job.oriented(rows)
+        self.ids = self._without_restatements(job, exceptions)
+        self._choose_features(job, rows)
+        self.options = FeatureOptions(self.rules, self.kept, self.mix, self._affordable(job, rows))
+        self.rows = self.options.times.sum()
         # A rule's evidence is counted once for each of its atoms. Of rules that explain the rows
         # equally well, the one with fewer exceptions reads as true.
-        lengths = job.candidates.lengths()
+        lengths = candidates.lengths()
         self.costs = lengths * costs(lengths, self.ids, self.rows) + np.log1p(exceptions)
-        self.families = job.candidates.families()
+        self.families = candidates.families()
         # Facts go first. Otherwise half-truths that cover many rows at once crowd them out.
-        chance = job.candidates.totals(self.ids, sample.marginals())
-        chance = np.where(self.signs[self.ids] < 0, groundings[self.ids] - chance, chance)
-        self.stages = [exceptions[self.ids] <= _FACT * chance * rows, slice(None)]
+        self.stages = [self._facts(job, rows, exceptions), slice(None)]
+
+    def _without_restatements(self, job: Job, exceptions: np.ndarray) -> np.ndarray:
+        """Given the frequencies, a parity would only restate an implication."""
+        says_a_value_never_occurs = (exceptions == 0) & (job.candidates.lengths() == 1)
+        restates = job.candidates.on_frequencies() & ~says_a_value_never_occurs
+        ids = self.ids[~restates[self.ids]]
+        if len(ids) > MAX_CANDIDATES:
+            raise SettingError(
+                f"{len(ids):,} candidates are past the limit of {MAX_CANDIDATES:,} for a "
+                "search without outliers; lower size, exclude concepts, or list the candidates"
+            )
+        return ids
+
+    def _choose_features(self, job: Job, rows: Evidence) -> None:
+        rules = list(job.with_rules(self.ids.tolist()))
+        fixed = {at: r.weight for at, r in enumerate(job.rules) if r.weight and not r.hard}
+        frequencies: list[Feature] = []
+        asked_about = job.candidates.explicit_reads()[self.kept :]
+        for concept in job.rules.concepts:
+            if (
+                len(concept.values) > 2
+                and not concept.domains
+                and {concept.name} not in asked_about
+            ):
+                counts = value_probabilities(rows, concept, np.float32).sum(1)
+                seen = np.flatnonzero(counts)  # that a value never occurs is a rule
+                logs = np.log(counts[seen] / counts[seen].mean())
+                frequencies.append(dict(enumerate(logs, len(rules))))
+                rules += [Rule(literal(concept, value)) for value in seen.tolist()]
+        open_rules: list[Feature] = [{index: 1} for index in job.open]
+        tried = [{at: sign} for at, sign in enumerate(self.signs[self.ids], self.kept)]
+        self.rules = job.rules.with_rules(rules)
+        self.mix = _as_matrix([fixed, *frequencies, *open_rules, *tried], len(rules))
+        self.start = np.r_[np.full(len(frequencies), 0.5), np.zeros(len(open_rules))]
+        self.frequencies = slice(0, len(frequencies))
+
+    def _affordable(self, job: Job, rows: Evidence) -> Evidence:
+        random, kept = np.random.default_rng(job.seed), CompiledRules(job.rules)
+        while len(kept.count(rows, "pseudo").worlds or ()) * len(self.rules) > MAX_CELLS:
+            rows = rows.take(random.permutation(rows.rows)[: rows.rows * 3 // 4])
+        return rows
+
+    def _facts(self, job: Job, rows: Evidence, exceptions: np.ndarray) -> np.ndarray:
+        ids = self.ids
+        by_chance = job.candidates.totals(ids, _independent(rows))
+        if_negated = job.candidates.groundings()[ids] - by_chance
+        by_chance = np.where(self.signs[ids] < 0, if_negated, by_chance)
+        return exceptions[ids] <= _FACT * by_chance * rows.rows
 
     def features(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         always = 1 + len(self.start)
         return np.r_[:always, always + self.ids.searchsorted(ids)]
 
-    def problem(
-        self, chosen: tuple[int, ...]
-    ) -> tuple[Objective, Callable[[np.ndarray], np.ndarray]]:
-        part, shares = self.all.of(self.features(chosen)), self.frequencies
+    def problem(self, chosen: tuple[int, ...]) -> tuple[Objective, Curvature]:
+        options, shares = self.options.of(self.features(chosen)), self.frequencies
+        conditionals = np.empty(0)
 
         def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal conditionals
             x = weights[shares]  # under a Beta(2, 2) prior
             if (x * (1 - x) <= 0).any():
                 return np.inf, weights
-            value, slope = part.evaluate(np.r_[1, weights])
-            gradient = PRECISION * weights - slope[1:]
+            value, conditionals = options.conditionals(np.r_[1, weights])
+            gradient = PRECISION * weights - options.gradient(conditionals)[1:]
             gradient[shares] += 1 / (1 - x) - 1 / x
             return PRECISION * weights @ weights / 2 - np.log(x * (1 - x)).sum() - value, gradient
 
         def curvature(weights: np.ndarray) -> np.ndarray:
             x, stiffness = weights[shares], np.full(len(weights), PRECISION)
             stiffness[shares] += (1 - x) ** -2 + x**-2
-            return part.curvature(np.r_[1, weights])[1:, 1:] + np.diag(stiffness)
+            return options.curvature(conditionals)[1:, 1:] + np.diag(stiffness)
 
         return objective, curvature
 
     def slopes(self, fit: Fit, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        part = self.all.of(self.features([*fit.chosen, *pool]))
-        weights, new = np.r_[1, fit.weights, 0 * pool], 1 + len(fit.weights)
-        curvature = part.curvature(weights)
-        return part.evaluate(weights)[1][new:], np.diag(curvature)[new:], curvature[1:new, new:]
+        options = self.options.of(self.features([*fit.chosen, *pool]))
+        _, conditionals = options.conditionals(np.r_[1, fit.weights, np.zeros(len(pool))])
+        gradient, curvature = options.gradient(conditionals), options.curvature(conditionals)
+        new = 1 + len(fit.weights)
+        return gradient[new:], np.diag(curvature)[new:], curvature[1:new, new:]
 
     def scan(self, fit: Fit, clock: Clock) -> np.ndarray:
         clock.tick()
-        probs = self.all.of(self.features(fit.chosen)).probs(np.r_[1, fit.weights])
-        mass, changes = (probs * self.all.times).ravel(), self.all.changes
+        _, probs = self.options.of(self.features(fit.chosen)).conditionals(np.r_[1, fit.weights])
+        mass, changes = (probs * self.options.times).ravel(), self.options.changes
         spread = (mass * (1 - probs.ravel())) @ changes.power(2)
         return gains(mass @ changes, spread)[1 + len(self.start) :]
 
     def by_world(self, fit: Fit) -> np.ndarray:
-        return self.all.of(self.features(fit.chosen)).by_world(np.r_[1, fit.weights])
+        return _by_world(self.options.of(self.features(fit.chosen)), np.r_[1, fit.weights])
 
-    def held_out(self, path: list[Fit], sample: Sample) -> list[tuple[float, float]]:
+    def held_out(self, path: list[Fit], rows: Evidence) -> list[tuple[float, float]]:
         """Each fit's mean log pseudo-likelihood on other rows, and its standard error."""
         used = np.unique(np.concatenate([self.features(fit.chosen) for fit in path]))
         rules = np.unique(np.r_[: self.kept, self.mix[:, used].indices]).astype(int)
         mix = self.mix[:, used][rules]
-        other, found = Conditionals(self.rules.select(rules.tolist()), self.kept, mix, sample), []
+        other = FeatureOptions(self.rules.select(rules.tolist()), self.kept, mix, rows)
+        count, found = other.times.sum(), []
         for fit in path:
-            part = other.of(used.searchsorted(self.features(fit.chosen)))
-            values, rows = part.by_world(np.r_[1, fit.weights]), other.times.sum()
-            mean = other.times @ values / rows
-            found.append((float(mean), float(np.sqrt(other.times @ (values - mean) ** 2) / rows)))
+            options = other.of(used.searchsorted(self.features(fit.chosen)))
+            values = _by_world(options, np.r_[1, fit.weights])
+            mean = other.times @ values / count
+            found.append((float(mean), float(np.sqrt(other.times @ (values - mean) ** 2) / count)))
         return found
 
 
+def _as_matrix(features: list[Feature], rules: int) -> sparse.csc_array:
+    weights = [weight for feature in features for weight in feature.values()]
+    places = np.array([rule for feature in features for rule in feature], np.int32)
+    columns = np.arange(len(features), dtype=np.int32).repeat([len(each) for each in features])
+    return sparse.csc_array((np.array(weights, float), (places, columns)), (rules, len(features)))
+
+
+def _independent(rows: Evidence) -> Evidence:
+    """One row, in which each concept has its frequencies here and every object is present."""
+    outputs = []
+    for output in rows.outputs.values():
+        shares = output.probs().mean(0, keepdim=True, dtype=torch.float64)
+        outputs.append(
+            Output(output.concept, "probs", shares[..., 1] if output.concept.boolean else shares)
+        )
+    return Evidence.of(outputs)
+
+
 def select(job: Job) -> Selection:
-    def pooled(tables: list[Table]) -> Sample:
+    def pooled(tables: list[Table]) -> Evidence:
         limit = MAX_ROWS // len(tables)
-        return Sample.join([Sample.draw(job.rules, t, limit, job.seed, "hard")[0] for t in tables])
+        drawn = [draw(job.candidates.explicit, table, limit, job.seed)[0] for table in tables]
+        return Evidence.concat([rows.most_probable() for rows in drawn])
 
     model = Density(job, pooled([outputs.train for outputs in job.networks.values()]))
     path = search(model, job.most, job.clock)
     inliers = [outputs.inliers for outputs in job.networks.values() if outputs.inliers is not None]
     held_out = model.held_out(path, pooled(inliers)) if inliers else None
 
-    times = model.all.times
+    times = model.options.times
     scores = np.array([times @ model.by_world(fit) / model.rows for fit in path])
     size = int(np.argmax(scores - job.min_gain * np.arange(len(path))))
-    fit, trace = (
-        path[size],
-        job.trace("log pseudo-likelihood", path, model.signs, scores, held_out, size),
-    )
+    fit = path[size]
+    trace = job.trace("log pseudo-likelihood", path, model.signs, scores, held_out, size)
     without = []
     with job.clock.running("weighing", " rules", len(fit.chosen)):
         for index in fit.chosen:

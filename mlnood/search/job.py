@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mlnood.data import Table
+from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
 from mlnood.logic import Rules
 from mlnood.search.candidates import Candidates
 from mlnood.search.result import Step, Trace
-from mlnood.search.sets import Metric, Outputs, Sample
+from mlnood.search.sets import Metric, Outputs
 from mlnood.search.stepwise import Clock, Fit
 
 RESAMPLES = 25
@@ -48,7 +48,7 @@ class Job:
     @property
     def rules(self) -> Rules:
         """The declarations and the kept rules."""
-        return self.candidates.listed[: self.candidates.kept]
+        return self.candidates.explicit[: self.candidates.kept]
 
     @cached_property
     def open(self) -> np.ndarray:
@@ -58,9 +58,9 @@ class Job:
     @cached_property
     def simple(self) -> np.ndarray:
         """By id: whether a rule is soft, has the default prior, and reads no concept's objects."""
-        listed, program = self.candidates.listed, self.candidates.listed.ground()
+        explicit, program = self.candidates.explicit, self.candidates.explicit.ground()
         simple = self.candidates.groundings() == 1
-        simple[: len(listed)] &= np.array([not (r.hard or r.prior) for r in listed], bool)
+        simple[: len(explicit)] &= np.array([not (r.hard or r.prior) for r in explicit], bool)
         for grounding in program.groundings:
             if grounding.binding or any(program.atoms[at].objects for at in grounding.atoms):
                 simple[grounding.rule] = False
@@ -68,14 +68,9 @@ class Job:
 
     def with_rules(self, ids: Sequence[int]) -> Rules:
         """The kept rules, then these candidates as they were given."""
-        listed = [index for index in ids if index < len(self.candidates.listed)]
-        rules = self.candidates.listed.select([*range(self.candidates.kept), *listed])
-        generated = [index for index in ids if index >= len(self.candidates.listed)]
-        rules = rules.extend("\n".join(map(self.candidates.text, generated)))
-        place = {index: self.candidates.kept + at for at, index in enumerate(listed + generated)}
-        return rules.select([*range(self.candidates.kept), *(place[index] for index in ids)])
+        return self.rules.with_rules([*self.rules, *map(self.candidates.rule, ids)])
 
-    def oriented(self, inside: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def oriented(self, inside: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids of the candidates that hold often enough in these rows, or whose negations do.
 
         With them come, by id, -1 where it is the negation, and the number of exceptions.
@@ -112,8 +107,7 @@ class Job:
     def detector(self, rules: Rules, outputs: Outputs, inliers: Table | None) -> Detector:
         """The paper's is fitted on the training rows, and the others on unseen ones if possible."""
         method = "paper" if self.kind == "paper" else "default"
-        reading = "expected" if self.kind == "contrast" else None
-        detector = Detector(rules, self.base, reading=reading, target=self.target, method=method)
+        detector = Detector(rules, self.base, target=self.target, method=method)
         if self.kind == "paper" or inliers is None:
             return detector.fit(outputs.train, head=self.head)
         train = None if outputs.inliers is None else outputs.train
@@ -124,4 +118,8 @@ class Job:
         if self.base is None:
             return lambda table, rows: np.zeros(len(rows))
         detector = self.detector(self.rules[:0], outputs, outputs.inliers)
-        return lambda table, rows: detector.score(table).double().numpy(force=True)[rows]
+
+        def surprisal(table: Table, rows: np.ndarray) -> np.ndarray:
+            return detector.scored(table).surprisals.sum(0).numpy()[rows]
+
+        return surprisal

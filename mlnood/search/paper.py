@@ -14,11 +14,13 @@ from functools import reduce
 import numpy as np
 import torch
 
-from mlnood.data import Table
-from mlnood.mln import MLN
+from mlnood.data import Evidence, Output, Table
+from mlnood.memory import LARGE, rows_at_once
+from mlnood.mln import CompiledRules
+from mlnood.mln.newton import newton
 from mlnood.search.job import RESAMPLES, Job, Selection
 from mlnood.search.result import Step, Trace
-from mlnood.search.sets import Outputs, Sample
+from mlnood.search.sets import Outputs, draw, read
 from mlnood.search.stepwise import PRECISION
 
 MAX_WORLDS = 1 << 18  # of the concepts that the kept rules read
@@ -34,26 +36,28 @@ class Validation:
     train: Table
     rows: int
     false: np.ndarray  # training rows in which each candidate is false
-    sample: Sample  # the inliers, then each set of outliers
+    sample: Evidence  # the inliers, then each set of outliers
     ends: np.ndarray
     base: np.ndarray
 
     @classmethod
     def of(cls, job: Job, outputs: Outputs) -> "Validation":
-        rules, candidates = job.rules, job.candidates
+        rules, candidates = job.candidates.explicit, job.candidates
 
         def count(chunk: Table) -> np.ndarray:
-            totals = candidates.totals(np.arange(len(candidates)), Sample.of(rules, chunk, "hard"))
+            totals = candidates.totals(
+                np.arange(len(candidates)), read(rules, chunk).most_probable()
+            )
             return np.append(totals, chunk.rows)
 
         *false, rows = reduce(operator.add, outputs.train.map(count, label="counting"))
         base, samples, scores = job.base_scores(outputs), [], []
         for table in [outputs.inliers or outputs.train, *outputs.outliers]:
-            sample, places = Sample.draw(rules, table, math.inf, job.seed, "hard")
-            samples.append(sample)
+            sample, places = draw(rules, table, math.inf, job.seed)
+            samples.append(sample.most_probable())
             scores.append(base(table, places))
         ends = np.cumsum([sample.rows for sample in samples])
-        joined = Sample.join(samples)
+        joined = Evidence.concat(samples)
         return cls(outputs.train, rows, np.array(false), joined, ends, np.concatenate(scores))
 
 
@@ -96,7 +100,7 @@ def select(job: Job) -> Selection:
             ]
             steady.append(np.diff(measure(again)) > job.min_gain)
         stability = np.mean(steady, 0)
-    changes = ["", *(f"+ {job.candidates.text(index)}" for index in chosen)]
+    changes = ["", *(f"+ {job.candidates.rule(index).text}" for index in chosen)]
     steps = [
         Step(at, float(job.metric.sign * value), None, None, change)
         for at, (value, change) in enumerate(zip(values, changes, strict=True))
@@ -114,11 +118,13 @@ def _plain(job: Job, networks: list[Validation], ids: list[int]) -> Scores:
     """Scores under the kept rules and `ids`, by the public fit."""
     if not ids and not job.candidates.kept:
         return [network.base[None] for network in networks]
-    mln = MLN(job.with_rules(ids))
-    return [
-        (mln.fit(network.train).score(network.sample.table, "hard").numpy() + network.base)[None]
-        for network in networks
-    ]
+    compiled, scores = CompiledRules(job.with_rules(ids)), []
+    for network in networks:
+        weights = np.array(compiled.fit(compiled.count_table(network.train)).weights)
+        scores.append(
+            (compiled.score(network.sample, weights, "hard").numpy() + network.base)[None]
+        )
+    return scores
 
 
 def _trials(
@@ -127,11 +133,11 @@ def _trials(
     """Each waiting candidate's scores when it joins the chosen ones, some candidates at a time."""
     candidates = job.candidates
     present = np.array([*range(candidates.kept), *chosen], int)
-    read = set[str]().union(*map(candidates.reads, present))
-    worlds = math.prod(len(job.rules.concept(name).values) for name in read)
+    names = set[str]().union(*map(candidates.reads, present))
+    worlds = math.prod(len(job.rules.concept(name).values) for name in names)
     simple = job.simple[present].all() and worlds <= MAX_WORLDS
-    grouped = _grouped(job, networks, present, read) if simple else None
-    step = max(1, min(_BATCH, (1 << 22) // max(worlds, *(n.sample.rows for n in networks))))
+    grouped = _grouped(job, networks, present, names) if simple else None
+    step = min(_BATCH, rows_at_once(max(worlds, *(n.sample.rows for n in networks)), LARGE))
     for start in range(0, len(waiting), step):
         batch = waiting[start : start + step]
         if grouped is not None and job.simple[batch].all():
@@ -142,10 +148,10 @@ def _trials(
 
 
 def _grouped(
-    job: Job, networks: list[Validation], present: np.ndarray, read: set[str]
+    job: Job, networks: list[Validation], present: np.ndarray, names: set[str]
 ) -> Callable[[np.ndarray], Scores]:
     candidates = job.candidates
-    worlds = _worlds(job, read)
+    worlds = _worlds(job, names)
     false, group = _groups(candidates.broken(present, worlds))
     order = group.argsort(kind="stable")
     worlds, sizes = worlds.take(order), np.bincount(group)
@@ -175,22 +181,21 @@ def _grouped(
     return scores
 
 
-def _worlds(job: Job, read: set[str]) -> Sample:
-    """A row for each world of the concepts in `read`. Every other concept is uniform, so a
+def _worlds(job: Job, names: set[str]) -> Evidence:
+    """A row for each world of the concepts in `names`. Every other concept is uniform, so a
     candidate's expected violation is the share of that row's full worlds in which it is false."""
     concepts = job.rules.concepts
-    sizes = [len(concept.values) for concept in concepts if concept.name in read]
+    sizes = [len(concept.values) for concept in concepts if concept.name in names]
     count, values = math.prod(sizes), iter(np.indices(sizes, np.int32))
-    columns = {}
+    outputs = []
     for concept in concepts:
-        width = [len(concept.values)] * (not concept.boolean)
-        logits = torch.zeros(()).expand(count, *concept.shape, *width)
-        if concept.name in read:
-            value = torch.from_numpy(next(values).ravel())
-            hit = value == 1 if concept.boolean else value[:, None] == torch.arange(*width)
-            logits = torch.where(hit, 1e30, -1e30)
-        columns[f"{concept.name}_logits"] = logits
-    return Sample(job.rules, columns)
+        if concept.name in names:
+            outputs.append(Output(concept, "values", torch.from_numpy(next(values).ravel())))
+        else:
+            width = () if concept.boolean else (len(concept.values),)
+            uniform = torch.zeros(()).expand(count, *concept.shape, *width)
+            outputs.append(Output(concept, "logits", uniform))
+    return Evidence.of(outputs)
 
 
 def _groups(false: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -215,44 +220,32 @@ def _refit(
     """
     size = len(false)
     upper = np.triu_indices(size)
-    products = np.r_[false, false[upper[0]] * false[upper[1]]]
+    products = false[upper[0]] * false[upper[1]]
+    probs = mean = np.empty(0)  # of the groups, and of the counts, at the last weights given
 
-    def evaluate(weights: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def objective(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal probs, mean
         energy = weights[:, :-1] @ false
         least = energy.min(1)
-        probs = masses[:, which] * np.exp(least[:, None] - energy)
+        probs = masses * np.exp(least[:, None] - energy)
         probs[1] *= np.exp(-weights[:, -1:])
         total = probs.sum((0, 2))
-        penalty = ((counts[which] + PRECISION * weights / 2) * weights).sum(1)
-        return rows * (np.log(total) - least) + penalty, probs / total[:, None]
+        probs /= total[:, None]
+        mean = np.c_[probs.sum(0) @ false.T, probs[1].sum(1)]
+        penalty = ((counts + PRECISION * weights / 2) * weights).sum(1)
+        value = rows * (np.log(total) - least) + penalty
+        return value, counts - rows * mean + PRECISION * weights
 
-    which = np.arange(len(counts))
-    weights = np.c_[np.tile(start, (len(which), 1)), np.zeros(len(which))]
-    # Start each candidate where it alone would explain its count.
-    true, broken = rows * evaluate(weights, which)[1].sum(2) + 0.5
-    weights[:, -1] = np.log(broken / true * (rows - counts[:, -1] + 0.5) / (counts[:, -1] + 0.5))
-    value, probs = evaluate(weights, which)
-    for _ in range(500):
-        moments = probs.sum(0) @ products.T
-        mean = np.c_[moments[:, :size], probs[1].sum(1)]
-        second = np.empty((len(which), size + 1, size + 1))
-        second[:, upper[0], upper[1]] = second[:, upper[1], upper[0]] = moments[:, size:]
+    def curvature(weights: np.ndarray) -> np.ndarray:
+        second = np.empty((len(counts), size + 1, size + 1))
+        pairs = probs.sum(0) @ products.T
+        second[:, upper[0], upper[1]] = second[:, upper[1], upper[0]] = pairs
         second[:, -1] = second[:, :, -1] = np.c_[probs[1] @ false.T, mean[:, -1]]
-        hessian = rows * (second - mean[:, :, None] * mean[:, None]) + PRECISION * np.eye(size + 1)
-        gradient = counts[which] - rows * mean + PRECISION * weights[which]
-        step = -np.linalg.solve(hessian, gradient[..., None])[..., 0]
-        decrement = -(gradient * step).sum(1)
-        done = decrement < 1e-10
-        weights[which[done]] += step[done]
-        which, step, decrement, value = (x[~done] for x in (which, step, decrement, value))
-        if not len(which):
-            break
-        length, noise = np.minimum(1, 10 / np.abs(step).max(1)), 1e-13 * (rows + np.abs(value))
-        trial, probs = evaluate(weights[which] + length[:, None] * step, which)
-        while (far := ~(trial <= value - length * decrement / 4 + noise) & (length > 1e-12)).any():
-            length[far] /= 2
-            nearer = weights[which[far]] + length[far, None] * step[far]
-            trial[far], probs[:, far] = evaluate(nearer, which[far])
-        weights[which] += length[:, None] * step
-        value = trial
-    return weights
+        return rows * (second - mean[:, :, None] * mean[:, None]) + PRECISION * np.eye(size + 1)
+
+    # Start each candidate where it alone would explain its count.
+    weights = np.c_[np.tile(start, (len(counts), 1)), np.zeros(len(counts))]
+    objective(weights)
+    true, broken = rows * probs.sum(2) + 0.5
+    weights[:, -1] = np.log(broken / true * (rows - counts[:, -1] + 0.5) / (counts[:, -1] + 0.5))
+    return newton(objective, curvature, weights).point

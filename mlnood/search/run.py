@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -10,16 +11,19 @@ import numpy as np
 from torch import Tensor
 
 from mlnood.checks import check_choice, check_count, check_number, check_seed
-from mlnood.data import Table
+from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
 from mlnood.errors import DataError, SettingError
-from mlnood.logic import Rules, quote
-from mlnood.mln import MLN
+from mlnood.logic import Rule, Rules, quote
+from mlnood.logic.formula import constant, negated
+from mlnood.mln import CompiledRules, Counts
 from mlnood.search import contrast, paper
-from mlnood.search.candidates import FORMS, Candidates, extended, profiles
+from mlnood.search.candidates import Candidates, with_candidates
+from mlnood.search.generate import profiles
 from mlnood.search.job import Job, Selection
+from mlnood.search.literals import FORMS
 from mlnood.search.result import Discovery, Finding
-from mlnood.search.sets import Metric, Sample, by_network
+from mlnood.search.sets import Metric, by_network, draw
 from mlnood.search.stepwise import Clock
 
 
@@ -63,7 +67,7 @@ def discover(
     """
     clock = Clock(time_limit)
     check_choice("method", method, ("default", "paper"))
-    MLN(rules)  # which refuses anything but rules with a concept
+    CompiledRules(rules)  # which refuses anything but rules with a concept
     if max_rules is not None:
         check_count("max_rules", max_rules, at_least=0)
     if size is not None:
@@ -80,7 +84,7 @@ def discover(
     forms = _names(forms) if forms is not None else FORMS[:1] if published else FORMS
     for form in forms:
         check_choice("form", form, FORMS)
-    Detector(rules.extend("true"), base, target=target)  # so that a bad base is refused at once
+    Detector(_at_least_one(rules), base, target=target)  # so that a bad base is refused at once
     networks = by_network(train, inliers, outliers)
     contrasted = all(outputs.outliers for outputs in networks.values())
     if not contrasted and (published or outliers is not None):
@@ -88,16 +92,12 @@ def discover(
             "the paper's method needs validation outliers" if published else "there are no outliers"
         )
 
-    first = Sample.draw(
-        rules, next(iter(networks.values())).train, contrast.MAX_ROWS, seed, "hard"
-    )[0]
-    if candidates is None and size is None and "implies" in forms and not published:
-        listed = extended(rules, profiles(first, _names(exclude)))
-    else:
-        listed = extended(rules, [] if candidates is None else candidates)
-    space = Candidates(listed, len(rules), _names(exclude))
+    first_train = next(iter(networks.values())).train
+    observed = draw(rules, first_train, contrast.MAX_ROWS, seed)[0].most_probable()
     if candidates is None:
-        (space.generate_published if published else space.generate)(forms, size or 2)
+        space = _generated(rules, observed, _names(exclude), forms, size, published)
+    else:
+        space = Candidates(with_candidates(rules, candidates), len(rules), _names(exclude))
     job = Job(
         space,
         networks,
@@ -118,20 +118,44 @@ def discover(
         from mlnood.search import density  # which needs scipy.sparse
 
         selection = density.select(job)
-    return _write_up(job, selection, _remarks(first, generated=candidates is None))
+    return _write_up(job, selection, _remarks(observed, generated=candidates is None))
+
+
+def _generated(
+    rules: Rules,
+    observed: Evidence,
+    exclude: list[str],
+    forms: Sequence[str],
+    size: int | None,
+    published: bool,
+) -> Candidates:
+    space = Candidates(rules, len(rules), exclude)
+    if published:
+        space.generate_published(forms, size or 2)
+        return space
+    if size is None and "implies" in forms:
+        added = map(Rule, profiles(observed, space.literals.concepts))
+        space = Candidates(rules.with_rules([*rules, *added]), len(rules), exclude)
+    space.generate(forms, size or 2)
+    return space
+
+
+def _at_least_one(rules: Rules) -> Rules:
+    """With no rule and no base there is still a detector: one that scores every row alike."""
+    return rules if len(rules) else rules.with_rules([Rule(constant(True), weight=0.0)])
 
 
 def _names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _remarks(train: Sample, generated: bool) -> list[str]:
-    concepts = train.rules.concepts
-    values = {concept.name: train.table.output(concept).values() for concept in concepts}
-    constant = [name for name, column in values.items() if column.min() == column.max()]
+def _remarks(train: Evidence, generated: bool) -> list[str]:
+    concepts = [output.concept for output in train.outputs.values()]
+    values = {name: output.values() for name, output in train.outputs.items()}
+    unvarying = [name for name, column in values.items() if column.min() == column.max()]
     relations = [concept.name for concept in concepts if concept.domains and generated]
     lists = {
-        "These concepts never vary in the training rows": constant,
+        "These concepts never vary in the training rows": unvarying,
         "These concepts have arguments, so only your own candidates can read them": relations,
     }
     return [f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names]
@@ -141,20 +165,10 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
     """Fix the weights, negate the rules whose weights are negative, and fit the detectors."""
     tried, kept = job.with_rules(selection.chosen), job.candidates.kept
     trains = [outputs.train for outputs in job.networks.values()]
-    mln = MLN(tried)
-    if selection.weights is not None:
-        learned = iter(selection.weights.tolist())
-        weights = [next(learned) if rule.weight is None else rule.weight for rule in tried]
-    else:
-        weights = mln.fit(reduce(operator.add, map(mln.count, trains))).weights.tolist()
-    negated = [at >= kept and weight < 0 for at, weight in enumerate(weights)]
-    lines = [rule.negated() for rule, flip in zip(tried, negated, strict=True) if flip]
-    extra = iter(range(len(tried), len(tried) + len(lines)))
-    order = [next(extra) if flip else at for at, flip in enumerate(negated)]
-    rules = tried.extend("\n".join(lines)).select(order)
-    rules = rules.with_weights(
-        rule.weight if rule.weight is not None else float(f"{-weight if flip else weight:.6g}")
-        for rule, weight, flip in zip(rules, weights, negated, strict=True)
+    weights = _weights(tried, selection, trains)
+    rules = tried.with_rules(
+        _with_weight(rule, weight, may_negate=at >= kept)
+        for at, (rule, weight) in enumerate(zip(tried, weights, strict=True))
     )
 
     support = _support(rules[kept:], trains)
@@ -170,8 +184,7 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
         )
         for at, rule in enumerate(rules[kept:])
     ]
-    # With no rule and no base there is still a detector: one that scores every row alike.
-    scored = rules if len(rules) or job.base is not None else rules.extend("true @ 0")
+    scored = rules if job.base is not None else _at_least_one(rules)
     detectors = {}
     for at, (name, outputs) in enumerate(job.networks.items()):
         inliers = outputs.inliers if selection.calibration is None else selection.calibration[at]
@@ -190,9 +203,30 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
     )
 
 
+def _weights(rules: Rules, selection: Selection, trains: list[Table]) -> list[float]:
+    if selection.weights is None:
+        compiled = CompiledRules(rules)
+        return compiled.fit(_count(compiled, trains)).weights
+    learned = iter(selection.weights.tolist())
+    return [next(learned) if rule.weight is None else rule.weight for rule in rules]
+
+
+def _with_weight(rule: Rule, weight: float, may_negate: bool) -> Rule:
+    if rule.weight is not None:
+        return rule
+    rounded = float(f"{weight:.6g}")
+    if may_negate and weight < 0:
+        return Rule(negated(rule.formula), weight=-rounded)
+    return replace(rule, weight=rounded, prior=None)
+
+
+def _count(compiled: CompiledRules, tables: list[Table]) -> Counts:
+    return reduce(operator.add, map(compiled.count_table, tables))
+
+
 def _support(rules: Rules, tables: list[Table]) -> np.ndarray:
     """The share of rows in which each rule holds; for a first-order one, of its groundings."""
     if not len(rules):
         return np.empty(0)
-    counts = reduce(operator.add, map(MLN(rules).count, tables))
+    counts = _count(CompiledRules(rules), tables)
     return 1 - counts.false / rules.ground().groundings_per_rule / counts.rows

@@ -1,7 +1,7 @@
 """The rows that a search works on, and the metric by which it compares their scores."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from mlnood.checks import check_choice
-from mlnood.data import Table, as_table
+from mlnood.data import Evidence, Table, as_table
 from mlnood.data.sets import by_name, named_sets
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
 from mlnood.metrics import auroc, evaluate
-from mlnood.schema import Concept
 
 METRICS = ("auroc", "fpr95", "aupr", "aupr_in", "aupr_out")
 
@@ -85,78 +84,25 @@ def by_network(train: Any, inliers: Any, outliers: Any) -> dict[str, Outputs]:
     }
 
 
-class Sample:
-    """Concept outputs in memory, on the CPU."""
+def read(rules: Rules, table: Table) -> Evidence:
+    return Evidence.read(table, rules.concepts, rules.domains).cpu()
 
-    def __init__(self, rules: Rules, columns: Mapping[str, Tensor], reading: str = "expected"):
-        self.rules, self.columns, self.reading = rules, columns, reading
-        self.table = Table(columns)
-        self.rows = self.table.rows
 
-    @classmethod
-    def of(cls, rules: Rules, table: Table, reading: str = "expected") -> "Sample":
-        masked, columns = table.masked(rules.domains), {}
-        for concept in rules.concepts:
-            logits = table.output(concept).logits().detach().cpu()
-            if concept.boolean:
-                logits = (logits[..., 1] - logits[..., 0]).clamp(max=1e30)
-            columns[f"{concept.name}_logits"] = logits
-        for domain in rules.domains:
-            if domain.name in masked:
-                columns[domain.mask.name] = table.output(domain.mask).values().bool().cpu()
-        return cls(rules, columns, reading)
+def draw(rules: Rules, table: Table, limit: float, seed: int) -> tuple[Evidence, np.ndarray]:
+    """At most `limit` rows of a stream, whatever its chunks, and their positions in it.
 
-    @classmethod
-    def draw(
-        cls, rules: Rules, table: Table, limit: float, seed: int, reading: str = "expected"
-    ) -> tuple["Sample", np.ndarray]:
-        """At most `limit` rows of a stream, whatever its chunks, and their positions in it."""
-        random, parts, keys, rows, seen = np.random.default_rng(seed), [], [], [], 0
-        for columns in table.map(lambda chunk: cls.of(rules, chunk).columns, label="reading"):
-            parts.append(cls(rules, columns, reading))
-            keys.append(random.random(parts[-1].rows))
-            rows.append(seen + np.arange(parts[-1].rows))
-            seen += parts[-1].rows
-            if seen > limit:
-                kept = np.sort(np.concatenate(keys).argsort()[: int(limit)])
-                parts = [cls.join(parts).take(kept)]
-                keys, rows = [np.concatenate(keys)[kept]], [np.concatenate(rows)[kept]]
-        return cls.join(parts), np.concatenate(rows)
-
-    @classmethod
-    def join(cls, parts: Sequence["Sample"]) -> "Sample":
-        first = parts[0]
-        for part in parts:
-            for name in sorted(part.columns.keys() ^ first.columns.keys()):
-                raise DataError(f"some of the data has the column '{name}' and some has not")
-        columns = {
-            name: torch.cat([part.columns[name] for part in parts]) for name in first.columns
-        }
-        return cls(first.rules, columns, first.reading)
-
-    def take(self, rows: np.ndarray) -> "Sample":
-        columns = {name: column[rows] for name, column in self.columns.items()}
-        return Sample(self.rules, columns, self.reading)
-
-    def read(self, reading: str) -> "Sample":
-        return Sample(self.rules, self.columns, reading)
-
-    def marginals(self) -> "Sample":
-        """One row, in which each concept has its frequencies here and every object is present."""
-        columns = {}
-        for concept in self.rules.concepts:
-            values = self.table.output(concept).values().unsqueeze(-1)
-            shares = (values == torch.arange(len(concept.values))).mean(
-                0, True, dtype=torch.float64
-            )
-            columns[f"{concept.name}_probs"] = shares
-        return Sample(self.rules, columns)
-
-    def probs(self, concept: Concept, dtype: Any) -> np.ndarray:
-        """(values, rows) of a concept with no arguments; one-hot if the reading is hard."""
-        output = self.table.output(concept)
-        if self.reading == "hard":
-            return (np.arange(len(concept.values))[:, None] == output.values().numpy()).astype(
-                dtype
-            )
-        return output.probs().numpy().T.astype(dtype, order="C")
+    Each row gets a random key, and those with the least keys are kept.
+    """
+    random = np.random.default_rng(seed)
+    parts, keys, positions, seen = [], [], [], 0
+    for part in table.map(lambda chunk: read(rules, chunk), label="reading"):
+        parts.append(part)
+        keys.append(random.random(part.rows))
+        positions.append(seen + np.arange(part.rows))
+        seen += part.rows
+        if seen > limit:
+            kept = np.sort(np.concatenate(keys).argsort()[: int(limit)])
+            parts = [Evidence.concat(parts).take(kept)]
+            keys = [np.concatenate(keys)[kept]]
+            positions = [np.concatenate(positions)[kept]]
+    return Evidence.concat(parts), np.concatenate(positions)

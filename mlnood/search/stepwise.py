@@ -6,7 +6,7 @@ addition (the score test), removal (Wald's) and swap at once, so only the best f
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from mlnood.mln.fit import PRIOR_SCALE, Objective, newton
+from mlnood.mln.fit import PRIOR_SCALE
+from mlnood.mln.newton import Curvature, Objective, newton
 
 PRECISION = PRIOR_SCALE**-2  # of the prior on each weight
 POOL = 256  # the candidates that are priced at every step, between scans of them all
 _TRIES = 3  # refits for each kind of move
 _WORTHWHILE = 0.01  # nats
-_UNIT = 1e-7
+_TOLERANCE = 1e-3  # nats, to which a fit is solved
 _MAX_MERGES = 1 << 22
 
 Move = tuple[tuple[int, ...], int | None]  # the rules that go out, and the one that comes in
@@ -86,9 +87,7 @@ class Model(ABC):
     stages: Sequence[np.ndarray | slice] = (slice(None),)  # which of `ids` to try, in turn
 
     @abstractmethod
-    def problem(
-        self, chosen: tuple[int, ...]
-    ) -> tuple[Objective, Callable[[np.ndarray], np.ndarray]]:
+    def problem(self, chosen: tuple[int, ...]) -> tuple[Objective, Curvature]:
         """Minus the log-posterior with its gradient, and its Hessian."""
 
     @abstractmethod
@@ -109,25 +108,13 @@ class Model(ABC):
     def fit(self, chosen: tuple[int, ...], start: np.ndarray) -> Fit:
         objective, curvature = self.problem(chosen)
         if chosen and not start[-1]:
-            # For a rule that is seldom broken, Newton's steps have length 1: double instead.
-            least = objective(start)[0]
-            while (value := objective(trial := np.r_[start[:-1], 2 * start[-1] or 1])[0]) < least:
-                start, least = trial, value
-        hessians = [np.eye(len(start))]
-
-        # Newton's method stops by the objective's own units, and we need no more than 0.001 nats.
-        def rough(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = objective(weights)
-            return _UNIT * value, _UNIT * gradient
-
-        def remembered(weights: np.ndarray) -> np.ndarray:
-            hessians[0] = curvature(weights)
-            return _UNIT * hessians[0]
-
-        weights = newton(rough, remembered, start)[0] if len(start) else start
+            start = _with_last_doubled(objective, start)
+        weights, hessian = start, np.eye(0)
+        if len(start):
+            weights, _, _, hessian = newton(objective, curvature, start, _TOLERANCE)
         value = -float(objective(weights)[0])
         merit = value - self.costs[list(chosen)].sum()
-        return Fit(chosen, weights, value, merit, np.linalg.inv(hessians[0]))
+        return Fit(chosen, weights, value, merit, np.linalg.inv(hessian))
 
     def moved(self, fit: Fit, out: Sequence[int], into: int | None = None) -> Fit:
         """The refit without some rules, and perhaps with another."""
@@ -143,6 +130,17 @@ class Model(ABC):
         while fit.chosen and fit.weights[fit.own].min() <= 0:
             fit = self.moved(fit, [fit.chosen[fit.weights[fit.own].argmin()]])
         return fit
+
+
+def _with_last_doubled(objective: Objective, start: np.ndarray) -> np.ndarray:
+    """For a rule that is seldom broken, Newton's steps have length 1. Doubling is quicker."""
+    least = objective(start)[0]
+    while True:
+        trial = np.r_[start[:-1], 2 * start[-1] or 1]
+        value = objective(trial)[0]
+        if not value < least:
+            return start
+        start, least = trial, value
 
 
 def costs(lengths: np.ndarray, ids: np.ndarray, rows: float) -> np.ndarray:

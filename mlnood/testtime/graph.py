@@ -43,6 +43,27 @@ class Graph:
         return sums
 
 
+def whitened_directions(features: Tensor) -> Tensor:
+    """The rows at unit length, once their leading principal axes have been given equal spread."""
+    points, variances = _principal_components(features, Tensor.double)
+    return _on_sphere(points * variances**-0.5)
+
+
+def nearest_neighbours(points: Tensor, k: int, all_pairs: int = CELL_ROWS) -> tuple[Tensor, Tensor]:
+    """Each row's k largest cosines with other rows, and those rows.
+
+    Of more than `all_pairs` rows, only those in the same cell are compared.
+    """
+    count = len(points)
+    cosines = points.new_empty(count, k)
+    nearest = points.new_empty(count, k, dtype=torch.int32)
+    all_rows = torch.arange(count, device=points.device)
+    for cell in _cells(points, all_rows) if count > all_pairs else [all_rows]:
+        cosines[cell], within_cell = _nearest(points[cell], k)
+        nearest[cell] = cell[within_cell].int()
+    return cosines, nearest
+
+
 def _embeddings(features: Tensor) -> Iterator[Tensor]:
     """The rows on a unit sphere in three ways, whose mistakes differ.
 
@@ -94,15 +115,11 @@ def _principal_components(
 
 
 def _mutual_neighbours(points: Tensor, k: int) -> Tensor:
-    count = len(points)
-    links = points.new_empty(count, k, dtype=torch.int32)
-    all_rows = torch.arange(count, device=points.device)
-    cells = _cells(points, all_rows) if count > ALL_PAIRS_ROWS else [all_rows]
-    for cell in cells:
-        similarity, nearest = _nearest(points[cell], k)
-        least_chosen = similarity.amin(1)  # a row chooses every row that is at least this similar
-        chosen_back = similarity >= least_chosen[nearest] - 1e-6
-        links[cell] = torch.where(chosen_back, cell[nearest], count).int()
+    cosines, links = nearest_neighbours(points, k, ALL_PAIRS_ROWS)
+    least_chosen = cosines.amin(1)  # a row chooses every row that is at least this similar
+    for rows in cached_blocks(links):
+        chosen_back = cosines[rows] >= least_chosen[links[rows]] - 1e-6
+        links[rows] = links[rows].where(chosen_back, len(points))
     return links
 
 

@@ -214,3 +214,12 @@ def test_names_columns_and_functions():
 def test_mistakes_are_named(job, cause):
     with pytest.raises(mlnood.Error, match=cause):
         job()
+
+
+def test_a_live_detector_reads_its_target():
+    def network(x):
+        return {"class_logits": x[:, :5], "color_logits": x[:, 5:8]}
+
+    inputs = TRAIN["features"]
+    live = Live(BASES["energy"](), network, target="color").fit([(inputs, torch.zeros(600))])
+    assert torch.allclose(live(inputs), -inputs[:, 5:8].logsumexp(1))

@@ -68,7 +68,11 @@ def test_calls_agree_on_the_data_s_device_and_change_nothing(device):
     assert torch.equal(score, detector.score(test))
     assert torch.equal(p_value, detector.p_value(test))
     assert torch.equal(outlier, p_value <= 0.1)
-    assert torch.allclose(sum(detector.parts(test, calibrated=True).values()), score)
+    scored = detector.scored(test)
+    assert torch.equal(scored.scores, score.cpu()) and torch.equal(
+        scored.flagged(0.1), outlier.cpu()
+    )
+    torch.testing.assert_close(scored.by_part(True), detector.parts(test, True), check_device=False)
     assert torch.allclose(detector.score(rows(test, slice(1))), score[:1], rtol=1e-3)
     assert torch.allclose(detector.score(TEST), score.cpu(), rtol=1e-2)
     assert detector.explain(test, top=1)[0].score == pytest.approx(score.max().item(), rel=1e-3)
@@ -202,11 +206,13 @@ def test_explanations_are_exact_at_both_levels(reading):
     explained = detector.explain(PAINTED)
     assert [each.score for each in explained] == pytest.approx(detector.score(PAINTED).tolist())
     for each in explained[:20]:
-        assert sum(part.surprisal for part in each.parts) == pytest.approx(each.score)
+        assert sum(part.contribution for part in each.parts) + each.rest == pytest.approx(
+            each.score
+        )
         terms = sum(term.contribution for term in each.rules.terms) + each.rules.repair_cost
         assert terms == pytest.approx(each.parts[-1].raw, rel=1e-5)
     frame = detector.explain(PAINTED, rows=[7]).to_frame()
-    assert frame["surprisal"].sum() == pytest.approx(explained[7].score)
+    assert frame["contribution"].sum() == pytest.approx(explained[7].score)
     assert "highest scores of 200" in str(explained)
 
 
@@ -242,8 +248,8 @@ def test_a_file_of_format_1_still_opens():
     [
         lambda state: state["fusion"]["tails"][0][1].update(knots={}),
         lambda state: state["fusion"]["tails"].pop(),
-        lambda state: state["fusion"]["bases"][1][1]["fitted"].pop("means"),
-        lambda state: state["calibration"]["ranks"].update(p_values=torch.ones(2)),
+        lambda state: state["bases"][1][1]["fitted"].pop("means"),
+        lambda state: state["ranks"].update(p_values=torch.ones(2)),
     ],
 )
 def test_a_misshapen_model_is_refused_when_opened(detector, damage, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from mlnood.detector.calibration import Ranks
+from mlnood.detector.scorer import Ranks
 from mlnood.detector.tails import GEV, Empirical
 
 random = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 import mlnood
 from mlnood import MLN, Error, Rules
+from mlnood.mln.newton import newton
 
 RULES = Rules.parse("""
 domain person: {a, b, c}
@@ -153,3 +154,37 @@ def test_the_plan_gives_the_same_weights_unrolled_or_not(worlds):
     with patch("mlnood.mln.likelihood._UNROLLED", 0):
         general = MLN(RULES).fit(worlds)
     torch.testing.assert_close(general.weights, MLN(RULES).fit(worlds).weights)
+
+
+def test_a_fit_that_does_not_converge_says_so(monkeypatch):
+    monkeypatch.setattr("mlnood.mln.newton.MAX_STEPS", 2)
+    mln = MLN(Rules.parse("concept a\na")).fit({"a": [True] * 1000})
+    assert not mln.fit_result.converged and mln.fit_result.iterations == 2
+    assert "did NOT converge" in str(mln.fit_result)
+
+
+def test_newton_solves_a_batch_as_it_solves_each_and_reports_a_dead_end():
+    def solve(target, error=0):
+        def objective(x):
+            return np.cosh(x - target).sum(-1), np.sinh(x - target) + error
+
+        def curvature(x):
+            return np.cosh(x - target)[..., None] * np.eye(2)
+
+        return newton(objective, curvature, np.zeros_like(target))
+
+    targets = np.array([[0, 0], [0.1, -0.2], [25, -3]])
+    assert solve(targets).converged
+    np.testing.assert_allclose(solve(targets).point, targets, atol=1e-9)
+    np.testing.assert_allclose([solve(each).point for each in targets], targets, atol=1e-9)
+    assert not solve(targets[1], error=5).converged  # no step along a wrong gradient helps
+
+
+@pytest.mark.parametrize("other", ["a\na -> b", "a -> b @ hard\na", "b -> a\na"])
+def test_counts_are_refused_by_other_rules(other):
+    declared, rows = Rules.parse("concept a\nconcept b"), {"a": [1, 0], "b": [1, 1]}
+    counts, stranger = MLN(declared.extend("a -> b\na")).count(rows), MLN(declared.extend(other))
+    for mistake in (lambda: stranger.fit(counts), lambda: counts + stranger.count(rows)):
+        with pytest.raises(Error, match="made for other rules"):
+            mistake()
+    assert MLN(declared.extend("named: a -> b @ 2\na")).fit(counts).fit_result.converged

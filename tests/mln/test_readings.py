@@ -92,7 +92,7 @@ def test_local_search_is_marked_and_lies_between_the_optimum_and_the_start(devic
     mln = MLN(Rules.parse(text))
     exact = mln.score(data, "map")
     start = mln.score(data, "hard") - sum(x.abs().sigmoid().log() for x in data.values())
-    with patch("mlnood.mln.network.Network.map_is_exact", False):
+    with patch("mlnood.mln.network.GroundNetwork.map_is_exact", False):
         found, rows = mln.score(data, "map"), mln.explain(data, "map")
         assert "local search" in str(next(row for row in rows if row.repair))
     assert ((exact - 1e-9 <= found) & (found <= start + 1e-9)).all()
@@ -145,6 +145,6 @@ def test_similar_concepts_score_the_same_stacked_or_apart(reading, device):
     data |= {f"k{i}_logits": logits(50, 3, seed=i) for i in range(6)}
     data["b0_logits"][3] = torch.nan
     data, mln = {name: column.to(device) for name, column in data.items()}, MLN(Rules.parse(text))
-    with patch("mlnood.mln.evidence._FEW", 100):
+    with patch("mlnood.mln.atoms._FEW", 100):
         apart = mln.score(data, reading, "marginalise")
     torch.testing.assert_close(mln.score(data, reading, "marginalise"), apart)

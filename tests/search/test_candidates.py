@@ -4,8 +4,10 @@ import torch
 from planted import meanings, outputs
 
 from mlnood import MLN, Error, Rules
-from mlnood.search.candidates import FORMS, Candidates, extended
-from mlnood.search.sets import Sample
+from mlnood.data import as_table
+from mlnood.search.candidates import Candidates, with_candidates
+from mlnood.search.literals import FORMS
+from mlnood.search.sets import read
 
 MIXED = Rules.parse(
     'concept p\nconcept "not"\nconcept color: {red, blue, "x y"}\nconcept s: {u, v}'
@@ -13,7 +15,7 @@ MIXED = Rules.parse(
 
 
 def written(space, ids):
-    return space.listed[:0].extend("\n".join(space.text(index) for index in ids))
+    return space.explicit[:0].extend("\n".join(space.rule(index).text for index in ids))
 
 
 def up_to_negation(tables):
@@ -26,7 +28,8 @@ def test_products_of_literals_are_the_compiled_rules_violations(generate, readin
     space, data = Candidates(MIXED, 0), outputs(MIXED, 20, 0, margin=1)
     generate(space, FORMS, 3)
     ids = np.random.default_rng(0).permutation(len(space))[:250]
-    ours = space.broken(ids, Sample(MIXED, data, reading))
+    rows = read(MIXED, as_table(data))
+    ours = space.broken(ids, rows.most_probable() if reading == "hard" else rows)
     np.testing.assert_allclose(
         ours.T, MLN(written(space, ids)).violations(data, reading), atol=1e-6
     )
@@ -39,7 +42,7 @@ def test_small_chances_of_breaking_do_not_round_to_zero():
     space.generate_published(FORMS, 2)
     ids = np.arange(len(space))
     exact = MLN(written(space, ids)).violations({k: v.double() for k, v in data.items()})
-    np.testing.assert_allclose(space.broken(ids, Sample(rules, data)).T, exact, rtol=1e-4)
+    np.testing.assert_allclose(space.broken(ids, read(rules, as_table(data))).T, exact, rtol=1e-4)
 
 
 def test_generated_candidates_differ_in_meaning():
@@ -59,15 +62,19 @@ def test_equal_negated_and_kept_candidates_are_tried_once():
         "p",
         "p xor s = u",
     ]
-    space = Candidates(extended(kept, texts), 1)
-    assert [space.text(index) for index in space.distinct()] == ["p -> s = u", "p", "p xor s = u"]
+    space = Candidates(with_candidates(kept, texts), 1)
+    assert [space.rule(index).text for index in space.distinct()] == [
+        "p -> s = u",
+        "p",
+        "p xor s = u",
+    ]
 
 
 def test_the_published_list_has_every_ordered_pair():
     space = Candidates(Rules.parse("\n".join(f"concept c{i}" for i in range(14))), 0)
     space.generate_published(["implies"], 2)
     assert len(space) == 812
-    texts = [space.text(index) for index in (0, 14, 28, 29, 43)]
+    texts = [space.rule(index).text for index in (0, 14, 28, 29, 43)]
     assert texts == ["c0", "not c0", "c0 -> c0", "c0 -> c1", "c0 -> not c1"]
 
 

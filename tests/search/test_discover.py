@@ -143,7 +143,7 @@ def test_p_values_come_from_rows_that_the_search_never_saw(monkeypatch):
     run("contrast", max_rules=1)
     rows, _, (calibration,) = seen[0]
     assert calibration.rows == 500
-    assert not torch.isin(calibration["a_logits"], rows.sample.columns["a_logits"]).sum() > 2
+    assert not torch.isin(calibration["a_logits"], rows.sample.outputs["a"].tensor).sum() > 2
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -17,7 +17,7 @@ from mlnood.errors import DataError
 from mlnood.metrics import auroc
 from mlnood.report.plots import style
 from mlnood.report.plots.style import INK, INLIER, OUTLIER, PANEL, QUIET, literal, styled
-from mlnood.report.survey import Scored
+from mlnood.report.survey import DataSet
 
 _POINTS = 200  # on a curve, however many rows there are
 
@@ -99,7 +99,7 @@ def scores(id_scores: Any, ood_scores: Any = None, threshold: float | None = Non
 @styled()
 def calibration(detector: Detector, inliers: Any) -> Figure:
     """Whether p-values keep their promise on these inliers, and each part's fitted tail."""
-    drawings = _calibration(Scored.of(detector, inliers))
+    drawings = _calibration(DataSet.of(detector, inliers))
     figure, axes = style.panels(len(drawings), (3.3, 2.8))
     for draw, each in zip(drawings, axes, strict=True):
         draw(each)
@@ -107,7 +107,7 @@ def calibration(detector: Detector, inliers: Any) -> Figure:
 
 
 @styled()
-def calibration_apart(inliers: Scored) -> list[Figure]:
+def calibration_apart(inliers: DataSet) -> list[Figure]:
     """The panels of `calibration` as figures of their own, which a page can reflow."""
     figures = []
     for draw in _calibration(inliers):
@@ -117,9 +117,9 @@ def calibration_apart(inliers: Scored) -> list[Figure]:
     return figures
 
 
-def _calibration(inliers: Scored) -> list[Callable[[Axes], None]]:
+def _calibration(inliers: DataSet) -> list[Callable[[Axes], None]]:
     tails = [partial(_tail, name, *part) for name, part in inliers.calibrated().items()]
-    return [partial(_promise, inliers.p_values, inliers.calibration_rows), *tails]
+    return [partial(_promise, inliers.scored.p_values, inliers.detector.scorer.ranks.rows), *tails]
 
 
 def _promise(p_values: Tensor, calibration_rows: int, axes: Axes) -> None:

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mlnood import testtime
-from mlnood.baselines.batch import sample
 from mlnood.data import as_tensor
+from mlnood.data.evidence import sample_rows
 from mlnood.errors import DataError
 from mlnood.metrics import auroc
 from mlnood.report.plots import style
@@ -79,7 +79,7 @@ def _fit(
 
 def _drawn(rows: int) -> np.ndarray:
     """A sample in random order, so that no kind of row hides another."""
-    return np.random.default_rng(0).permutation(sample(rows, _DOTS).numpy())
+    return np.random.default_rng(0).permutation(sample_rows(rows, _DOTS).numpy())
 
 
 def _leading_component(features: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -1,0 +1,246 @@
+"""The door to the base detectors: what the columns meant at fit time, and reading them so."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlnood.checks import check_choice
+from mlnood.data import Evidence, Head, Output, Table
+from mlnood.display import listing
+from mlnood.errors import DataError, SettingError
+from mlnood.linalg import product
+from mlnood.memory import SMALL, rows_at_once
+from mlnood.schema import Concept, Domain
+
+
+class Needs(Flag):
+    """What a detector reads of the rows. Nothing else is loaded or checked."""
+
+    NOTHING = 0
+    CONFIDENCE = auto()  # the target's logits or probabilities
+    LOGITS = auto()  # the target's logits as the network gave them, since their size counts
+    CLASS = auto()  # the target's most probable value, if the data has it
+    LABELS = auto()  # the target's true value, if the data has it
+    PREDICTED = auto()  # every concept that came as logits or probabilities
+    PLAIN = auto()  # those of them that have no arguments
+    FEATURES = auto()
+    TABLE = auto()  # the rows as they came, for the user's own code
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the columns meant at fit time. `target` is None if no one concept has most values."""
+
+    concepts: tuple[Concept, ...]
+    predicted: tuple[Concept, ...]  # those that come as logits or probabilities
+    target: Concept | None
+    width: int | None  # of the features
+    head: tuple[Tensor, Tensor] | None  # weight and bias
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        concepts: Sequence[Concept] | None = None,
+        target: str | None = None,
+        head: Any = None,
+    ) -> "Layout":
+        first_rows = next(table.chunks(64))
+        last_layer = None if head is None else Head.of(head)
+        concepts = tuple(table.concepts() if concepts is None else concepts)
+        if not concepts and last_layer is not None:
+            classes = tuple(range(max(len(last_layer.weight), 2)))
+            concepts = (Concept(target or "class", classes),)
+        chosen = _choose_target(concepts, target)
+        width = first_rows.features().shape[1] if "features" in table else None
+        predicted = [c for c in concepts if first_rows.output(c, missing=True).kind != "values"]
+        head = last_layer and _checked_head(last_layer, chosen, width)
+        return cls(concepts, tuple(predicted), chosen, width, head)
+
+    def read(
+        self,
+        table: Table,
+        needs: Needs,
+        *,
+        domains: Sequence[Domain] | None = None,
+        scores: Iterable[str] = (),
+        missing: bool = False,
+    ) -> Evidence:
+        """Check what `needs` names, and the columns `<name>_score`.
+
+        Rules read every concept, and the masks of their `domains`: give those if there are rules.
+        """
+        features = self._features(table) if Needs.FEATURES in needs else None
+        concepts = self._needed_concepts(table, needs) if domains is None else self.concepts
+        if domains is None:
+            domains = [domain for concept in concepts for domain in concept.domains]
+        from_head = not missing and self.target in concepts and self._only_from_head(table)
+        stored = [concept for concept in concepts if not from_head or concept != self.target]
+        evidence = Evidence.read(table, stored, domains, missing)
+        if from_head:
+            outputs = evidence.outputs | self._head_output(table)
+            evidence.outputs = {concept.name: outputs[concept.name] for concept in concepts}
+        self._check_kinds(evidence, needs)
+        evidence.features = features
+        evidence.scores = {name: table.score(name).detach() for name in scores}
+        if Needs.LABELS in needs and self.target and self.has_classes:
+            evidence.labels = table.labels(self.target)
+        if Needs.TABLE in needs:
+            evidence.table = table
+        return evidence
+
+    def target_kind(self, table: Table) -> str | None:
+        """How the target arrives: as "logits", "probs" or "values"; None if it does not."""
+        if self.target and table.has(self.target):
+            return next(table.chunks(64)).output(self.target, missing=True).kind
+        return "logits" if self._only_from_head(table) else None
+
+    def head_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if self.head is None:
+            raise SettingError("this detector needs the classifier's last layer: pass a head")
+        weight, bias = self.head
+        return weight.to(device), bias.to(device)
+
+    def _needed_concepts(self, table: Table, needs: Needs) -> Sequence[Concept]:
+        needed: list[Concept | None] = []
+        if needs & (Needs.CONFIDENCE | Needs.LOGITS):
+            needed.append(self.target)
+        elif Needs.CLASS in needs and self.target and self.has_classes:
+            needed += [self.target] if table.has(self.target) or self._only_from_head(table) else []
+        if Needs.PREDICTED in needs:
+            needed += self.predicted
+        if Needs.PLAIN in needs:
+            needed += self.plain
+        names = {concept.name for concept in needed if concept}
+        return [concept for concept in self.concepts if concept.name in names]
+
+    def _features(self, table: Table) -> Tensor:
+        features = table.features()
+        if features.shape[1] != self.width:
+            raise DataError(
+                f"'features' has {features.shape[1]} columns, but the fit had {self.width}"
+            )
+        return features
+
+    def _only_from_head(self, table: Table) -> bool:
+        """Whether the target has no column, and the head can give its logits."""
+        if self.head is None or self.target is None:
+            return False
+        return not table.has(self.target) and "features" in table
+
+    def _head_output(self, table: Table) -> dict[str, Output]:
+        assert self.target is not None
+        weight, bias = self.head_on(table.device)
+        logits = product(self._features(table).detach().float(), weight.T).add_(bias)
+        if self.target.boolean:
+            logits = logits[:, 1] - logits[:, 0]
+        return {self.target.name: Output(self.target, "logits", logits)}
+
+    def _check_kinds(self, evidence: Evidence, needs: Needs) -> None:
+        with_confidence: list[Concept] = []
+        if needs & (Needs.CONFIDENCE | Needs.LOGITS):
+            target = self._required_target()
+            with_confidence.append(target)
+            if Needs.LOGITS in needs and evidence.outputs[target.name].kind == "probs":
+                raise DataError(
+                    f"this detector needs '{target.name}_logits', whose size probabilities "
+                    "have lost; 'msp' and 'entropy' work on probabilities"
+                )
+        for need, concepts in (Needs.PREDICTED, self.predicted), (Needs.PLAIN, self.plain):
+            if need in needs and not concepts:
+                raise DataError("this detector needs a concept with a '_logits' or '_probs' column")
+            with_confidence += concepts if need in needs else ()
+        for concept in with_confidence:
+            output = evidence.outputs[concept.name]
+            if output.kind == "values" and (output.missing is None or not output.missing.all()):
+                raise DataError(
+                    f"this detector needs '{concept.name}_logits' or '{concept.name}_probs'; "
+                    "observed values carry no confidence"
+                )
+
+    def _required_target(self) -> Concept:
+        if self.target is not None:
+            return self.target
+        if not self.concepts:
+            raise DataError("this detector needs logits, such as a column 'class_logits'")
+        tied = listing((concept.name for concept in _with_most_values(self.concepts)), most=4)
+        raise SettingError(
+            f"{tied} tie for the most values: name one as the target, "
+            "or use the base 'ensemble', which reads them all"
+        )
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each row has one class: the value of a target without arguments."""
+        return self.target is not None and not self.target.domains
+
+    @cached_property
+    def plain(self) -> list[Concept]:
+        """The predicted concepts without arguments. The order of objects may mean nothing."""
+        return [concept for concept in self.predicted if not concept.domains]
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        """Rows to score at a time: enough to share the overhead, few enough to stay in cache."""
+        outputs = sum(math.prod(c.shape) * len(c.values) for c in self.concepts)
+        return rows_at_once(outputs + (self.width or 0) + 16, SMALL, at_least=512)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "concepts": [
+                [c.name, list(c.values), [[d.name, list(d.objects)] for d in c.domains]]
+                for c in self.concepts
+            ],
+            "predicted": [self.concepts.index(concept) for concept in self.predicted],
+            "target": self.target and self.concepts.index(self.target),
+            "width": self.width,
+            "head": self.head and list(self.head),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Layout":
+        concepts = tuple(
+            Concept(name, tuple(values), tuple(Domain(d, tuple(objects)) for d, objects in domains))
+            for name, values, domains in state["concepts"]
+        )
+        target = None if state["target"] is None else concepts[state["target"]]
+        predicted = tuple(concepts[index] for index in state["predicted"])
+        return cls(
+            concepts, predicted, target, state["width"], state["head"] and tuple(state["head"])
+        )
+
+
+def _with_most_values(concepts: Sequence[Concept]) -> list[Concept]:
+    most = max((len(concept.values) for concept in concepts), default=0)
+    return [concept for concept in concepts if len(concept.values) == most]
+
+
+def _choose_target(concepts: Sequence[Concept], name: str | None) -> Concept | None:
+    if name is None:
+        candidates = _with_most_values(concepts)
+        return candidates[0] if len(candidates) == 1 else None
+    by_name = {concept.name: concept for concept in concepts}
+    check_choice("target", str(name).casefold(), by_name)
+    return by_name[name.casefold()]
+
+
+def _checked_head(head: Head, target: Concept | None, width: int | None) -> tuple[Tensor, Tensor]:
+    weight, bias = (
+        t.detach().to("cpu", torch.float32, copy=True) for t in (head.weight, head.bias)
+    )
+    if len(weight) == 1:  # one sigmoid output is the logit of true against a fixed 0
+        weight, bias = torch.cat([0 * weight, weight]), torch.cat([0 * bias, bias])
+    if width is not None and weight.shape[1] != width:
+        raise DataError(f"the head reads {weight.shape[1]} features, but the data has {width}")
+    if target is not None and len(weight) != len(target.values):
+        raise DataError(
+            f"the head has {len(weight)} outputs, but the target '{target.name}' has "
+            f"{len(target.values)} values; name the head's concept as the target"
+        )
+    return weight, bias

@@ -1,0 +1,62 @@
+"""Where a table's rows are checked, once, on their way to a detector's parts."""
+
+from collections.abc import Iterable
+
+import torch
+
+from mlnood.baselines import Base, Layout, Needs
+from mlnood.baselines.base import to_learn, to_score
+from mlnood.data import Evidence, Table
+from mlnood.detector.scored import RawScores
+from mlnood.detector.scorer import Parts
+from mlnood.devices import placed
+from mlnood.errors import DataError
+from mlnood.memory import blocks
+
+
+class Door:
+    """Reads just what these parts need. With `gaps`, rows may lack a concept."""
+
+    def __init__(self, parts: Parts, gaps: bool) -> None:
+        bases = parts.named_bases.values()
+        self.layout: Layout = parts.layout
+        self.gaps, self.names = gaps, parts.names
+        self.needs = to_score(bases)
+        self.domains = parts.compiled.rules.domains if parts.compiled else None
+        self.score_columns = [name for base in bases for name in base.score_columns]
+
+    def read(self, table: Table, also: Needs = Needs.NOTHING) -> Evidence:
+        return self.layout.read(
+            table,
+            self.needs | also,
+            domains=self.domains,
+            scores=self.score_columns,
+            missing=self.gaps,
+        )
+
+    def read_to_learn(self, table: Table, bases: Iterable[Base]) -> Evidence:
+        """Only what these bases learn from: training rows need not have the rules' concepts."""
+        return self.layout.read(table, to_learn(bases), missing=self.gaps)
+
+    def check_scores(self, raw: RawScores, table: Table) -> None:
+        """Without gaps in the rows, only a fault in a user's own detector can give NaN."""
+        if not self.gaps and raw.parts.isnan().any():
+            part, row = raw.parts.isnan().nonzero()[0].tolist()
+            raise DataError(f"{table.place(row)}: the score of '{self.names[part]}' is NaN")
+
+    def raw_scores(self, parts: Parts, table: Table, label: str) -> RawScores:
+        """Of a whole table, streamed, and on the CPU."""
+
+        def of_chunk(chunk: Table) -> RawScores:
+            raw = placed(parts, chunk.device)(self.read(chunk))
+            self.check_scores(raw, chunk)
+            return raw.cpu()
+
+        return RawScores.concat(list(table.map(of_chunk, self.layout.chunk_rows, label)))
+
+
+def in_chunks(parts: Parts, evidence: Evidence) -> RawScores:
+    """The raw scores of rows that are already checked and in memory, on the CPU."""
+    module = placed(parts, torch.device(evidence.device))
+    chunks = blocks(evidence.rows, parts.layout.chunk_rows)
+    return RawScores.concat([module(evidence.take(rows)).cpu() for rows in chunks])

@@ -1,0 +1,99 @@
+"""A fitted detector: its scorer, the door to it, and what it remembers of its calibration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mlnood import baselines
+from mlnood.baselines import Layout
+from mlnood.data import Evidence, Output, Table
+from mlnood.detector.calibration import Calibration
+from mlnood.detector.door import Door
+from mlnood.detector.fusion import Fusion
+from mlnood.detector.scored import ScoredRows
+from mlnood.detector.scorer import Parts, Ranks, Scorer
+from mlnood.devices import placed
+from mlnood.mln import MLN
+
+
+@dataclass(frozen=True)
+class Fitted:
+    scorer: Scorer
+    mln: MLN | None  # for the user to read; the scorer has its own copy of the weights
+    gaps: bool  # whether a row may lack a concept
+    calibration: Calibration
+    seen: Tensor  # fingerprints of the rows that base detectors learned from
+    notes: list[str]
+
+    @cached_property
+    def door(self) -> Door:
+        return Door(self.scorer.parts, self.gaps)
+
+    def score_chunk(self, chunk: Table) -> ScoredRows:
+        scored = placed(self.scorer, chunk.device)(self.door.read(chunk))
+        self.door.check_scores(scored.raw, chunk)
+        return scored
+
+    def scored(self, table: Table) -> ScoredRows:
+        """All that there is to say of each row, on the CPU."""
+        rows = self.door.layout.chunk_rows
+        chunks = table.map(lambda chunk: self.score_chunk(chunk).cpu(), rows, "scoring")
+        return ScoredRows.concat(list(chunks))
+
+    def by_row(self, table: Table, pick: Callable[[ScoredRows], Tensor]) -> Tensor:
+        """Only what `pick` takes from each chunk, on the table's device."""
+        rows = self.door.layout.chunk_rows
+        return table.join(lambda chunk: pick(self.score_chunk(chunk)), rows, "scoring", dim=-1)
+
+    def state(self) -> dict[str, Any]:
+        parts = self.scorer.parts
+        mln = self.mln and self.mln.state() | {"weights": parts.weights}
+        return {
+            "layout": parts.layout.state(),
+            "bases": [[name, base.state()] for name, base in parts.named_bases.items()],
+            "mln": mln,
+            "reading": parts.reading,
+            "fusion": self.scorer.fusion.state(),
+            "ranks": self.scorer.ranks.state(),
+            "calibration": self.calibration.state(),
+            "seen": self.seen,
+            "notes": self.notes,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], gaps: bool) -> Self:
+        layout = Layout.from_state(state["layout"])
+        bases = {name: baselines.from_state(base) for name, base in state["bases"]}
+        for base in bases.values():
+            base.layout = layout
+        mln = state["mln"] and MLN.from_state(state["mln"])
+        parts = Parts.of(layout, bases, mln, state["reading"])
+        scorer = Scorer(parts, Fusion.from_state(state["fusion"]), Ranks(**state["ranks"]))
+        calibration = Calibration.from_state(state["calibration"])
+        fitted = cls(scorer, mln, gaps, calibration, state["seen"], state["notes"])
+        fitted._use_everything_once()
+        return fitted
+
+    def _use_everything_once(self) -> None:
+        """So that a misshapen saved state fails while it is being opened, and not later."""
+        layout, kept = self.door.layout, self.calibration
+        outputs = {}
+        for concept in layout.concepts:
+            values = () if concept.boolean else (len(concept.values),)
+            outputs[concept.name] = Output(
+                concept, "logits", torch.zeros(1, *concept.shape, *values)
+            )
+        row = Evidence(1, torch.device("cpu"), outputs, features=torch.ones(1, layout.width or 1))
+        row.scores = {name: torch.zeros(1) for name in self.door.score_columns}
+        self.scorer(row).flagged(0.5)
+
+        rows = len(kept.scores)
+        (self.scorer.fuse(kept.raw).scores + kept.scores + kept.groups).view(rows)
+        if kept.features is not None:
+            kept.features.view(rows, layout.width or 0)
+        torch.isin(self.seen, self.seen[:1])
+        " ".join([*self.notes, *kept.cross_fitted])

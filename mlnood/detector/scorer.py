@@ -1,0 +1,139 @@
+"""The scorer: torch modules from checked evidence to parts, scores and p-values.
+
+Nothing here checks its input or changes once it is built, so threads and workers share it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlnood.baselines import Base, Layout, Needs, Views
+from mlnood.data import Evidence
+from mlnood.detector.fusion import Fusion
+from mlnood.detector.scored import RULES, RawScores, ScoredRows
+from mlnood.detector.tails import LARGEST_RAW
+from mlnood.mln import MLN, CompiledRules
+
+SURE = 0.9  # the probability from which the networks count as sure that a hard rule is broken
+_ALL_RANKS = 2**15  # scores, up to which each is kept
+
+
+class Parts(nn.Module):
+    """The bases and the weighted rules, each of which gives a row its own raw score."""
+
+    weights: Tensor | None
+
+    def __init__(
+        self,
+        layout: Layout,
+        bases: Mapping[str, Base],
+        compiled: CompiledRules | None,
+        weights: Tensor | None,
+        reading: str,
+    ) -> None:
+        super().__init__()
+        self.layout, self.compiled, self.reading = layout, compiled, reading
+        self.bases = nn.ModuleList(bases.values())
+        self.names = [*bases, RULES] if compiled else [*bases]
+        self.register_buffer("weights", None if weights is None else weights.clone())
+
+    @classmethod
+    def of(cls, layout: Layout, bases: Mapping[str, Base], mln: MLN | None, reading: str) -> Self:
+        if mln is None:
+            return cls(layout, bases, None, None, reading)
+        return cls(layout, bases, mln.compiled, mln.weights, reading)
+
+    @property
+    def named_bases(self) -> dict[str, Base]:
+        bases: Any = self.bases
+        return dict(zip(self.names, bases, strict=False))
+
+    @property
+    def has_rules(self) -> bool:
+        return self.compiled is not None
+
+    @property
+    def has_hard_rules(self) -> bool:
+        return self.weights is not None and bool(self.weights.isinf().any())
+
+    @property
+    def judges_familiarity(self) -> list[bool]:
+        """For each part, whether it is a base that is blind to how the concepts go together."""
+        blind = {name for name, base in self.named_bases.items() if Needs.PLAIN not in base.needs}
+        return [name in blind for name in self.names]
+
+    def with_bases(self, bases: Mapping[str, Base]) -> "Parts":
+        """With these in place of the bases of the same names."""
+        replaced = self.named_bases | dict(bases)
+        return Parts(self.layout, replaced, self.compiled, self.weights, self.reading)
+
+    def forward(self, evidence: Evidence, with_conflict: bool = True) -> RawScores:
+        views = Views(evidence, self.layout)
+        conflict = torch.zeros(evidence.rows, dtype=torch.float64, device=evidence.device)
+        forbidden = conflict.bool()
+        with torch.no_grad(), torch.autocast(evidence.device.type, enabled=False):
+            parts = [base(views).double() for base in self.bases]
+            if self.compiled is not None and self.weights is not None:
+                arguments = evidence, self.weights.numpy(force=True), self.reading
+                if with_conflict:
+                    reading, conflict, hard_broken = self.compiled.score_with_conflict(*arguments)
+                    forbidden = hard_broken >= SURE
+                else:
+                    reading = self.compiled.score(*arguments)
+                parts.append(reading)
+        return RawScores(torch.stack(parts).clamp_(-LARGEST_RAW, LARGEST_RAW), conflict, forbidden)
+
+
+class Ranks(nn.Module):
+    """Calibration scores in rising order, and the conformal p-value of a score above each."""
+
+    scores: Tensor
+    p_values: Tensor  # one more than `scores`: the first is for a score above none
+
+    def __init__(self, scores: Tensor, p_values: Tensor, rows: int) -> None:
+        super().__init__()
+        self.register_buffer("scores", scores)
+        self.register_buffer("p_values", p_values.view(len(scores) + 1))
+        self.rows = int(rows)
+
+    @classmethod
+    def of(cls, scores: Tensor, rounding: float = 0.0) -> Self:
+        """A score that exceeds a calibration score by at most `rounding` counts as tied with it.
+
+        Of many scores, those at ranks 0.1% apart are kept, which only ever raises a p-value.
+        """
+        rows = len(scores)
+        ranks = np.arange(1, rows + 1)  # from the top
+        if rows > _ALL_RANKS:
+            ranks = np.unique(np.geomspace(1, rows, int(1000 * np.log(rows))).round().astype(int))
+        ranks = ranks[::-1]
+        kept = np.sort(scores.numpy(force=True))[rows - ranks]
+        kept += rounding + 1e-12 * np.abs(kept)  # another device may sum in another order
+        p_values = np.append(rows + 1, ranks) / (rows + 1)
+        return cls(torch.from_numpy(kept), torch.from_numpy(p_values), rows)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        """(1 + the number of calibration scores at least as high) / (1 + the number of them)."""
+        return self.p_values.take(torch.bucketize(scores, self.scores))
+
+    def state(self) -> dict[str, Any]:
+        return {"scores": self.scores, "p_values": self.p_values, "rows": self.rows}
+
+
+class Scorer(nn.Module):
+    def __init__(self, parts: Parts, fusion: Fusion, ranks: Ranks) -> None:
+        super().__init__()
+        self.parts, self.fusion, self.ranks = parts, fusion, ranks
+        self.reads_conflict = fusion.reads_conflict
+
+    def forward(self, evidence: Evidence) -> ScoredRows:
+        return self.fuse(self.parts(evidence, self.reads_conflict))
+
+    def fuse(self, raw: RawScores) -> ScoredRows:
+        surprisals, scores = self.fusion(raw)
+        always_flagged = scores >= self.fusion.always_flag
+        p_values = self.ranks(scores)
+        return ScoredRows(self.parts.names, raw, surprisals, scores, p_values, always_flagged)
