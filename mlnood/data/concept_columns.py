@@ -58,10 +58,12 @@ def _locate(store: ColumnStore, stem: str, concept: Concept, kind: Kind) -> Loca
     """The column named `stem`, or else the flat columns that start so."""
     if stem in store.column_names:
         return Location((stem,))
-    store.refuse_uneven(stem)
+    if store.uneven:
+        store.refuse_uneven(stem)
     endings = store.endings(stem)
-    single_value = kind == "values" and not concept.domains  # which has no axis to flatten
-    if not endings or single_value:
+    if not endings:
+        return None
+    if kind == "values" and not concept.domains:  # one value has no axis to flatten
         return None
     try:
         return flat_columns(stem, concept, kind != "values", tuple(endings))
