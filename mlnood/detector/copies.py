@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 
 from mlnood.baselines import Layout, Views
+from mlnood.baselines.gaussian import class_means
 from mlnood.data import Evidence
 from mlnood.testtime.graph import nearest_neighbours, whitened_directions
 
-_ALIKE = 0.6  # the least cosine of near copies, once whitening has taken out what rows share
+# The least cosine of near copies, after whitening. Rows of one class are alike in any case, so less
+# is asked of what is left once the class's mean is taken out. That alone would miss the copies that
+# make up a whole class.
+_ALIKE, _ALIKE_WITHIN_CLASS = 0.8, 0.3
+_MOST_OF_A_CLASS = 2 / 3  # that loose likeness may join; the rest is left to learn the class from
 _NEIGHBOURS = 8  # of each row that are considered; longer runs are linked through their members
 _WIDEST = 256  # features; wider ones are projected, which keeps their angles
 
@@ -61,18 +66,23 @@ def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor) -> np.n
     order = prints.argsort(stable=True)
     ordered_prints = prints[order].numpy()
     repeats = np.flatnonzero(ordered_prints[1:] == ordered_prints[:-1])
-    links = [np.c_[repeats, repeats + 1]]
-    points = _points(evidence, layout)
-    if points is not None and rows > 2 * _NEIGHBOURS:
-        links.append(_near_copies(points.cpu()[order]))
     largest = max(1, min(rows // 4, round(2 * math.sqrt(rows))))
-    groups = np.empty(rows, np.int64)
-    groups[order.numpy()] = _join(rows, np.concatenate(links), largest)
-    return groups
+    groups = _Groups(rows)
+    groups.join(np.c_[repeats, repeats + 1], np.full(rows, largest))
 
-
-def _points(evidence: Evidence, layout: Layout) -> Tensor | None:
     views = Views(evidence, layout)
+    points = _points(views)
+    if points is not None and rows > 2 * _NEIGHBOURS:
+        points, classes = _narrowed(points.cpu()[order]), views.labels.cpu()[order]
+        groups.join(_near_copies(points, _ALIKE), np.full(rows, largest))
+        most_of_class = classes.bincount()[classes].numpy() * _MOST_OF_A_CLASS
+        links = _near_copies(_less_class_means(points, classes), _ALIKE_WITHIN_CLASS)
+        groups.join(links, most_of_class.clip(max=largest))
+    return groups.numbers()[order.argsort().numpy()]
+
+
+def _points(views: Views) -> Tensor | None:
+    evidence, layout = views.evidence, views.layout
     if evidence.features is not None:
         return views.features
     if layout.plain and all(concept.name in evidence.outputs for concept in layout.plain):
@@ -80,36 +90,57 @@ def _points(evidence: Evidence, layout: Layout) -> Tensor | None:
     return None
 
 
-def _near_copies(points: Tensor) -> np.ndarray:
+def _narrowed(points: Tensor) -> Tensor:
+    if points.shape[1] <= _WIDEST:
+        return points
+    generator = torch.Generator().manual_seed(0)
+    return points @ torch.randn(points.shape[1], _WIDEST, generator=generator)
+
+
+def _less_class_means(points: Tensor, classes: Tensor) -> Tensor:
+    """A small class's mean is shrunk, or its few rows would come out as each other's opposites."""
+    centred = points - points.mean(0)
+    means, counts = class_means(centred, classes, int(classes.max()) + 1)
+    shrunk = means * (counts / (counts + 5))[:, None]
+    return centred - shrunk[classes]
+
+
+def _near_copies(points: Tensor, least_cosine: float) -> np.ndarray:
     """Pairs of rows, the most alike first."""
     from scipy.special import betaincinv
 
-    rows, width = points.shape
-    if width > _WIDEST:
-        points = points @ torch.randn(width, _WIDEST, generator=torch.Generator().manual_seed(0))
     directions = whitened_directions(points)
     cosines, nearest = nearest_neighbours(directions, _NEIGHBOURS)
     # In few dimensions, unrelated rows are close by chance. This cosine befalls one row in ten.
     half_dimensions = max(directions.shape[1] - 1, 1) / 2
-    by_chance = 1 - 2 * betaincinv(half_dimensions, half_dimensions, 0.1 / rows)
-    row, place = (cosines > max(_ALIKE, by_chance)).nonzero().T
+    by_chance = 1 - 2 * betaincinv(half_dimensions, half_dimensions, 0.1 / len(points))
+    row, place = (cosines > max(least_cosine, by_chance)).nonzero().T
     most_alike_first = cosines[row, place].argsort(descending=True, stable=True)
     return torch.stack([row, nearest[row, place]], 1)[most_alike_first].numpy()
 
 
-def _join(rows: int, links: np.ndarray, largest: int) -> np.ndarray:
-    """Kruskal's algorithm, which passes over any link that would make a group too large."""
-    leader, size = list(range(rows)), [1] * rows
+class _Groups:
+    """Disjoint sets of rows, each known by its first row."""
 
-    def leader_of(row: int) -> int:
+    def __init__(self, rows: int) -> None:
+        self.leader, self.size = list(range(rows)), [1] * rows
+
+    def join(self, links: np.ndarray, largest: np.ndarray) -> None:
+        """Kruskal's algorithm. It passes over a link whose group would be too large for its rows."""
+        limits = largest[links].max(1)
+        for (one, other), limit in zip(links.tolist(), limits.tolist(), strict=True):
+            first, second = sorted((self._leader_of(one), self._leader_of(other)))
+            if first != second and self.size[first] + self.size[second] <= limit:
+                self.leader[second] = first
+                self.size[first] += self.size[second]
+
+    def numbers(self) -> np.ndarray:
+        leaders = [self._leader_of(row) for row in range(len(self.leader))]
+        return np.unique(leaders, return_inverse=True)[1]
+
+    def _leader_of(self, row: int) -> int:
+        leader = self.leader
         while leader[row] != row:
             leader[row] = leader[leader[row]]  # shortens the path for the next search
             row = leader[row]
         return row
-
-    for one, other in links.tolist():
-        first, second = sorted((leader_of(one), leader_of(other)))
-        if first != second and size[first] + size[second] <= largest:
-            leader[second] = first
-            size[first] += size[second]
-    return np.unique([leader_of(row) for row in range(rows)], return_inverse=True)[1]

@@ -27,7 +27,7 @@ from mlnood.detector.choice import automatic_bases
 from mlnood.detector.copies import fingerprints, given_again, groups_of_copies
 from mlnood.detector.door import Door, in_chunks
 from mlnood.detector.fitted import Fitted
-from mlnood.detector.folds import Fold, deal
+from mlnood.detector.folds import Fold, deal, least_missed
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.scored import RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
@@ -202,22 +202,25 @@ class _HeldRows:
         self.prints = fingerprints(self.evidence, layout)
         groups = groups_of_copies(self.evidence, layout, self.prints)
         self.groups = torch.from_numpy(groups)
-        classes = Views(self.evidence, layout).labels.cpu()
-        self.folds = deal(groups, self.prints, classes) if table.rows >= _FEWEST else []
+        self.folds = deal(groups, self.prints) if table.rows >= _FEWEST else []
 
     def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:
         """The parts to keep, and each row's raw scores from bases that did not learn from it."""
-        if learners:
-            first = self.evidence.take(self.folds[0].others) if self.folds else self.evidence
-            parts = parts.with_bases(self._fit(learners, first))
+        if not learners or not self.folds:
+            parts = parts.with_bases(self._fit(learners, self.evidence))
+            self.as_new = in_chunks(parts, self.evidence)
+            return parts, self.as_new
+
+        fits = [self._fit(learners, self.evidence.take(fold.others)) for fold in self.folds]
+        unseen = torch.empty(len(learners), self.evidence.rows, dtype=torch.float64)
+        for fold, bases in zip(self.folds, fits, strict=True):
+            alone = Parts.of(self.layout, bases, None, parts.reading)
+            unseen[:, fold.held_out] = in_chunks(alone, self.evidence.take(fold.held_out)).parts
+
+        parts = parts.with_bases(fits[least_missed(self.folds, unseen)])
         self.as_new = in_chunks(parts, self.evidence)
         raw = self.as_new._replace(parts=self.as_new.parts.clone())
-        places = torch.tensor([parts.names.index(name) for name in learners])
-        for fold in self.folds[1:] if learners else ():
-            bases = self._fit(learners, self.evidence.take(fold.others))
-            others = Parts.of(self.layout, bases, None, parts.reading)
-            found = in_chunks(others, self.evidence.take(fold.held_out))
-            raw.parts[places[:, None], fold.held_out] = found.parts
+        raw.parts[[parts.names.index(name) for name in learners]] = unseen
         return parts, raw
 
     def under_refitted_weights(

@@ -1,6 +1,7 @@
 """Dealing calibration rows into folds, so that each can be scored by a fit that never saw it."""
 
 import heapq
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ class Fold(NamedTuple):
     others: Tensor  # rows to learn from instead: equally many for every fold
 
 
-def deal(groups: np.ndarray, prints: Tensor, classes: Tensor) -> list[Fold]:
-    """Folds of about equal size that split no group. The first is the one that can best be spared.
+def deal(groups: np.ndarray, prints: Tensor) -> list[Fold]:
+    """Folds of about equal size that split no group.
 
     Rows are listed in the order of their fingerprints, so that no fit depends on the data's order.
     """
@@ -25,11 +26,21 @@ def deal(groups: np.ndarray, prints: Tensor, classes: Tensor) -> list[Fold]:
     order = prints.argsort(stable=True)
     fold_of_row = torch.from_numpy(fold_of_group[groups])[order]
     learned_rows = len(order) - int(fold_of_row.bincount().max())
-    folds = [
+    return [
         Fold(order[fold_of_row == fold], order[fold_of_row != fold][:learned_rows])
         for fold in range(int(fold_of_group.max()) + 1)
     ]
-    return sorted(folds, key=lambda fold: -len(classes[fold.others].unique()))
+
+
+def least_missed(folds: list[Fold], unseen: Tensor) -> int:
+    """The fold whose rows surprised the fit without them least. `unseen` is (parts, rows).
+
+    The fit that lacks only such ordinary rows is the nearest to a fit on all of them.
+    """
+    scores = unseen.nan_to_num(-math.inf)
+    rows_as_high = scores.shape[1] - torch.searchsorted(scores.sort().values, scores)
+    surprisals = -rows_as_high.double().log().mean(0)
+    return int(torch.stack([surprisals[fold.held_out].mean() for fold in folds]).argmin())
 
 
 def _balanced(sizes: np.ndarray, folds: int) -> np.ndarray:
