@@ -126,7 +126,7 @@ class _Groups:
         self.leader, self.size = list(range(rows)), [1] * rows
 
     def join(self, links: np.ndarray, largest: np.ndarray) -> None:
-        """Kruskal's algorithm. It passes over a link whose group would be too large for its rows."""
+        """Kruskal's algorithm, passing over a link whose group would be too large for its rows."""
         limits = largest[links].max(1)
         for (one, other), limit in zip(links.tolist(), limits.tolist(), strict=True):
             first, second = sorted((self._leader_of(one), self._leader_of(other)))
