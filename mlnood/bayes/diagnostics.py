@@ -1,46 +1,65 @@
 """Whether chains can be trusted: rank-normalised R-hat and sample size (Vehtari et al., 2021)."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from pyro.ops.stats import effective_sample_size, gelman_rubin
 from torch import Tensor
 
-MAX_R_HAT, MIN_ESS, MAX_DIVERGENT = 1.01, 400, 0.01
+MAX_R_HAT = 1.01
+MIN_ESS = 400
+MAX_DIVERGENT = 0.01  # as a share of the draws
 
 
 class Diagnostics(NamedTuple):
-    r_hat: Tensor
-    ess: Tensor
+    """Each tensor has an entry for each variable."""
+
+    r_hat: Tensor  # near 1 if the chains agree
+    ess: Tensor  # the effective sample size: how many independent draws would say as much
 
     @classmethod
-    def of(cls, draws: np.ndarray) -> "Diagnostics":
-        """From (chains, draws, variables). Each chain counts as two, to expose a drift."""
+    def of(cls, draws: np.ndarray) -> Self:
+        """From draws of shape (chains, draws, variables)."""
+        # The halves of a chain count as two chains, so that a drift shows as a disagreement.
         half = draws.shape[1] // 2
-        split = np.concatenate([draws[:, :half], draws[:, -half:]])
-        bulk, spread = _normal_scores(split), _normal_scores(abs(split - np.median(split, (0, 1))))
+        halves = np.concatenate([draws[:, :half], draws[:, -half:]])
+        bulk = _normal_scores(halves)
+        spread = _normal_scores(abs(halves - np.median(halves, (0, 1))))
         r_hat = torch.maximum(gelman_rubin(bulk), gelman_rubin(spread))
-        # Antithetic draws can make the estimate huge or negative; Stan caps it in the same way.
-        total = len(split) * half
-        ess = 1 / (1 / effective_sample_size(bulk)).clamp_min(1 / (total * math.log10(total)))
-        return cls(r_hat.nan_to_num(math.inf, math.inf), ess.nan_to_num(0))
+
+        # Negatively correlated draws can make the estimate huge or negative, so it is capped, as
+        # in Stan. Capping through the reciprocal deals with both.
+        total = len(halves) * half
+        largest_ess = total * math.log10(total)
+        ess = 1 / (1 / effective_sample_size(bulk)).clamp_min(1 / largest_ess)
+
+        # Chains that never moved give NaN, which counts as the worst result.
+        return cls(r_hat.nan_to_num(nan=math.inf, posinf=math.inf), ess.nan_to_num(nan=0))
+
+    @classmethod
+    def not_applicable(cls, variables: int) -> Self:
+        """NaN throughout, for draws that come from no Markov chain."""
+        return cls(*torch.full((2, variables), math.nan, dtype=torch.float64))
 
     @property
     def mixed(self) -> bool:
         return bool(self.r_hat.max() < MAX_R_HAT and self.ess.min() >= MIN_ESS)
 
     def problems(self, labels: list[str], diverged: np.ndarray) -> list[str]:
-        problems, worst, least = [], int(self.r_hat.argmax()), int(self.ess.argmin())
+        """Each reason not to trust the run, with its remedy. `labels` names the variables."""
+        problems = []
+        worst = int(self.r_hat.argmax())
         if self.r_hat[worst] >= MAX_R_HAT:
             problems.append(
                 f"the chains disagree (R-hat {self.r_hat[worst]:.3f} for '{labels[worst]}'; "
                 f"it should be under {MAX_R_HAT}), so take more draws"
             )
-        if self.ess[least] < MIN_ESS:
+        slowest = int(self.ess.argmin())
+        if self.ess[slowest] < MIN_ESS:
             problems.append(
-                f"'{labels[least]}' has only {self.ess[least]:.0f} effective draws of the "
+                f"'{labels[slowest]}' has only {self.ess[slowest]:.0f} effective draws of the "
                 f"{MIN_ESS} needed, so take more draws"
             )
         if diverged.mean() >= MAX_DIVERGENT:
@@ -52,8 +71,10 @@ class Diagnostics(NamedTuple):
 
 def _normal_scores(draws: np.ndarray) -> Tensor:
     """Each draw's rank among all chains, as a normal quantile. Ties share their mean rank."""
-    pooled = torch.from_numpy(draws).flatten(0, 1).T.contiguous()
+    pooled = torch.from_numpy(draws).flatten(0, 1).T.contiguous()  # (variables, all draws)
     ordered = pooled.sort().values
-    twice = torch.searchsorted(ordered, pooled) + torch.searchsorted(ordered, pooled, right=True)
-    share = ((twice.double() + 1) / 2 - 3 / 8) / (pooled.shape[1] + 1 / 4)
+    below = torch.searchsorted(ordered, pooled)
+    up_to = torch.searchsorted(ordered, pooled, right=True)
+    rank = ((below + up_to).double() + 1) / 2
+    share = (rank - 3 / 8) / (pooled.shape[1] + 1 / 4)  # Blom's offsets keep it off 0 and 1
     return torch.special.ndtri(share).T.reshape(draws.shape)

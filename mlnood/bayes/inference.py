@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlnood.bayes import approximate
+from mlnood.bayes.approximate import laplace, svi
 from mlnood.bayes.chains import DRAWS, sample
 from mlnood.bayes.diagnostics import Diagnostics
 from mlnood.bayes.geometry import Geometry
@@ -18,7 +18,7 @@ from mlnood.logic import Rules
 from mlnood.mln.fit import PRIOR_SCALE
 
 METHODS = ("nuts", "svi", "laplace")
-MAX_NUMBERS = 1 << 27  # chains × draws × rules: a gibibyte for each array
+_MAX_NUMBERS = 1 << 27  # chains × draws × rules: a gibibyte for each array
 
 
 def posterior(
@@ -44,7 +44,7 @@ def posterior(
     prior: "horseshoe", "normal" or "laplace", for the rules that state none of their own.
     scale: the normal's deviation, the Laplace's b, or the width of the horseshoe's slab.
     method: "nuts", or the approximations "svi" (of `steps` steps) and "laplace".
-    draws: of each chain. By default 1,000, and up to 4,000 if the chains need them to mix.
+    draws: how many each chain takes. By default 1,000, and up to 4,000 if they are slow to mix.
     workers: processes for the chains. By default every core, if the run is long enough to gain.
     threshold: the size from which a weight matters.
     likelihood, missing: as `method` and `missing` in `MLN.fit`.
@@ -62,33 +62,37 @@ def posterior(
 
     with isolated(seed):
         model = RuleModel(rules, data, prior, scale=scale, likelihood=likelihood, missing=missing)
-        shape, rng = (chains, draws or DRAWS), np.random.default_rng(seed)
-        if shape[0] * shape[1] * len(rules) > MAX_NUMBERS:
-            raise SettingError(f"chains × draws × rules may be at most {MAX_NUMBERS:,}")
-        geometry, free = Geometry(model), model.priors.free
-        diagnostics = Diagnostics(*torch.full((2, len(free)), np.nan, dtype=torch.float64))
-        if method == "laplace":
-            found, problems = approximate.laplace(geometry, rng, shape)
-        elif method == "svi":
-            found, problems = approximate.svi(geometry, rng, shape, steps)
+        if chains * (draws or DRAWS) * len(rules) > _MAX_NUMBERS:
+            raise SettingError(f"chains × draws × rules may be at most {_MAX_NUMBERS:,}")
+        geometry = Geometry(model)
+        if method == "nuts":
+            drawn = sample(
+                geometry,
+                seed,
+                chains=chains,
+                draws=draws,
+                warmup=warmup,
+                target_accept=target_accept,
+                workers=workers,
+            )
+            diagnostics = Diagnostics.of(drawn.weights)
+            labels = [rules[index].label for index in model.priors.free]
+            problems = diagnostics.problems(labels, drawn.diverged)
         else:
-            found = sample(geometry, seed, chains, draws, warmup, target_accept, workers)
-            diagnostics = Diagnostics.of(found.weights)
-            problems = diagnostics.problems([rules[i].label for i in free], found.diverged)
-
-    def by_rule(values: Any) -> torch.Tensor:
-        full = np.full((*values.shape[:-1], len(rules)), np.nan)
-        full[..., free] = np.asarray(values)
-        return torch.from_numpy(full)
+            rng = np.random.default_rng(seed)
+            approximation = svi(geometry, rng, steps) if method == "svi" else laplace(geometry, rng)
+            drawn = approximation.sample(chains, draws or DRAWS)
+            diagnostics = Diagnostics.not_applicable(len(geometry.mode))
+            problems = approximation.problems()
 
     return Posterior(
         rules=rules,
-        samples=torch.from_numpy(model.complete(found.weights)),
-        prior_scales=by_rule(np.sqrt(found.variance)),
-        information=by_rule(np.diag(geometry.curvature).clip(min=0)),
-        diverged=torch.from_numpy(found.diverged),
-        r_hat=by_rule(diagnostics.r_hat),
-        ess=by_rule(diagnostics.ess),
+        samples=torch.from_numpy(model.all_weights(drawn.weights)),
+        prior_scales=_for_all_rules(model, np.sqrt(drawn.prior_variance)),
+        information=_for_all_rules(model, np.diag(geometry.curvature).clip(min=0)),
+        diverged=torch.from_numpy(drawn.diverged),
+        r_hat=_for_all_rules(model, diagnostics.r_hat.numpy()),
+        ess=_for_all_rules(model, diagnostics.ess.numpy()),
         prior=prior,
         method=method,
         exact=model.likelihood.exact,
@@ -97,3 +101,10 @@ def posterior(
         threshold=float(threshold),
         problems=problems,
     )
+
+
+def _for_all_rules(model: RuleModel, of_free_rules: np.ndarray) -> torch.Tensor:
+    """Widen the last axis from the free rules to all of them, with NaN for the others."""
+    widened = np.full((*of_free_rules.shape[:-1], len(model.rules)), np.nan)
+    widened[..., model.priors.free] = of_free_rules
+    return torch.from_numpy(widened)

@@ -1,23 +1,27 @@
 """Credible intervals on scores and on the terms of explanations."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.checks import check_choice, check_rate
+from mlnood.bayes.draws import WeightDraws, central_quantiles, check_level
+from mlnood.checks import check_choice
 from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
+from mlnood.memory import CHUNK, rows_at_once
 from mlnood.mln import CompiledRules, RuleExplanation
 from mlnood.mln.model import accepts_gaps
 from mlnood.mln.readings import finite_weights
 
-if TYPE_CHECKING:
-    from mlnood.bayes.result import Posterior
+_WEIGHTED_READINGS = ("expected", "hard", "map")  # the strict reading uses no weights
 
-_WEIGHTED = ("expected", "hard", "map")  # the strict reading has no weights to doubt
+# How many draws an interval rests on: many where one matrix product scores them all, and fewer
+# where the rows must be scored afresh under each.
+_LINEAR_DRAWS = 1000
+_RESCORED_DRAWS = 200
 
 
 class Interval(NamedTuple):
@@ -26,82 +30,87 @@ class Interval(NamedTuple):
     high: Tensor
 
 
-def tails(level: float) -> list[float]:
-    """The quantiles at the ends of a central interval."""
-    check_rate("an interval's level", level)
-    return [(1 - level) / 2, (1 + level) / 2]
-
-
-def _as_scored(post: "Posterior") -> np.ndarray:
-    """Draws of the weights, with hard rules at the finite weight that scoring gives them."""
-    return finite_weights(post.thinned(1000), post.rules.ground().groundings_per_rule)
-
-
-def score(post: "Posterior", data: Any, reading: str, level: float, missing: str) -> Interval:
-    check_choice("reading", reading, _WEIGHTED)
-    ends, compiled, gaps = tails(level), CompiledRules(post.rules), accepts_gaps(missing)
+def score(posterior: WeightDraws, data: Any, reading: str, level: float, missing: str) -> Interval:
+    """Score each row under many draws of the weights, and keep the mean and two quantiles."""
+    check_choice("reading", reading, _WEIGHTED_READINGS)
+    quantiles = central_quantiles(level)
+    compiled = CompiledRules(posterior.rules)
+    gaps = accepts_gaps(missing)
     # A repair, or a guess at a missing concept, moves with the weights; all else is linear in them.
-    linear = reading != "map" and missing == "error"
-    draws = torch.from_numpy(_as_scored(post) if linear else post.thinned(200))
+    is_linear = reading != "map" and not gaps
+    draws = _finite_draws(posterior) if is_linear else posterior.thinned(_RESCORED_DRAWS)
 
     @torch.no_grad()
-    def chunk(table: Table) -> Tensor:
-        rows = compiled.read(table, gaps)
-        if linear:
-            scores = compiled.violations(rows, reading) @ draws.T.to(table.device)
+    def score_chunk(chunk: Table) -> Tensor:
+        evidence = compiled.read(chunk, gaps)
+        if is_linear:
+            weights = torch.from_numpy(draws).to(chunk.device)
+            scores = compiled.violations(evidence, reading) @ weights.T
         else:
-            scores = torch.stack(
-                [compiled.score(rows, weights, reading) for weights in draws.numpy()], 1
-            )
-        low, high = (_quantile(scores, share) for share in ends)
+            scores = torch.stack([compiled.score(evidence, draw, reading) for draw in draws], 1)
+        low, high = (_nearest_quantile(scores, share) for share in quantiles)
         return torch.stack([scores.mean(1), low, high])
 
-    return Interval(*torch.cat(list(as_table(data).map(chunk, rows=8192, label="scoring")), 1))
+    chunk_rows = rows_at_once(len(draws) + len(posterior.rules), CHUNK)
+    return Interval(*as_table(data).join(score_chunk, chunk_rows, "scoring", dim=1))
 
 
-def _quantile(scores: Tensor, share: float) -> Tensor:
-    """The nearest draw. Selecting from the nearer end is several times quicker than sorting."""
+def _finite_draws(posterior: WeightDraws) -> np.ndarray:
+    """Draws of the weights, with hard rules at the finite weight that scoring gives them."""
+    groundings = posterior.rules.ground().groundings_per_rule
+    return finite_weights(posterior.thinned(_LINEAR_DRAWS), groundings)
+
+
+def _nearest_quantile(scores: Tensor, share: float) -> Tensor:
+    """For each row of (rows, draws), the draw that is nearest to the quantile.
+
+    Selecting it from the nearer end is several times quicker than sorting.
+    """
     rank = round(min(share, 1 - share) * (scores.shape[1] - 1)) + 1
-    extremes = scores.topk(rank, largest=share > 0.5, sorted=False).values
-    return extremes.amin(1) if share > 0.5 else extremes.amax(1)
-
-
-def explain(
-    post: "Posterior", data: Any, reading: str, level: float, missing: str
-) -> list["IntervalExplanation"]:
-    check_choice("reading", reading, _WEIGHTED)
-    tails(level)
-    draws = _as_scored(post)
-    return [
-        IntervalExplanation(row, draws, level) for row in post.mln().explain(data, reading, missing)
-    ]
+    if share > 0.5:
+        return scores.topk(rank, largest=True, sorted=False).values.amin(1)
+    return scores.topk(rank, largest=False, sorted=False).values.amax(1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IntervalExplanation(Tabular):
-    """One row's explanation. A `map` repair is held at the one that the mean weights choose."""
+    """One row's explanation, with intervals.
+
+    Under the `map` reading, every draw keeps the repair that the mean weights choose.
+    """
 
     explanation: RuleExplanation
-    draws: np.ndarray
+    draws: np.ndarray  # (draws, rules)
     level: float
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the score."""
+        """The credible interval of the row's score."""
         scores = self.draws @ self.explanation.violations + self.explanation.repair_cost
-        low, high = np.quantile(scores, tails(self.level)).tolist()
+        return self._interval_of(scores)
+
+    def _interval_of(self, values: np.ndarray) -> tuple[float, float]:
+        low, high = np.quantile(values, central_quantiles(self.level)).tolist()
         return low, high
 
     def records(self) -> Records:
         """The terms that reach a thousandth of the largest."""
-        terms, records = self.explanation.terms, []
-        least = max((abs(term.contribution) for term in terms), default=0) / 1000
+        terms = self.explanation.terms
+        largest = max((abs(term.contribution) for term in terms), default=0)
+        records = []
         for term in terms:
-            if abs(term.contribution) >= least:
-                ends = np.quantile(term.violations * self.draws[:, term.rule], tails(self.level))
-                low, high = ends.tolist()
-                record = {"rule": term.label, "contribution": term.contribution}
-                records.append(record | {"low": low, "high": high, "because": term.reason})
+            if abs(term.contribution) < largest / 1000:
+                continue
+            low, high = self._interval_of(term.violations * self.draws[:, term.rule])
+            records.append(
+                {
+                    "rule": term.label,
+                    "contribution": term.contribution,
+                    "low": low,
+                    "high": high,
+                    "because": term.reason,
+                }
+            )
         return records
 
     def notes(self) -> list[str]:
@@ -111,5 +120,15 @@ class IntervalExplanation(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         low, high = self.interval
-        head = {"score": self.explanation.score, "low": low, "high": high, "level": self.level}
-        return head | super().to_dict()
+        overall = {"score": self.explanation.score, "low": low, "high": high, "level": self.level}
+        return overall | super().to_dict()
+
+
+def explain(
+    posterior: WeightDraws, data: Any, reading: str, level: float, missing: str
+) -> list[IntervalExplanation]:
+    check_choice("reading", reading, _WEIGHTED_READINGS)
+    check_level(level)
+    draws = _finite_draws(posterior)
+    explanations = posterior.mln().explain(data, reading, missing)
+    return [IntervalExplanation(explanation, draws, level) for explanation in explanations]

@@ -11,105 +11,134 @@ import numpy as np
 
 from mlnood.mln.newton import Objective
 
-MAX_DEPTH = 10
-_DIVERGENT = 1000  # the error in energy, as in Stan and Pyro
+_MAX_DEPTH = 10  # how often a trajectory may double in length
+_MAX_ENERGY_ERROR = 1000  # beyond this a trajectory has diverged, as in Stan and Pyro
 
 
-class Point(NamedTuple):
+class _Point(NamedTuple):
     position: np.ndarray
     momentum: np.ndarray
     gradient: np.ndarray
 
 
-class Tree(NamedTuple):
+class _Tree(NamedTuple):
     """A stretch of trajectory, and one position drawn from it."""
 
-    first: Point
-    last: Point
+    first: _Point
+    last: _Point
     momentum: np.ndarray  # summed over its points
-    log_mass: float
+    log_mass: float  # the log of their total probability, relative to the start's
     draw: np.ndarray
 
 
 class Nuts:
-    """After each `step`, `diverged`, `steps` and `acceptance` describe its trajectory."""
+    """One chain's sampler. `diverged` and `acceptance` describe its last step."""
 
-    def __init__(self, rng: np.random.Generator, step_size: float, target: float) -> None:
-        self.rng, self.step_size, self.target = rng, step_size, target
-        self.diverged, self.steps, self.acceptance = False, 0, 0.0
-        self._anchor = math.log(2 * step_size)
-        self._tuned, self._shortfall, self._average = 0, 0.0, 0.0
+    def __init__(self, rng: np.random.Generator, step_size: float, target_accept: float) -> None:
+        self.step_size = step_size
+        self.diverged = False
+        self.acceptance = 0.0
+        self._rng = rng
+        self._target_accept = target_accept
+        # The state of `tune`.
+        self._tuning_steps = 0
+        self._log_size_anchor = math.log(2 * step_size)
+        self._mean_shortfall = 0.0
+        self._mean_log_size = 0.0
 
     def step(self, potential: Objective, position: np.ndarray) -> np.ndarray:
+        """The next position, drawn from a trajectory that doubles until it turns back."""
         value, gradient = potential(position)
-        momentum = self.rng.standard_normal(len(position))
-        self._potential, self._energy = potential, value + momentum @ momentum / 2
-        self.diverged, self.steps, self.acceptance = False, 0, 0.0
-        start = Point(position, momentum, gradient)
-        tree, size = Tree(start, start, momentum, 0.0, position), self.step_size
-        for depth in range(MAX_DEPTH):
-            if self.rng.random() < 0.5:
-                tree, size = tree._replace(first=tree.last, last=tree.first), -size
-            if (new := self._grow(tree.last, size, depth)) is None:
+        momentum = self._rng.standard_normal(len(position))
+        self._potential = potential
+        self._start_energy = value + momentum @ momentum / 2
+        self._leapfrogs = 0
+        self._total_acceptance = 0.0
+        self.diverged = False
+
+        start = _Point(position, momentum, gradient)
+        tree = _Tree(start, start, momentum, 0.0, position)
+        time_step = self.step_size
+        for depth in range(_MAX_DEPTH):
+            if self._rng.random() < 0.5:  # go on from the other end, the other way in time
+                tree = tree._replace(first=tree.last, last=tree.first)
+                time_step = -time_step
+            extension = self._grow(tree.last, time_step, depth)
+            if extension is None:
                 break
-            old, tree = tree, self._join(tree, new, favour_new=True)
-            if _turned(old, new, tree.momentum):
+            earlier = tree
+            tree = self._join(earlier, extension, favour_new=True)
+            if _has_turned(earlier, extension, tree.momentum):
                 break
-        self.acceptance /= self.steps
+        self.acceptance = self._total_acceptance / self._leapfrogs
         return tree.draw
 
     def tune(self, final: bool) -> None:
-        """Move the step size towards the target acceptance, by dual averaging."""
-        self._tuned = t = self._tuned + 1
-        self._shortfall += (self.target - self.acceptance - self._shortfall) / (t + 10)
-        log_size = self._anchor - 10 * math.sqrt(t) * self._shortfall
-        self._average += (log_size - self._average) * t**-0.75
-        self.step_size = math.exp(self._average if final else log_size)
+        """Move the step size towards the target acceptance, by dual averaging.
 
-    def _grow(self, point: Point, size: float, depth: int) -> Tree | None:
-        """The 2^depth points after `point`, unless they diverge or turn back."""
-        if not depth:
-            return self._leapfrog(point, size)
-        if (near := self._grow(point, size, depth - 1)) is None:
+        The `final` call settles on the average of the sizes that were tried.
+        """
+        self._tuning_steps += 1
+        steps = self._tuning_steps
+        shortfall = self._target_accept - self.acceptance
+        self._mean_shortfall += (shortfall - self._mean_shortfall) / (steps + 10)
+        log_size = self._log_size_anchor - 10 * math.sqrt(steps) * self._mean_shortfall
+        self._mean_log_size += (log_size - self._mean_log_size) * steps**-0.75
+        self.step_size = math.exp(self._mean_log_size if final else log_size)
+
+    def _grow(self, point: _Point, time_step: float, depth: int) -> _Tree | None:
+        """The 2^depth points after `point`, or None if they diverge or turn back."""
+        if depth == 0:
+            return self._leapfrog(point, time_step)
+        near = self._grow(point, time_step, depth - 1)
+        if near is None:
             return None
-        if (far := self._grow(near.last, size, depth - 1)) is None:
+        far = self._grow(near.last, time_step, depth - 1)
+        if far is None:
             return None
         tree = self._join(near, far, favour_new=False)
-        return None if _turned(near, far, tree.momentum) else tree
+        return None if _has_turned(near, far, tree.momentum) else tree
 
-    def _leapfrog(self, point: Point, size: float) -> Tree | None:
-        momentum = point.momentum - size / 2 * point.gradient
-        position = point.position + size * momentum
+    def _leapfrog(self, point: _Point, time_step: float) -> _Tree | None:
+        """The one point after `point`, or None if it diverges."""
+        momentum = point.momentum - time_step / 2 * point.gradient
+        position = point.position + time_step * momentum
         value, gradient = self._potential(position)
-        momentum -= size / 2 * gradient
-        error = float(value + momentum @ momentum / 2 - self._energy)
-        self.steps += 1
-        if not error < _DIVERGENT:  # true of NaN too
+        momentum -= time_step / 2 * gradient
+        energy_error = float(value + momentum @ momentum / 2 - self._start_energy)
+        self._leapfrogs += 1
+        if not energy_error < _MAX_ENERGY_ERROR:  # so written that NaN diverges too
             self.diverged = True
             return None
-        self.acceptance += math.exp(min(0.0, -error))
-        point = Point(position, momentum, gradient)
-        return Tree(point, point, momentum, -error, position)
+        self._total_acceptance += math.exp(min(0.0, -energy_error))
+        point = _Point(position, momentum, gradient)
+        return _Tree(point, point, momentum, -energy_error, position)
 
-    def _join(self, old: Tree, new: Tree, favour_new: bool) -> Tree:
-        gap = new.log_mass - old.log_mass
-        total = max(old.log_mass, new.log_mass) + math.log1p(math.exp(-abs(gap)))
-        chance = math.exp(min(0.0, gap) if favour_new else new.log_mass - total)
-        draw = new.draw if self.rng.random() < chance else old.draw
-        return Tree(old.first, new.last, old.momentum + new.momentum, total, draw)
+    def _join(self, old: _Tree, new: _Tree, favour_new: bool) -> _Tree:
+        """Both stretches as one, which keeps the draw of either in proportion to its mass.
+
+        With `favour_new` the new draw is kept more often, so that the chain moves further.
+        """
+        log_ratio = new.log_mass - old.log_mass
+        log_mass = max(old.log_mass, new.log_mass) + math.log1p(math.exp(-abs(log_ratio)))
+        log_chance = min(0.0, log_ratio) if favour_new else new.log_mass - log_mass
+        draw = new.draw if self._rng.random() < math.exp(log_chance) else old.draw
+        return _Tree(old.first, new.last, old.momentum + new.momentum, log_mass, draw)
 
 
-def _turned(near: Tree, far: Tree, momentum: np.ndarray) -> bool:
+def _has_turned(near: _Tree, far: _Tree, total_momentum: np.ndarray) -> bool:
+    """Whether two stretches, one after the other, make a U-turn."""
+    if _opposed(near.first, far.last, total_momentum):
+        return True
     if near.first is near.last:
-        return _opposed(near.first, far.last, momentum)
+        return False
     # On a round posterior a whole orbit looks like no turn, so each half is also tried with the
     # nearest point of the other, as Stan does.
-    return (
-        _opposed(near.first, far.last, momentum)
-        or _opposed(near.first, far.first, near.momentum + far.first.momentum)
-        or _opposed(near.last, far.last, far.momentum + near.last.momentum)
-    )
+    if _opposed(near.first, far.first, near.momentum + far.first.momentum):
+        return True
+    return _opposed(near.last, far.last, far.momentum + near.last.momentum)
 
 
-def _opposed(one: Point, other: Point, momentum: np.ndarray) -> bool:
-    return bool(one.momentum.dot(momentum) <= 0 or other.momentum.dot(momentum) <= 0)
+def _opposed(one: _Point, other: _Point, total_momentum: np.ndarray) -> bool:
+    """Whether either end of a stretch moves against the stretch as a whole."""
+    return bool(one.momentum.dot(total_momentum) <= 0 or other.momentum.dot(total_momentum) <= 0)

@@ -1,119 +1,143 @@
 """A posterior as a table of rules, with plain sentences on how far to trust it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from mlnood.bayes.diagnostics import MAX_DIVERGENT
-from mlnood.bayes.intervals import tails
+from mlnood.bayes.draws import WeightDraws, check_level
 from mlnood.display import Records, Tabular
 
-if TYPE_CHECKING:
-    from mlnood.bayes.result import Posterior
-
 _METHODS = {"nuts": "NUTS", "svi": "SVI (approximate)", "laplace": "the Laplace approximation"}
+# How each verdict is printed, under the heading "kept".
+_KEPT = {"supported": "yes", "unsupported": "no", "fixed": "fixed", "hard": "hard"}
+
+
+def excluded_note(rows: int) -> str:
+    return f"Left out {rows:,} rows that break a hard rule or lack a concept."
 
 
 @dataclass(frozen=True, repr=False)
 class Summary(Tabular):
-    """`records`, frames and JSON hold every figure in full; what is printed is narrower."""
+    """A line for each rule. Records, frames and JSON hold every figure; fewer are printed."""
 
-    posterior: "Posterior"
+    posterior: WeightDraws
     level: float
 
     def __post_init__(self) -> None:
-        tails(self.level)
+        check_level(self.level)
 
     def records(self) -> Records:
-        post = self.posterior
-        low, high = post.interval(self.level)
-        columns = {
-            "mean": post.mean,
-            "sd": post.sd,
-            "low": low,
-            "high": high,
-            "p_positive": post.p_positive,
-            "p_matters": post.p_matters,
-        }
-        if post.method == "nuts":
-            columns |= {"r_hat": post.r_hat, "ess": post.ess.round()}
+        columns = {name: values.tolist() for name, values in self._statistics().items()}
+        supported = self.posterior.supported.tolist()
         records = []
-        table = torch.stack(list(columns.values()), 1).tolist()
-        for rule, row, supported in zip(post.rules, table, post.supported.tolist(), strict=True):
-            record = {"rule": rule.label, **dict(zip(columns, row, strict=True))}
+        for index, rule in enumerate(self.posterior.rules):
             if rule.weight is None:
-                record["verdict"] = "supported" if supported else "unsupported"
+                figures = {name: values[index] for name, values in columns.items()}
+                verdict = "supported" if supported[index] else "unsupported"
             else:
-                record |= dict.fromkeys(list(columns)[1:])
-                record["verdict"] = "hard" if rule.hard else "fixed"
-            records.append(record)
+                figures = dict.fromkeys(columns)
+                figures["mean"] = columns["mean"][index]
+                verdict = "hard" if rule.hard else "fixed"
+            records.append({"rule": rule.label, **figures, "verdict": verdict})
         return records
 
+    def _statistics(self) -> dict[str, Tensor]:
+        posterior = self.posterior
+        low, high = posterior.interval(self.level)
+        statistics = {
+            "mean": posterior.mean,
+            "sd": posterior.sd,
+            "low": low,
+            "high": high,
+            "p_positive": posterior.p_positive,
+            "p_matters": posterior.p_matters,
+        }
+        if posterior.method == "nuts":
+            statistics |= {"r_hat": posterior.r_hat, "ess": posterior.ess.round()}
+        return statistics
+
     def notes(self) -> list[str]:
-        post = self.posterior
-        chains, draws = post.diverged.shape
-        run = f"{chains * draws:,} draws"
-        if post.method == "nuts":
-            run = f"{chains} × {draws:,} draws, {int(post.diverged.sum()):,} divergent"
-            if 0 < post.diverged.double().mean() < MAX_DIVERGENT:
-                run += f" (within the limit of {MAX_DIVERGENT:.0%})"
-        likelihood = "exact likelihood" if post.exact else "pseudo-likelihood (approximate)"
-        notes = [
-            f"By {_METHODS[post.method]}: {run}; {post.prior} prior; "
-            f"{likelihood} of {post.rows:,} rows.",
-            f"Intervals hold {100 * self.level:g}%. A weight matters beyond ±{post.threshold:g}. "
-            f"The data supports {int(post.supported[post.free].sum())} of the "
-            f"{int(post.free.sum())} rules with a free weight.",
-        ]
-        if not post.supported.all():
+        posterior = self.posterior
+        notes = [self._method_note(), self._support_note()]
+        if not posterior.supported.all():
             notes.append("An unsupported rule may still be true: other rules can imply it.")
-        if post.excluded:
-            notes.append(
-                f"Left out {post.excluded:,} rows that break a hard rule or lack a concept."
-            )
-        if not post.exact:
+        if posterior.excluded:
+            notes.append(excluded_note(posterior.excluded))
+        if not posterior.exact:
             notes.append("Pseudo-likelihood reuses evidence, so intervals tend to be too narrow.")
-        return notes + [f"This run CANNOT be trusted: {problem}." for problem in post.problems]
+        notes += [f"This run CANNOT be trusted: {problem}." for problem in posterior.problems]
+        return notes
+
+    def _method_note(self) -> str:
+        posterior = self.posterior
+        likelihood = "exact likelihood" if posterior.exact else "pseudo-likelihood (approximate)"
+        return (
+            f"By {_METHODS[posterior.method]}: {self._draws_in_words()}; {posterior.prior} prior; "
+            f"{likelihood} of {posterior.rows:,} rows."
+        )
+
+    def _draws_in_words(self) -> str:
+        diverged = self.posterior.diverged
+        chains, draws = diverged.shape
+        if self.posterior.method != "nuts":
+            return f"{chains * draws:,} draws"
+        words = f"{chains} × {draws:,} draws, {int(diverged.sum()):,} divergent"
+        if 0 < diverged.double().mean() < MAX_DIVERGENT:
+            words += f" (within the limit of {MAX_DIVERGENT:.0%})"
+        return words
+
+    def _support_note(self) -> str:
+        supported = self.posterior.supported[self.posterior.free]
+        return (
+            f"Intervals hold {100 * self.level:g}%. "
+            f"A weight matters beyond ±{self.posterior.threshold:g}. "
+            f"The data supports {int(supported.sum())} of the {len(supported)} rules "
+            "with a free weight."
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        post = self.posterior
+        posterior = self.posterior
         names = ("method", "prior", "exact", "rows", "excluded", "threshold", "problems")
-        return {name: getattr(post, name) for name in names} | {
-            "chains": post.samples.shape[0],
-            "draws": post.samples.shape[1],
-            "divergences": int(post.diverged.sum()),
+        return {
+            **{name: getattr(posterior, name) for name in names},
+            "chains": posterior.samples.shape[0],
+            "draws": posterior.samples.shape[1],
+            "divergences": int(posterior.diverged.sum()),
             "level": self.level,
-            "trusted": not post.problems,
+            "trusted": not posterior.problems,
             **super().to_dict(),
         }
 
     def __repr__(self) -> str:
-        return repr(_Narrow(self))
+        return repr(_PrintedSummary(self))
 
     def _repr_html_(self) -> str:
-        return _Narrow(self)._repr_html_()
+        return _PrintedSummary(self)._repr_html_()
 
 
 @dataclass(frozen=True, repr=False)
-class _Narrow(Tabular):
+class _PrintedSummary(Tabular):
+    """A summary with fewer columns and shorter headings, so that it fits a terminal."""
+
     summary: Summary
     floats = ".2f"
 
     def records(self) -> Records:
-        lines = []
-        for record in self.summary.records():
-            line = {name: record[name] for name in ("rule", "mean", "low", "high")}
-            line |= {"P(>0)": record["p_positive"], "matters": record["p_matters"]}
-            if record.get("r_hat") is not None:
-                line |= {"R-hat": f"{record['r_hat']:.3f}", "ESS": int(record["ess"])}
-            elif "r_hat" in record:
-                line |= {"R-hat": None, "ESS": None}
-            verdict = record["verdict"]
-            lines.append(
-                line | {"kept": {"supported": "yes", "unsupported": "no"}.get(verdict, verdict)}
-            )
-        return lines
+        return [self._line(record) for record in self.summary.records()]
+
+    def _line(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        line = {name: record[name] for name in ("rule", "mean", "low", "high")}
+        line["P(>0)"] = record["p_positive"]
+        line["matters"] = record["p_matters"]
+        if "r_hat" in record:
+            is_free = record["r_hat"] is not None
+            line["R-hat"] = f"{record['r_hat']:.3f}" if is_free else None
+            line["ESS"] = int(record["ess"]) if is_free else None
+        line["kept"] = _KEPT[record["verdict"]]
+        return line
 
     def notes(self) -> list[str]:
         return self.summary.notes()

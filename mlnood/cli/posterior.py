@@ -58,10 +58,10 @@ def run(args: argparse.Namespace) -> None:
     rival = Rules.load(args.compare) if args.compare else None
 
     from mlnood.bayes import posterior
-    from mlnood.bayes.intervals import tails
+    from mlnood.bayes.draws import check_level
     from mlnood.data import load
 
-    tails(args.level)
+    check_level(args.level)
     settings = {name: getattr(args, name) for name in (*_SETTINGS, "missing", "seed")}
     settings = {name: value for name, value in settings.items() if value is not None}
     with opened(args, args.data) as data:

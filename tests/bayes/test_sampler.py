@@ -69,7 +69,7 @@ def test_the_model_has_the_density_that_is_documented():
 def test_the_potential_is_the_models_density_in_other_coordinates(likelihood):
     model, rng = RuleModel(MIXED, mixed_data(), likelihood=likelihood), np.random.default_rng(1)
     geometry, scales = Geometry(model), Scales(np.array([9, 0.5, 0.01]), np.array(0.7))
-    assert set(geometry.side) == {1, -1}  # both kinds of cliff are bent
+    assert set(geometry.cliffs.side) == {1, -1}  # both kinds of cliff are bent
     potential = Potential(geometry, model.priors.variance(scales), geometry.mode)
     np.testing.assert_allclose(potential.weights(np.zeros(5)), geometry.mode, atol=1e-10)
 
