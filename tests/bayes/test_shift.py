@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pyro
 import pytest
 import torch
 from pyro import poutine
-from scipy import stats
+from scipy import optimize, stats
 
 import mlnood
 from mlnood.bayes.isolation import isolated
@@ -88,6 +90,28 @@ def test_degenerate_batches_give_finite_results():
         found = shift_posterior(features, scores)
         for values in (found.scores, found.shift, found.shift_probability, *found.interval()):
             assert values.shape == (len(scores),) and values.isfinite().all()
+
+
+@pytest.mark.parametrize("prior", ["horseshoe", "spike_slab"])
+def test_a_fit_whose_line_search_fails_has_not_converged(prior):
+    z, s, *_ = planted(30, 4)
+    found = shift_posterior(z, s, prior, noise=1e-200, scale=1e-200)  # their squares underflow
+    assert found.converged is False and "did not converge" in str(found)
+
+
+@pytest.mark.parametrize("cut_short", [0, 1, 2], ids=["shifts", "probabilities", "mode"])
+def test_a_fit_has_not_converged_if_any_of_its_searches_runs_out_of_steps(cut_short, monkeypatch):
+    searches = itertools.count()
+
+    def minimize(*arguments, options, **settings):
+        if next(searches) == cut_short:
+            options = options | {"maxiter": 1}
+        return optimize.minimize(*arguments, options=options, **settings)
+
+    z, s, *_ = planted(100, 3)
+    assert shift_posterior(z, s).converged
+    monkeypatch.setattr("mlnood.bayes.shift.fit.minimize", minimize)
+    assert not shift_posterior(z, s).converged
 
 
 def test_mistakes_are_named():
