@@ -2,9 +2,11 @@
 
 literals, generate   candidates as rows of literals, and the lists of them
 candidates, sets     the rules to try, and the rows to try them on
-paper                the published greedy pass, with every refit of a batch done at once
+paper, refits        the published greedy pass; every refit of a batch done at once
 stepwise             best first, with removals and swaps, for either of these two models:
 contrast, density    logistic weights against outliers; pseudo-likelihood without them
+labelled             the inliers and outliers that `contrast` fits, in folds
+job, clock           what a search is given; its progress and time limit
 run, result          `discover`, and what it returns
 """
 

@@ -15,7 +15,7 @@ import torch
 from mlnood.data import Evidence, Output
 from mlnood.errors import SettingError
 from mlnood.logic import Rule, Rules
-from mlnood.memory import CACHED, rows_at_once
+from mlnood.memory import CACHED, blocks, rows_at_once
 from mlnood.mln import CompiledRules
 from mlnood.search.generate import distinct_formulas, published_list
 from mlnood.search.literals import Block, Literals, false_probability, value_of
@@ -83,17 +83,18 @@ class Candidates:
         Expected truth values are polynomials in the concepts' probabilities, so two formulas are
         equal if they agree at a few random points.
         """
-        ids = np.r_[: self.kept, self.allowed()].astype(int)
+        ids = np.concatenate([np.arange(self.kept), self.allowed()]).astype(int)
         if not len(self.explicit):
             return ids
-        points = self.broken(ids, self._random_rows(4), np.float64)
+        points = self.violations(ids, self._random_rows(4), np.float64)
         # Negation only changes the sign of the differences between points.
         differences = points[:, 1:] - points[:, :1]
         size = np.abs(differences).max(1)
         too_flat_to_tell = size <= 1e-6 * points.max(1)
         size[too_flat_to_tell] = 1
-        shape = differences * (np.sign(differences[:, 0]) / size)[:, None]
-        keys = np.c_[shape, np.log(size), np.where(too_flat_to_tell, 1 + ids, 0)]
+        direction = differences * (np.sign(differences[:, 0]) / size)[:, None]
+        kept_apart = np.where(too_flat_to_tell, 1 + ids, 0)
+        keys = np.column_stack([direction, np.log(size), kept_apart])
         keys = keys.round(8) + 0.0  # adding zero turns -0.0 into 0.0
         first = np.sort(np.unique(keys, axis=0, return_index=True)[1])
         return ids[first[first >= self.kept]]
@@ -152,7 +153,7 @@ class Candidates:
         generated = [marks[value_of(rows)].sum(1) for _, rows in self._blocks]
         return np.concatenate([-1 - np.arange(len(self.explicit)), *generated])
 
-    def on_frequencies(self) -> np.ndarray:
+    def restates_frequencies(self) -> np.ndarray:
         """Which are generated literals or parities that read a concept of over two values."""
         many_valued = np.array([len(concept.values) > 2 for concept in self.literals.concepts])
         found = [np.zeros(len(self.explicit), bool)]
@@ -167,33 +168,39 @@ class Candidates:
 
     # Violations
 
-    def broken(self, ids: np.ndarray, evidence: Evidence, dtype: Any = np.float32) -> np.ndarray:
+    def violations(
+        self, ids: np.ndarray, evidence: Evidence, dtype: Any = np.float32
+    ) -> np.ndarray:
         """Each candidate's expected number of false groundings, (candidates, rows)."""
         block_of = self._first_ids.searchsorted(ids, "right") - 1
-        blocks = np.unique(block_of)
-        if len(blocks) == 1:
-            return self._broken_in_block(blocks[0], ids, evidence, dtype)
+        used_blocks = np.unique(block_of)
+        if len(used_blocks) == 1:
+            return self._violations_in_block(used_blocks[0], ids, evidence, dtype)
         found = np.empty((len(ids), evidence.rows), dtype)
-        for block in blocks:
+        for block in used_blocks:
             own = block_of == block
-            found[own] = self._broken_in_block(block, ids[own], evidence, dtype)
+            found[own] = self._violations_in_block(block, ids[own], evidence, dtype)
         return found
 
     def batches(self, ids: np.ndarray, rows: int) -> Iterator[np.ndarray]:
         """`ids` in parts whose truth values are quick to hold. Compiled rules like larger parts."""
         mostly_compiled = len(self) < 2 * len(self.explicit)
-        size = rows_at_once(rows, 2 * CACHED) * (16 if mostly_compiled else 1)
-        return (ids[start : start + size] for start in range(0, len(ids), size))
+        size = rows_at_once(rows, 2 * CACHED)
+        if mostly_compiled:
+            size *= 16
+        return (ids[block] for block in blocks(len(ids), size))
 
     def totals(self, ids: np.ndarray, evidence: Evidence) -> np.ndarray:
-        """`broken`, summed over the rows."""
-        parts = [self.broken(part, evidence).sum(1) for part in self.batches(ids, evidence.rows)]
+        """`violations`, summed over the rows."""
+        parts = [
+            self.violations(part, evidence).sum(1) for part in self.batches(ids, evidence.rows)
+        ]
         return np.concatenate([np.empty(0), *parts])
 
-    def _broken_in_block(
+    def _violations_in_block(
         self, block: int, ids: np.ndarray, evidence: Evidence, dtype: Any
     ) -> np.ndarray:
-        if block < 0:
+        if block < 0:  # the explicit rules, which come before every block
             compiled = CompiledRules(self.explicit.select(ids.tolist()))
             return compiled.violations(evidence, "expected").numpy().T.astype(dtype, order="C")
         form, literals = self._blocks[block]

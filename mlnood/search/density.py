@@ -19,10 +19,11 @@ from mlnood.logic.formula import literal
 from mlnood.mln import CompiledRules
 from mlnood.mln.newton import Curvature, Objective
 from mlnood.mln.pseudo import Options, option_blocks
+from mlnood.search.clock import Clock
 from mlnood.search.job import RESAMPLES, Job, Selection
 from mlnood.search.literals import value_probabilities
 from mlnood.search.sets import draw
-from mlnood.search.stepwise import PRECISION, Clock, Fit, Model, costs, gains, losses, search
+from mlnood.search.stepwise import PRECISION, Fit, Model, costs, gains, losses, search
 
 MAX_ROWS = 100_000
 MAX_CANDIDATES = 50_000
@@ -73,30 +74,34 @@ def _by_world(options: Options, weights: np.ndarray) -> np.ndarray:
 
 class Density(Model):
     """Its features, in order: the fixed rules together, with weight 1; each concept's frequencies;
-    the kept rules that are open; the candidates."""
+    the kept rules without a weight; the candidates."""
 
     thorough = False
 
     def __init__(self, job: Job, rows: Evidence) -> None:
-        candidates = job.candidates
-        self.kept = candidates.kept
+        self.kept = job.candidates.kept
         self.ids, self.signs, exceptions = job.oriented(rows)
         self.ids = self._without_restatements(job, exceptions)
         self._choose_features(job, rows)
         self.options = FeatureOptions(self.rules, self.kept, self.mix, self._affordable(job, rows))
         self.rows = self.options.times.sum()
-        # A rule's evidence is counted once for each of its atoms. Of rules that explain the rows
-        # equally well, the one with fewer exceptions reads as true.
-        lengths = candidates.lengths()
-        self.costs = lengths * costs(lengths, self.ids, self.rows) + np.log1p(exceptions)
-        self.families = candidates.families()
+        self.costs = self._costs(job, exceptions)
+        self.families = job.candidates.families()
         # Facts go first. Otherwise half-truths that cover many rows at once crowd them out.
         self.stages = [self._facts(job, rows, exceptions), slice(None)]
+
+    def _costs(self, job: Job, exceptions: np.ndarray) -> np.ndarray:
+        """A rule's evidence is counted once for each of its atoms, and so is its cost.
+
+        Of rules that explain the rows equally well, the one with fewer exceptions reads as true.
+        """
+        lengths = job.candidates.lengths()
+        return lengths * costs(lengths, self.ids, self.rows) + np.log1p(exceptions)
 
     def _without_restatements(self, job: Job, exceptions: np.ndarray) -> np.ndarray:
         """Given the frequencies, a parity would only restate an implication."""
         says_a_value_never_occurs = (exceptions == 0) & (job.candidates.lengths() == 1)
-        restates = job.candidates.on_frequencies() & ~says_a_value_never_occurs
+        restates = job.candidates.restates_frequencies() & ~says_a_value_never_occurs
         ids = self.ids[~restates[self.ids]]
         if len(ids) > MAX_CANDIDATES:
             raise SettingError(
@@ -121,11 +126,11 @@ class Density(Model):
                 logs = np.log(counts[seen] / counts[seen].mean())
                 frequencies.append(dict(enumerate(logs, len(rules))))
                 rules += [Rule(literal(concept, value)) for value in seen.tolist()]
-        open_rules: list[Feature] = [{index: 1} for index in job.open]
+        unweighted: list[Feature] = [{index: 1} for index in job.unweighted]
         tried = [{at: sign} for at, sign in enumerate(self.signs[self.ids], self.kept)]
         self.rules = job.rules.with_rules(rules)
-        self.mix = _as_matrix([fixed, *frequencies, *open_rules, *tried], len(rules))
-        self.start = np.r_[np.full(len(frequencies), 0.5), np.zeros(len(open_rules))]
+        self.mix = _as_matrix([fixed, *frequencies, *unweighted, *tried], len(rules))
+        self.start = np.r_[np.full(len(frequencies), 0.5), np.zeros(len(unweighted))]
         self.frequencies = slice(0, len(frequencies))
 
     def _affordable(self, job: Job, rows: Evidence) -> Evidence:
@@ -222,9 +227,9 @@ def select(job: Job) -> Selection:
         drawn = [draw(job.candidates.explicit, table, limit, job.seed)[0] for table in tables]
         return Evidence.concat([rows.most_probable() for rows in drawn])
 
-    model = Density(job, pooled([outputs.train for outputs in job.networks.values()]))
-    path = search(model, job.most, job.clock)
-    inliers = [outputs.inliers for outputs in job.networks.values() if outputs.inliers is not None]
+    model = Density(job, pooled([sets.train for sets in job.networks.values()]))
+    path = search(model, job.max_rules, job.clock)
+    inliers = [sets.inliers for sets in job.networks.values() if sets.inliers is not None]
     held_out = model.held_out(path, pooled(inliers)) if inliers else None
 
     times = model.options.times

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,31 +11,45 @@ from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
 from mlnood.logic import Rules
 from mlnood.search.candidates import Candidates
+from mlnood.search.clock import Clock
 from mlnood.search.result import Step, Trace
-from mlnood.search.sets import Metric, Outputs
-from mlnood.search.stepwise import Clock, Fit
+from mlnood.search.sets import Metric, NetworkSets
+from mlnood.search.stepwise import Fit
 
 RESAMPLES = 25
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The candidates that a search chose, with a gain and a stability for each."""
+
     chosen: Sequence[int]
     gains: Sequence[float] | np.ndarray
     stability: Sequence[float] | np.ndarray | None
     trace: Trace
-    tried: int
-    # Of the open kept rules, then the chosen ones; negative to negate. None to fit the likelihood.
+    tried: int  # how many candidates
+    # Of the unweighted kept rules, then of the chosen ones; a negative one negates its rule.
+    # None if they are to be fitted by maximum likelihood.
     weights: np.ndarray | None = None
     calibration: list[Table] | None = None  # for each network, if not all of its inliers
 
 
+class Oriented(NamedTuple):
+    """Each candidate or its negation, whichever holds more often."""
+
+    ids: np.ndarray  # of those that hold often enough
+    signs: np.ndarray  # by id: -1 where it is the negation
+    exceptions: np.ndarray  # by id: how many groundings are false, in all the rows
+
+
 @dataclass
 class Job:
+    """The checked arguments of `discover`."""
+
     candidates: Candidates
-    networks: dict[str, Outputs]
+    networks: dict[str, NetworkSets]
     metric: Metric
-    most: float  # rules to find
+    max_rules: float  # to find, besides those that are kept
     min_gain: float
     min_support: float
     seed: int
@@ -51,36 +65,37 @@ class Job:
         return self.candidates.explicit[: self.candidates.kept]
 
     @cached_property
-    def open(self) -> np.ndarray:
+    def unweighted(self) -> np.ndarray:
         """The kept rules whose weights are to be learned."""
         return np.flatnonzero([rule.weight is None for rule in self.rules])
 
     @cached_property
-    def simple(self) -> np.ndarray:
+    def is_groupable(self) -> np.ndarray:
         """By id: whether a rule is soft, has the default prior, and reads no concept's objects."""
-        explicit, program = self.candidates.explicit, self.candidates.explicit.ground()
-        simple = self.candidates.groundings() == 1
-        simple[: len(explicit)] &= np.array([not (r.hard or r.prior) for r in explicit], bool)
+        explicit = self.candidates.explicit
+        groupable = self.candidates.groundings() == 1
+        for index, rule in enumerate(explicit):
+            if rule.hard or rule.prior:
+                groupable[index] = False
+        program = explicit.ground()
         for grounding in program.groundings:
             if grounding.binding or any(program.atoms[at].objects for at in grounding.atoms):
-                simple[grounding.rule] = False
-        return simple
+                groupable[grounding.rule] = False
+        return groupable
 
     def with_rules(self, ids: Sequence[int]) -> Rules:
         """The kept rules, then these candidates as they were given."""
         return self.rules.with_rules([*self.rules, *map(self.candidates.rule, ids)])
 
-    def oriented(self, inside: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids of the candidates that hold often enough in these rows, or whose negations do.
-
-        With them come, by id, -1 where it is the negation, and the number of exceptions.
-        """
-        ids, cases = self.candidates.distinct(), self.candidates.groundings() * inside.rows
+    def oriented(self, inliers: Evidence) -> Oriented:
+        ids = self.candidates.distinct()
+        cases = self.candidates.groundings() * inliers.rows
         false = np.zeros(len(cases))
-        false[ids] = self.candidates.totals(ids, inside)
+        false[ids] = self.candidates.totals(ids, inliers)
         signs = np.where(false > cases / 2, -1, 1).astype(np.float32)
         exceptions = np.minimum(false, cases - false)
-        return ids[(1 - exceptions / cases >= self.min_support)[ids]], signs, exceptions
+        support = 1 - exceptions / cases
+        return Oriented(ids[support[ids] >= self.min_support], signs, exceptions)
 
     def trace(
         self,
@@ -104,20 +119,20 @@ class Job:
             steps.append(Step(len(fit.chosen), float(scores[at]), mean, error, "\n".join(change)))
         return Trace(metric, steps, chosen)
 
-    def detector(self, rules: Rules, outputs: Outputs, inliers: Table | None) -> Detector:
+    def detector(self, rules: Rules, sets: NetworkSets, inliers: Table | None) -> Detector:
         """The paper's is fitted on the training rows, and the others on unseen ones if possible."""
         method = "paper" if self.kind == "paper" else "default"
         detector = Detector(rules, self.base, target=self.target, method=method)
         if self.kind == "paper" or inliers is None:
-            return detector.fit(outputs.train, head=self.head)
-        train = None if outputs.inliers is None else outputs.train
+            return detector.fit(sets.train, head=self.head)
+        train = None if sets.inliers is None else sets.train
         return detector.fit(inliers, train=train, head=self.head)
 
-    def base_scores(self, outputs: Outputs) -> Callable[[Table, np.ndarray], np.ndarray]:
+    def base_scores(self, sets: NetworkSets) -> Callable[[Table, np.ndarray], np.ndarray]:
         """What the base detectors add to the score of some of a table's rows."""
         if self.base is None:
             return lambda table, rows: np.zeros(len(rows))
-        detector = self.detector(self.rules[:0], outputs, outputs.inliers)
+        detector = self.detector(self.rules[:0], sets, sets.inliers)
 
         def surprisal(table: Table, rows: np.ndarray) -> np.ndarray:
             return detector.scored(table).surprisals.sum(0).numpy()[rows]

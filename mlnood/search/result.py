@@ -35,9 +35,12 @@ class Trace(Tabular, Sequence[Step]):
         return self.steps[index]
 
     def records(self) -> Records:
-        unchecked = ("held_out", "error")
-        absent = [name for name in unchecked if all(getattr(s, name) is None for s in self.steps)]
-        return [{k: v for k, v in asdict(step).items() if k not in absent} for step in self.steps]
+        records = [asdict(step) for step in self.steps]
+        for column in ("held_out", "error"):
+            if all(record[column] is None for record in records):
+                for record in records:
+                    del record[column]
+        return records
 
     def notes(self) -> list[str]:
         return [
@@ -105,21 +108,31 @@ class Discovery(Tabular):
         return [{name: getattr(finding, name) for name in names} for finding in self.findings]
 
     def notes(self) -> list[str]:
-        kept, step = len(self.rules) - len(self.findings), self.trace[self.trace.chosen]
-        found = f"Found {counted(len(self.findings), 'rule')}" if self.findings else "No rule helps"
-        scores = f"{self.trace.metric} {step.score:.4g}"
-        if step.held_out is not None:
-            scores += f", held out {step.held_out:.4g}"
-        notes = [f"{found} among {self.candidates:,} candidates{f', and kept {kept}' * bool(kept)}"]
-        notes[0] += f": {scores}."
+        notes = [self._headline()]
         if self.stopped:
             notes.append(f"Stopped early ({self.stopped}): this is the best so far, unchecked.")
         weights, columns = _ABOUT[self.kind]
         if self.findings:
             notes += [weights, f"{columns} support: share of training rows in which it holds."]
-        elif kept and self.kind == "contrast":
+        elif self._kept and self.kind == "contrast":
             notes.append(weights)
         return notes + self.remarks
+
+    @property
+    def _kept(self) -> int:
+        """How many of the rules were given, and not found."""
+        return len(self.rules) - len(self.findings)
+
+    def _headline(self) -> str:
+        found = f"Found {counted(len(self.findings), 'rule')}" if self.findings else "No rule helps"
+        found += f" among {self.candidates:,} candidates"
+        if self._kept:
+            found += f", and kept {self._kept}"
+        step = self.trace[self.trace.chosen]
+        scores = f"{self.trace.metric} {step.score:.4g}"
+        if step.held_out is not None:
+            scores += f", held out {step.held_out:.4g}"
+        return f"{found}: {scores}."
 
     def to_dict(self) -> dict[str, Any]:
         facts = {"kind": self.kind, "candidates": self.candidates, "stopped": self.stopped}
@@ -128,7 +141,7 @@ class Discovery(Tabular):
     @property
     def text(self) -> str:
         """A commented rule file that stands alone."""
-        kept = len(self.rules) - len(self.findings)
+        kept = self._kept
         lines = [
             f"# {line}" for note in self.notes() for line in textwrap.wrap(printable(note), 98)
         ]

@@ -17,14 +17,16 @@ from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules, quote
 from mlnood.logic.formula import constant, negated
 from mlnood.mln import CompiledRules, Counts
-from mlnood.search import contrast, paper
+from mlnood.search import contrast, labelled, paper
 from mlnood.search.candidates import Candidates, with_candidates
+from mlnood.search.clock import Clock
 from mlnood.search.generate import profiles
 from mlnood.search.job import Job, Selection
 from mlnood.search.literals import FORMS
 from mlnood.search.result import Discovery, Finding
-from mlnood.search.sets import Metric, by_network, draw
-from mlnood.search.stepwise import Clock
+from mlnood.search.sets import Metric, NetworkSets, by_network, draw
+
+_PAPERS_MIN_GAIN = 0.01
 
 
 def discover(
@@ -68,6 +70,49 @@ def discover(
     clock = Clock(time_limit)
     check_choice("method", method, ("default", "paper"))
     CompiledRules(rules)  # which refuses anything but rules with a concept
+    _check_ranges(max_rules, size, min_gain, min_support, time_limit)
+    check_seed(seed)
+    if candidates is not None and (size is not None or forms is not None):
+        raise SettingError("size and forms are for generated candidates; give those or your own")
+    published = method == "paper"
+    forms = _checked_forms(forms, published)
+    if min_gain is None:
+        min_gain = _PAPERS_MIN_GAIN if published else 0.0
+    Detector(_at_least_one(rules), base, target=target)  # so that a bad base is refused at once
+    networks = by_network(train, inliers, outliers)
+    kind = _kind_of_search(networks, published, outliers_given=outliers is not None)
+
+    first_train = next(iter(networks.values())).train
+    sample, _ = draw(rules, first_train, labelled.MAX_ROWS, seed)
+    observed = sample.most_probable()
+    if candidates is None:
+        to_try = _generated(rules, observed, _names(exclude), forms, size, published)
+    else:
+        to_try = Candidates(with_candidates(rules, candidates), len(rules), _names(exclude))
+    job = Job(
+        candidates=to_try,
+        networks=networks,
+        metric=Metric(metric),
+        max_rules=math.inf if max_rules is None else max_rules,
+        min_gain=min_gain,
+        min_support=min_support,
+        seed=seed,
+        clock=clock,
+        kind=kind,
+        base=base,
+        target=target,
+        head=head,
+    )
+    return _write_up(job, _select(job), _remarks(observed, generated=candidates is None))
+
+
+def _check_ranges(
+    max_rules: int | None,
+    size: int | None,
+    min_gain: float | None,
+    min_support: float,
+    time_limit: float | None,
+) -> None:
     if max_rules is not None:
         check_count("max_rules", max_rules, at_least=0)
     if size is not None:
@@ -77,48 +122,35 @@ def discover(
     if time_limit not in (None, math.inf):
         check_number("time_limit", time_limit, at_least=0)
     check_number("min_support", min_support, at_least=0.5, at_most=1)
-    check_seed(seed)
-    if candidates is not None and (size is not None or forms is not None):
-        raise SettingError("size and forms are for generated candidates; give those or your own")
-    published = method == "paper"
-    forms = _names(forms) if forms is not None else FORMS[:1] if published else FORMS
+
+
+def _checked_forms(forms: Sequence[str] | None, published: bool) -> Sequence[str]:
+    if forms is None:
+        return ["implies"] if published else FORMS
+    forms = _names(forms)
     for form in forms:
         check_choice("form", form, FORMS)
-    Detector(_at_least_one(rules), base, target=target)  # so that a bad base is refused at once
-    networks = by_network(train, inliers, outliers)
-    contrasted = all(outputs.outliers for outputs in networks.values())
-    if not contrasted and (published or outliers is not None):
-        raise DataError(
-            "the paper's method needs validation outliers" if published else "there are no outliers"
-        )
+    return forms
 
-    first_train = next(iter(networks.values())).train
-    observed = draw(rules, first_train, contrast.MAX_ROWS, seed)[0].most_probable()
-    if candidates is None:
-        space = _generated(rules, observed, _names(exclude), forms, size, published)
-    else:
-        space = Candidates(with_candidates(rules, candidates), len(rules), _names(exclude))
-    job = Job(
-        space,
-        networks,
-        Metric(metric),
-        math.inf if max_rules is None else max_rules,
-        0.01 * published if min_gain is None else min_gain,
-        min_support,
-        seed,
-        clock,
-        "paper" if published else "contrast" if contrasted else "density",
-        base,
-        target,
-        head,
-    )
-    if contrasted:
-        selection = (paper if published else contrast).select(job)
-    else:
-        from mlnood.search import density  # which needs scipy.sparse
 
-        selection = density.select(job)
-    return _write_up(job, selection, _remarks(observed, generated=candidates is None))
+def _kind_of_search(networks: dict[str, NetworkSets], published: bool, outliers_given: bool) -> str:
+    if all(sets.outliers for sets in networks.values()):
+        return "paper" if published else "contrast"
+    if published:
+        raise DataError("the paper's method needs validation outliers")
+    if outliers_given:
+        raise DataError("there are no outliers")
+    return "density"
+
+
+def _select(job: Job) -> Selection:
+    if job.kind == "paper":
+        return paper.select(job)
+    if job.kind == "contrast":
+        return contrast.select(job)
+    from mlnood.search import density  # which needs scipy.sparse
+
+    return density.select(job)
 
 
 def _generated(
@@ -129,15 +161,15 @@ def _generated(
     size: int | None,
     published: bool,
 ) -> Candidates:
-    space = Candidates(rules, len(rules), exclude)
+    to_try = Candidates(rules, len(rules), exclude)
     if published:
-        space.generate_published(forms, size or 2)
-        return space
+        to_try.generate_published(forms, size or 2)
+        return to_try
     if size is None and "implies" in forms:
-        added = map(Rule, profiles(observed, space.literals.concepts))
-        space = Candidates(rules.with_rules([*rules, *added]), len(rules), exclude)
-    space.generate(forms, size or 2)
-    return space
+        added = map(Rule, profiles(observed, to_try.literals.concepts))
+        to_try = Candidates(rules.with_rules([*rules, *added]), len(rules), exclude)
+    to_try.generate(forms, size or 2)
+    return to_try
 
 
 def _at_least_one(rules: Rules) -> Rules:
@@ -163,44 +195,50 @@ def _remarks(train: Evidence, generated: bool) -> list[str]:
 
 def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
     """Fix the weights, negate the rules whose weights are negative, and fit the detectors."""
-    tried, kept = job.with_rules(selection.chosen), job.candidates.kept
-    trains = [outputs.train for outputs in job.networks.values()]
-    weights = _weights(tried, selection, trains)
-    rules = tried.with_rules(
+    kept = job.candidates.kept
+    as_tried = job.with_rules(selection.chosen)
+    trains = [sets.train for sets in job.networks.values()]
+    weights = _weights(as_tried, selection, trains)
+    rules = as_tried.with_rules(
         _with_weight(rule, weight, may_negate=at >= kept)
-        for at, (rule, weight) in enumerate(zip(tried, weights, strict=True))
+        for at, (rule, weight) in enumerate(zip(as_tried, weights, strict=True))
     )
 
     support = _support(rules[kept:], trains)
     findings = [
         Finding(
-            rule.text,
-            rule.weight or 0.0,
-            float(selection.gains[at]),
-            float(support[at]),
-            None if selection.stability is None else float(selection.stability[at]),
-            tried[kept + at].text,
-            int(selection.chosen[at]) - kept,
+            rule=rule.text,
+            weight=rule.weight or 0.0,
+            gain=float(selection.gains[at]),
+            support=float(support[at]),
+            stability=None if selection.stability is None else float(selection.stability[at]),
+            candidate=as_tried[kept + at].text,
+            index=int(selection.chosen[at]) - kept,
         )
         for at, rule in enumerate(rules[kept:])
     ]
-    scored = rules if job.base is not None else _at_least_one(rules)
+    return Discovery(
+        rules=rules,
+        findings=findings,
+        detectors=_detectors(job, rules, selection),
+        trace=selection.trace,
+        kind=job.kind,
+        candidates=selection.tried,
+        stopped=job.clock.stopped,
+        remarks=remarks,
+    )
+
+
+def _detectors(job: Job, rules: Rules, selection: Selection) -> dict[str, Detector]:
+    if job.base is None:
+        rules = _at_least_one(rules)
     detectors = {}
-    for at, (name, outputs) in enumerate(job.networks.items()):
-        inliers = outputs.inliers if selection.calibration is None else selection.calibration[at]
-        detectors[name] = job.detector(scored, outputs, inliers)
+    for at, (name, sets) in enumerate(job.networks.items()):
+        inliers = sets.inliers if selection.calibration is None else selection.calibration[at]
+        detectors[name] = job.detector(rules, sets, inliers)
         if job.kind == "paper" and inliers is not None:
             detectors[name].calibrate(inliers)
-    return Discovery(
-        rules,
-        findings,
-        detectors,
-        selection.trace,
-        job.kind,
-        selection.tried,
-        job.clock.stopped,
-        remarks,
-    )
+    return detectors
 
 
 def _weights(rules: Rules, selection: Selection, trains: list[Table]) -> list[float]:

@@ -23,10 +23,13 @@ class Metric:
     """A metric by name, or a function of (inlier scores, outlier scores) that should be high."""
 
     def __init__(self, given: str | Callable[[Tensor, Tensor], Any]) -> None:
-        self.function = given if callable(given) else None
-        self.name = getattr(given, "__name__", "metric") if callable(given) else given
-        if self.function is None:
+        self.function: Callable[[Tensor, Tensor], Any] | None = None
+        if callable(given):
+            self.function = given
+            self.name = getattr(given, "__name__", "metric")
+        else:
             check_choice("metric", given, METRICS)
+            self.name = given
         self.sign = -1 if given == "fpr95" else 1
 
     def __call__(self, inliers: np.ndarray, outliers: np.ndarray) -> np.ndarray:
@@ -47,41 +50,49 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Outputs:
-    """One network's outputs."""
+class NetworkSets:
+    """The data sets of one network's outputs."""
 
     train: Table
     inliers: Table | None
     outliers: list[Table]
 
 
-def by_network(train: Any, inliers: Any, outliers: Any) -> dict[str, Outputs]:
+def by_network(train: Any, inliers: Any, outliers: Any) -> dict[str, NetworkSets]:
     """Pair the data sets. Several `train` or `inliers` sets are several networks' outputs."""
-    trains, insides = by_name(train, "0"), by_name(inliers, "0")
-    if not trains:
+    train_sets = by_name(train, "0")
+    inlier_sets = by_name(inliers, "0")
+    if not train_sets:
         raise DataError("discover needs in-distribution training rows")
-    names = list(insides if len(insides) > 1 else trains if len(trains) > 1 else insides or trains)
-
-    def spread(sets: dict[str, Any], what: str) -> list[Any]:
-        if len(sets) <= 1:
-            return [next(iter(sets.values()), None)] * len(names)
-        if sets.keys() != set(names):
-            raise DataError(
-                f"the {what} sets ({', '.join(sets)}) do not match the networks "
-                f"({', '.join(names)}); give one for each network, named or ordered alike"
-            )
-        return [sets[name] for name in names]
-
-    outsides = spread(by_name(outliers, "0"), "outlier") if len(names) > 1 else [outliers]
-    parts = zip(names, spread(trains, "training"), spread(insides, "inlier"), outsides, strict=True)
+    names = list(inlier_sets or train_sets)
+    if len(names) == 1 and len(train_sets) > 1:
+        names = list(train_sets)
+    if len(names) > 1:
+        outliers_of = _one_for_each(names, by_name(outliers, "0"), "outlier")
+    else:  # all of the sets are this network's
+        outliers_of = {names[0]: outliers}
+    train_of = _one_for_each(names, train_sets, "training")
+    inliers_of = _one_for_each(names, inlier_sets, "inlier")
     return {
-        name: Outputs(
-            as_table(rows),
-            None if inside is None else as_table(inside),
-            list(named_sets(outside).values()),
+        name: NetworkSets(
+            as_table(train_of[name]),
+            None if inliers_of[name] is None else as_table(inliers_of[name]),
+            list(named_sets(outliers_of[name]).values()),
         )
-        for name, rows, inside, outside in parts
+        for name in names
     }
+
+
+def _one_for_each(networks: list[str], sets: dict[str, Any], what: str) -> dict[str, Any]:
+    """A single set, or none, serves every network."""
+    if len(sets) <= 1:
+        return dict.fromkeys(networks, next(iter(sets.values()), None))
+    if sets.keys() != set(networks):
+        raise DataError(
+            f"the {what} sets ({', '.join(sets)}) do not match the networks "
+            f"({', '.join(networks)}); give one for each network, named or ordered alike"
+        )
+    return sets
 
 
 def read(rules: Rules, table: Table) -> Evidence:

@@ -4,62 +4,40 @@ Refitting with every candidate would be slow. But one parabola at the present fi
 addition (the score test), removal (Wald's) and swap at once, so only the best few are refitted.
 """
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from mlnood.mln.fit import PRIOR_SCALE
 from mlnood.mln.newton import Curvature, Objective, newton
+from mlnood.search.clock import Clock
 
 PRECISION = PRIOR_SCALE**-2  # of the prior on each weight
 POOL = 256  # the candidates that are priced at every step, between scans of them all
 _TRIES = 3  # refits for each kind of move
-_WORTHWHILE = 0.01  # nats
+_MIN_IMPROVEMENT = 0.01  # nats
 _TOLERANCE = 1e-3  # nats, to which a fit is solved
 _MAX_MERGES = 1 << 22
 
 Move = tuple[tuple[int, ...], int | None]  # the rules that go out, and the one that comes in
 
 
-class _OutOfTime(Exception):
-    pass
+class _Moves(NamedTuple):
+    """The moves of one kind, with the change in merit that the parabola promises for each."""
 
+    promise: np.ndarray  # (removals, additions)
+    removals: list[tuple[int, ...]]
+    additions: list[int | None]
 
-class Clock:
-    """Shows progress, and ends a search at its time limit or on Ctrl-C, keeping what it has."""
-
-    def __init__(self, limit: float | None) -> None:
-        self.start, self.limit = time.monotonic(), limit
-        self.stopped: str | None = None
-        self._bars: list[tqdm] = []
-
-    @contextmanager
-    def running(self, label: str, unit: str, total: int | None = None) -> Iterator[None]:
-        bar = tqdm(desc=label, unit=unit, total=total, disable=None, delay=1, leave=False)
-        self._bars.append(bar)
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.stopped = "interrupted"
-        except _OutOfTime:
-            self.stopped = self.stopped or "time limit"
-        finally:
-            self._bars.pop().close()
-
-    def tick(self, done: int = 0) -> None:
-        self._bars[-1].update(done)
-        if self.stopped or (self.limit is not None and self.elapsed > self.limit):
-            raise _OutOfTime
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self.start
+    def best_first(self) -> Iterator[Move]:
+        """Those that promise enough."""
+        hopeful = np.flatnonzero(self.promise > _MIN_IMPROVEMENT)
+        for cell in hopeful[np.argsort(-self.promise.flat[hopeful], kind="stable")]:
+            row, column = divmod(cell, len(self.additions))
+            yield self.removals[row], self.additions[column]
 
 
 @dataclass(frozen=True)
@@ -71,7 +49,7 @@ class Fit:
     covariance: np.ndarray
 
     @property
-    def own(self) -> slice:
+    def of_chosen(self) -> slice:
         """Where the chosen rules' weights are."""
         return slice(len(self.weights) - len(self.chosen), None)
 
@@ -125,10 +103,10 @@ class Model(ABC):
             chosen, start = (*chosen, into), np.append(start, 0)
         return self.fit(chosen, start)
 
-    def positive(self, fit: Fit) -> Fit:
-        """Without the rules whose weights are not positive."""
-        while fit.chosen and fit.weights[fit.own].min() <= 0:
-            fit = self.moved(fit, [fit.chosen[fit.weights[fit.own].argmin()]])
+    def without_negatives(self, fit: Fit) -> Fit:
+        """The refit from which rules have gone, one by one, until every weight is positive."""
+        while fit.chosen and fit.weights[fit.of_chosen].min() <= 0:
+            fit = self.moved(fit, [fit.chosen[fit.weights[fit.of_chosen].argmin()]])
         return fit
 
 
@@ -136,7 +114,8 @@ def _with_last_doubled(objective: Objective, start: np.ndarray) -> np.ndarray:
     """For a rule that is seldom broken, Newton's steps have length 1. Doubling is quicker."""
     least = objective(start)[0]
     while True:
-        trial = np.r_[start[:-1], 2 * start[-1] or 1]
+        trial = start.copy()
+        trial[-1] = 2 * start[-1] if start[-1] else 1
         value = objective(trial)[0]
         if not value < least:
             return start
@@ -157,94 +136,123 @@ def gains(gradient: np.ndarray, curvature: np.ndarray) -> np.ndarray:
 
 def losses(fit: Fit) -> np.ndarray:
     """By the parabola, what removing each rule would lose."""
-    return fit.weights[fit.own] ** 2 / (2 * np.diag(fit.covariance)[fit.own])
+    return fit.weights[fit.of_chosen] ** 2 / (2 * np.diag(fit.covariance)[fit.of_chosen])
 
 
-def search(model: Model, most: float, clock: Clock) -> list[Fit]:
+def search(model: Model, max_rules: float, clock: Clock) -> list[Fit]:
     """The best fit found with no rule, one, two, and so on up to the best of all."""
-    best = {0: model.fit((), model.start)}
-
-    def record(fit: Fit) -> Fit:
-        if len(fit.chosen) not in best or fit.merit > best[len(fit.chosen)].merit:
-            best[len(fit.chosen)] = fit
-        return fit
-
+    best = {0: model.fit((), model.start)}  # by the number of rules
     with clock.running("searching", " moves"):
-        fit = best[0]
-        for eligible in model.stages if most else ():
-            scanned = None
-            while fit is not scanned:
-                scanned, failed = fit, set[Move]()
-                pool = model.pool(fit, eligible, clock)
-                # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
-                while len(fit.chosen) <= 2 * len(scanned.chosen):
-                    if (better := _improve(model, fit, pool, most, failed, clock)) is None:
-                        break
-                    fit = record(better)
-                if fit is scanned:
-                    fit = record(_prune(model, fit, clock))
-        while fit.chosen and model.thorough:  # what was learned late may improve the shorter lists
-            clock.tick()
-            fit = record(model.positive(model.moved(fit, [fit.chosen[losses(fit).argmin()]])))
+        for fit in _walk(model, best[0], max_rules, clock):
+            size = len(fit.chosen)
+            if size not in best or fit.merit > best[size].merit:
+                best[size] = fit
+    best_of_all = max(best.values(), key=lambda fit: fit.merit)
     path = [best[0]]
-    for size in range(1, len(max(best.values(), key=lambda fit: fit.merit).chosen) + 1):
+    for size in range(1, len(best_of_all.chosen) + 1):
         path.append(best.get(size, path[-1]))
     return path
 
 
+def _walk(model: Model, fit: Fit, max_rules: float, clock: Clock) -> Iterator[Fit]:
+    """Each fit on the way up, until no move helps, and then on the way back to no rules."""
+    if not max_rules:
+        return
+    for eligible in model.stages:
+        scanned = None
+        while fit is not scanned:
+            scanned = fit
+            pool = model.pool(fit, eligible, clock)
+            failed: set[Move] = set()
+            # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
+            while len(fit.chosen) <= 2 * len(scanned.chosen):
+                better = _improve(model, fit, pool, max_rules, failed, clock)
+                if better is None:
+                    break
+                fit = better
+                yield fit
+            if fit is scanned:
+                fit = _prune(model, fit, clock)
+                yield fit
+    while fit.chosen and model.thorough:  # what was learned late may improve the shorter lists
+        clock.tick()
+        weakest = fit.chosen[losses(fit).argmin()]
+        fit = model.without_negatives(model.moved(fit, [weakest]))
+        yield fit
+
+
 def _improve(
-    model: Model, fit: Fit, pool: np.ndarray, most: float, failed: set[Move], clock: Clock
+    model: Model, fit: Fit, pool: np.ndarray, max_rules: float, failed: set[Move], clock: Clock
 ) -> Fit | None:
     """The best refit of the first kind of move that helps."""
-    for promise, outs, intos in _moves(model, fit, pool, most):
+    for moves in _kinds_of_move(model, fit, pool, max_rules):
         trials = []
-        hopeful = np.flatnonzero(promise > _WORTHWHILE)
-        for at in hopeful[np.argsort(-promise.flat[hopeful], kind="stable")]:
-            move = outs[at // len(intos)], intos[at % len(intos)]
+        for move in moves.best_first():
             if move in failed:
                 continue
             clock.tick()
-            trials.append(model.positive(model.moved(fit, *move)))
-            if trials[-1].merit <= fit.merit + _WORTHWHILE:
+            trials.append(model.without_negatives(model.moved(fit, *move)))
+            helps = trials[-1].merit > fit.merit + _MIN_IMPROVEMENT
+            if not helps:
                 failed.add(move)
-            if len(trials) == _TRIES or not (model.thorough or move in failed):
+            if len(trials) == _TRIES or (helps and not model.thorough):
                 break
-        top = max(trials, key=lambda trial: trial.merit, default=fit)
-        if top.merit > fit.merit + _WORTHWHILE:
+        best = max(trials, key=lambda trial: trial.merit, default=fit)
+        if best.merit > fit.merit + _MIN_IMPROVEMENT:
             clock.tick(1)
-            return top
+            return best
     return None
 
 
-def _moves(
-    model: Model, fit: Fit, pool: np.ndarray, most: float
-) -> Iterator[tuple[np.ndarray, list[tuple[int, ...]], list[Any]]]:
-    """Each kind of move, as a table of the merit that the parabola promises: (outs, intos)."""
-    gradient, curvature, cross = model.slopes(fit, pool)
-    shift = fit.covariance @ cross  # how the present weights give way to each candidate
-    curvature, shift = curvature - (shift * cross).sum(0), shift[fit.own]
-    cost = np.where(np.isin(pool, fit.chosen), np.inf, model.costs[pool])
-    weights, covariance = fit.weights[fit.own], fit.covariance[fit.own, fit.own]
-    chosen, room = np.array(fit.chosen, int), len(fit.chosen) < most
+def _kinds_of_move(model: Model, fit: Fit, pool: np.ndarray, max_rules: float) -> Iterator[_Moves]:
+    """Removals and swaps, then additions, then merges of two rules into one."""
+    parabola = _Parabola(model, fit, pool)
+    has_room = len(fit.chosen) < max_rules
 
-    def exchanges(outs: np.ndarray) -> tuple[np.ndarray, list[tuple[int, ...]]]:
-        """Removing the rules at each row of places, and then adding nothing or a candidate."""
-        precision = np.linalg.inv(covariance[outs[:, :, None], outs[:, None]])
-        pull = np.einsum("mij,mj->mi", precision, weights[outs])
-        saved = (model.costs[chosen[outs]] - pull * weights[outs] / 2).sum(1, keepdims=True)
-        steeper = gradient + np.einsum("mi,mic->mc", pull, shift[outs])
-        added = gains(steeper, curvature + (shift[outs] * (precision @ shift[outs])).sum(1))
-        return np.c_[saved, saved + added - cost], list(map(tuple, chosen[outs].tolist()))
+    swaps = parabola.exchanges(np.arange(len(fit.chosen))[:, None])
+    if has_room:  # a swap must then do better than adding alone
+        swaps.promise[:, 1:] -= (parabola.gains - parabola.costs).max(initial=0)
+    yield swaps
 
-    promise, outs = exchanges(np.arange(len(chosen))[:, None])
-    if room:  # a swap must then do better than adding alone
-        promise[:, 1:] -= (gains(gradient, curvature) - cost).max(initial=0)
-    yield promise, outs, [None, *pool.tolist()]
-    if room:  # the parabola halves the gain of a rule that is never broken: try near misses too
-        yield 3 * gains(gradient, curvature) - cost, [()], pool.tolist()
-    pairs = np.transpose(np.triu_indices(len(chosen), 1))  # one rule may say what two say
+    if has_room:  # the parabola halves the gain of a rule that is never broken: try near misses too
+        yield _Moves(3 * parabola.gains - parabola.costs, [()], pool.tolist())
+
+    pairs = np.transpose(np.triu_indices(len(fit.chosen), 1))
     if 0 < len(pairs) * len(pool) <= _MAX_MERGES:
-        yield *exchanges(pairs), [None, *pool.tolist()]
+        yield parabola.exchanges(pairs)
+
+
+class _Parabola:
+    """The log-posterior to second order about a fit, in its weights and those of a pool."""
+
+    def __init__(self, model: Model, fit: Fit, pool: np.ndarray) -> None:
+        self._gradient, curvature, cross = model.slopes(fit, pool)
+        give_way = fit.covariance @ cross  # how the present weights move for each candidate
+        self._curvature = curvature - (give_way * cross).sum(0)
+        self._give_way = give_way[fit.of_chosen]
+        self._chosen = np.array(fit.chosen, int)
+        self._chosen_costs = model.costs[self._chosen]
+        self._weights = fit.weights[fit.of_chosen]
+        self._covariance = fit.covariance[fit.of_chosen, fit.of_chosen]
+        self._pool = pool
+        self.gains = gains(self._gradient, self._curvature)  # of adding each candidate
+        self.costs = np.where(np.isin(pool, fit.chosen), np.inf, model.costs[pool])
+
+    def exchanges(self, places: np.ndarray) -> _Moves:
+        """Removing the chosen rules at each row of `places`, then adding nothing or a candidate."""
+        weights = self._weights[places]  # (removals, rules removed)
+        give_way = self._give_way[places]  # (removals, rules removed, candidates)
+        precision = np.linalg.inv(self._covariance[places[:, :, None], places[:, None]])
+        pull = np.einsum("mij,mj->mi", precision, weights)
+        of_removing = (self._chosen_costs[places] - pull * weights / 2).sum(1, keepdims=True)
+
+        gradient = self._gradient + np.einsum("mi,mic->mc", pull, give_way)
+        curvature = self._curvature + (give_way * (precision @ give_way)).sum(1)
+        of_exchanging = of_removing + gains(gradient, curvature) - self.costs
+
+        removals = [tuple(ids) for ids in self._chosen[places].tolist()]
+        promise = np.hstack([of_removing, of_exchanging])
+        return _Moves(promise, removals, [None, *self._pool.tolist()])
 
 
 def _prune(model: Model, fit: Fit, clock: Clock) -> Fit:
@@ -252,6 +260,6 @@ def _prune(model: Model, fit: Fit, clock: Clock) -> Fit:
     for index, loss in zip(fit.chosen, losses(fit), strict=True):
         clock.tick()
         if index in fit.chosen and loss < 2 * model.costs[index]:
-            trial = model.positive(model.moved(fit, [index]))
-            fit = trial if trial.merit > fit.merit + _WORTHWHILE else fit
+            trial = model.without_negatives(model.moved(fit, [index]))
+            fit = trial if trial.merit > fit.merit + _MIN_IMPROVEMENT else fit
     return fit

@@ -29,7 +29,7 @@ def test_products_of_literals_are_the_compiled_rules_violations(generate, readin
     generate(space, FORMS, 3)
     ids = np.random.default_rng(0).permutation(len(space))[:250]
     rows = read(MIXED, as_table(data))
-    ours = space.broken(ids, rows.most_probable() if reading == "hard" else rows)
+    ours = space.violations(ids, rows.most_probable() if reading == "hard" else rows)
     np.testing.assert_allclose(
         ours.T, MLN(written(space, ids)).violations(data, reading), atol=1e-6
     )
@@ -42,7 +42,9 @@ def test_small_chances_of_breaking_do_not_round_to_zero():
     space.generate_published(FORMS, 2)
     ids = np.arange(len(space))
     exact = MLN(written(space, ids)).violations({k: v.double() for k, v in data.items()})
-    np.testing.assert_allclose(space.broken(ids, read(rules, as_table(data))).T, exact, rtol=1e-4)
+    np.testing.assert_allclose(
+        space.violations(ids, read(rules, as_table(data))).T, exact, rtol=1e-4
+    )
 
 
 def test_generated_candidates_differ_in_meaning():

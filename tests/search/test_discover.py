@@ -8,7 +8,7 @@ from planted import DECLARED, PLANTED, meanings, outputs, splits
 
 import mlnood
 from mlnood import MLN, Detector, Rules, discover, evaluate
-from mlnood.search import contrast, stepwise
+from mlnood.search import clock, contrast, labelled
 
 DATA = splits(PLANTED, 1000)
 TRAIN, INLIERS, OUTLIERS = DATA
@@ -138,10 +138,11 @@ def test_a_base_is_used_only_if_given():
 
 
 def test_p_values_come_from_rows_that_the_search_never_saw(monkeypatch):
-    seen, gather = [], contrast._gather
-    monkeypatch.setattr(contrast, "_gather", lambda job: seen.append(gather(job)) or seen[0])
+    seen, gather = [], contrast.labelled_rows
+    monkeypatch.setattr(contrast, "labelled_rows", lambda job: seen.append(gather(job)) or seen[0])
     run("contrast", max_rules=1)
-    rows, _, (calibration,) = seen[0]
+    [rows] = seen
+    [calibration] = rows.calibration
     assert calibration.rows == 500
     assert not torch.isin(calibration["a_logits"], rows.sample.outputs["a"].tensor).sum() > 2
 
@@ -149,14 +150,14 @@ def test_p_values_come_from_rows_that_the_search_never_saw(monkeypatch):
 @pytest.mark.parametrize("way", WAYS)
 def test_ctrl_c_and_the_time_limit_keep_the_best_so_far(way, monkeypatch):
     assert run(way, time_limit=0).stopped == "time limit"
-    tick, moves = stepwise.Clock.tick, itertools.count()
+    tick, moves = clock.Clock.tick, itertools.count()
 
     def interrupting(self, done=0):
         if done and next(moves) == 1:
             raise KeyboardInterrupt
         tick(self, done)
 
-    monkeypatch.setattr(stepwise.Clock, "tick", interrupting)
+    monkeypatch.setattr(clock.Clock, "tick", interrupting)
     found = run(way)
     assert found.stopped == "interrupted" and found.findings and "best so far" in str(found)
     assert found.detector.score(OUTLIERS).mean() > found.detector.score(INLIERS).mean()
@@ -222,7 +223,7 @@ def test_command(cli, files):
 
 def test_a_cluster_finds_what_one_process_does(files, cli, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr(contrast, "MAX_ROWS", 400)  # a sample must not depend on the shards
+    monkeypatch.setattr(labelled, "MAX_ROWS", 400)  # a sample must not depend on the shards
     local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "processes": False}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,

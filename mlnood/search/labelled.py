@@ -1,0 +1,115 @@
+"""The rows of a search with outliers: every network's sets end to end, in folds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mlnood.data import Evidence, Table
+from mlnood.errors import DataError
+from mlnood.search.job import Job
+from mlnood.search.sets import NetworkSets, draw
+
+FOLDS = 5
+MAX_ROWS = 20_000  # of each data set
+
+_TRAIN, _INLIER = -2, -1  # the roles of rows; an outlier's is the number of its set
+_HARD = 20.0  # nats for breaking a hard rule: certainty, as far as the regression can tell
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Each array has one entry for each row of `sample`."""
+
+    sample: Evidence
+    network: np.ndarray
+    role: np.ndarray
+    fold: np.ndarray
+    weight: np.ndarray
+    offset: np.ndarray  # the part of the score that is not fitted
+    calibration: list[Table]  # for each network, the inliers that were set aside
+
+    @property
+    def is_outlier(self) -> np.ndarray:
+        return self.role >= 0
+
+    def training_rows(self) -> Evidence:
+        """With their most probable values. Without validation inliers, the inliers are these."""
+        return self.sample.take(np.flatnonzero(self.role == self.role.min())).most_probable()
+
+    def metric(self, job: Job, scores: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """The mean over networks and outlier sets, for each row of `scores`."""
+        values = []
+        for network, sets in enumerate(job.networks.values()):
+            counted = among & (self.network == network)
+            inliers = scores[:, counted & (self.role == _INLIER)]
+            for role in range(len(sets.outliers)):
+                values.append(job.metric(inliers, scores[:, counted & (self.role == role)]))
+        return np.mean(values, 0)
+
+
+class _Columns(NamedTuple):
+    """Those of `LabelledRows`, for one data set."""
+
+    network: np.ndarray
+    role: np.ndarray
+    fold: np.ndarray
+    weight: np.ndarray
+    base_score: np.ndarray
+
+
+def labelled_rows(job: Job) -> LabelledRows:
+    samples, columns, calibration = [], [], []
+    for network, sets in enumerate(job.networks.values()):
+        base_scores = job.base_scores(sets)
+        tables = _by_role(sets)
+        drawn = {
+            role: draw(job.candidates.explicit, table, MAX_ROWS, job.seed)
+            for role, table in tables.items()
+        }
+        mean_outliers = np.mean([sample.rows for role, (sample, _) in drawn.items() if role >= 0])
+        for role, (sample, positions) in drawn.items():
+            _check_enough(role, sample.rows)
+            # The same seed for each network, so that an image is in one fold for all of them.
+            order = np.random.default_rng([job.seed, role - _TRAIN]).permutation(sample.rows)
+            if role == _INLIER:  # p-values are valid only from rows that the search never saw
+                aside, order = np.array_split(order, 2)
+                calibration.append(tables[role].take(positions[np.sort(aside)]))
+            weight = mean_outliers / sample.rows if role >= 0 else 1  # outlier sets count alike
+            samples.append(sample.take(order))
+            columns.append(
+                _Columns(
+                    network=np.full(len(order), network),
+                    role=np.full(len(order), role),
+                    fold=np.arange(len(order)) % FOLDS,
+                    weight=np.full(len(order), weight / len(job.networks)),
+                    base_score=base_scores(tables[role], positions[order]),
+                )
+            )
+    sample = Evidence.concat(samples)
+    whole = _Columns(*map(np.concatenate, zip(*columns, strict=True)))
+    offset = whole.base_score + _score_of_weighted_rules(job, sample)
+    return LabelledRows(
+        sample, whole.network, whole.role, whole.fold, whole.weight, offset, calibration
+    )
+
+
+def _by_role(sets: NetworkSets) -> dict[int, Table]:
+    outliers = dict(enumerate(sets.outliers))
+    if sets.inliers is None:
+        return {_INLIER: sets.train, **outliers}
+    return {_INLIER: sets.inliers, **outliers, _TRAIN: sets.train}
+
+
+def _check_enough(role: int, rows: int) -> None:
+    if role == _INLIER and rows < 2 * FOLDS:
+        raise DataError(f"cross-validation needs {2 * FOLDS} inliers or more, not {rows}")
+    if role >= 0 and rows < FOLDS:
+        raise DataError(f"cross-validation needs {FOLDS} outliers in each set or more, not {rows}")
+
+
+def _score_of_weighted_rules(job: Job, sample: Evidence) -> np.ndarray:
+    """What the kept rules add whose weights are given."""
+    ids = np.setdiff1d(np.arange(job.candidates.kept), job.unweighted)
+    weights = [_HARD if job.rules[index].hard else job.rules[index].weight for index in ids]
+    return np.array(weights, float) @ job.candidates.violations(ids, sample)
