@@ -1,6 +1,7 @@
 """A detector on one self-contained HTML page, and plots of everything that mlnood finds.
 
-survey      what the page says of each data set, from one scoring pass
+measures    what the page says of each data set, from one scoring pass
+rule_table  what it says of each rule
 pictures    thumbnails of the rows that it explains
 document    the page itself, from page.html and page.css
 plots/      matplotlib figures

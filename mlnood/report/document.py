@@ -1,33 +1,34 @@
-"""The page: numbers from the survey, plots and pictures, set in `page.html`."""
+"""The page: metrics, plots, rules and explained rows, set in `page.html`."""
 
 import base64
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
-import numpy as np
 import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from mlnood.checks import check_count
 from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
+from mlnood.detector.explanation import Explanation
 from mlnood.display import counted, listing, printable
 from mlnood.errors import DataError, SettingError, did_you_mean
 from mlnood.files import PathLike, atomic, check_outputs
-from mlnood.mln import MLN
+from mlnood.report.measures import MAX_TOP, DataSet, mean_metrics
 from mlnood.report.plots import detection
 from mlnood.report.plots.style import svg
-from mlnood.report.survey import COUNTED, Breakage, DataSet, check_top, measure
+from mlnood.report.rule_table import rule_table, weight_posteriors
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
 
-_LISTED = 1000  # rules
-_LONGEST = 600  # characters of any one text
+_MAX_CHARACTERS = 600  # of any one text
+_AUROC_AXIS_STARTS = (*range(0, 100, 10), 95, 99)  # in per cent
 
 
 def write(
@@ -63,34 +64,41 @@ def page(
     images: the column that holds each row's pixels, or its file's path from `image_root`.
     top: how many rows of each data set to explain; by default 3 to 12, fewer for more sets.
     """
-    inliers, tables = as_table(inliers), named_sets(outliers)
-    top = {0: 12, 1: 6}.get(len(tables), 3) if top is None else top
-    check_top(top, least=0)
-    _check_images(images, [inliers, *tables.values()])
-    own = DataSet.of(detector, inliers)
-    drift = detector.drift(own.scored, alpha)
-    beliefs = None if posterior is None else _beliefs(detector.mln, posterior)
-    sets = {name: DataSet.of(detector, table) for name, table in tables.items()}
+    inlier_table = as_table(inliers)
+    outlier_tables = named_sets(outliers)
+    if top is None:
+        top = _default_top(len(outlier_tables))
+    check_count("top", top, at_least=0, at_most=MAX_TOP)
+    _check_images(images, [inlier_table, *outlier_tables.values()])
 
-    def cards(data: DataSet) -> list[dict[str, Any]]:
-        return _cards(data, top, alpha, images if images in data.table else None, image_root)
-
+    inliers = DataSet.of(detector, inlier_table)
+    drift = detector.drift(inliers.scored, alpha)
+    posteriors = {} if posterior is None else weight_posteriors(detector.mln, posterior)
+    sets = {name: DataSet.of(detector, table) for name, table in outlier_tables.items()}
+    caught = {
+        name: data.scored.flagged(alpha).double().mean().item() for name, data in sets.items()
+    }
+    explained = [*sets.items(), (None, inliers)] if top else []
     return _render(
         title=title or "Out-of-distribution report",
         detector=detector,
         alpha=alpha,
-        inliers=own,
+        inliers=inliers,
         drift=drift,
         sets=sets,
-        caught={
-            name: float(data.scored.flagged(alpha).double().mean()) for name, data in sets.items()
-        },
-        **_metrics(own, sets),
-        plots=_plots(own, sets, alpha),
-        rules=detector.mln and _rules(detector.mln, own, sets, beliefs),
+        caught=caught,
+        **_metrics(inliers, sets),
+        plots=_plots(inliers, sets, alpha),
+        rules=None if detector.mln is None else rule_table(detector.mln, inliers, sets, posteriors),
         posterior=posterior,
-        groups=[(name, cards(data)) for name, data in [*sets.items(), (None, own)] if top],
+        groups=[(name, _cards(data, top, alpha, images, image_root)) for name, data in explained],
     )
+
+
+def _default_top(outlier_sets: int) -> int:
+    if outlier_sets == 0:
+        return 12
+    return 6 if outlier_sets == 1 else 3
 
 
 def _check_images(column: str | None, tables: list[Table]) -> None:
@@ -101,117 +109,88 @@ def _check_images(column: str | None, tables: list[Table]) -> None:
         raise DataError(f"no data set has a column '{column}' of images; {found}")
 
 
-def _metrics(own: DataSet, sets: Mapping[str, DataSet]) -> dict[str, Any]:
-    means = {
-        name: measure(scores, [data.contenders[name] for data in sets.values()])
-        for name, scores in (own.contenders.items() if sets else ())
+def _metrics(inliers: DataSet, sets: Mapping[str, DataSet]) -> dict[str, Any]:
+    by_detector = {}
+    if sets:
+        for name, scores in inliers.contenders.items():
+            of_outliers = [data.contenders[name] for data in sets.values()]
+            by_detector[name] = mean_metrics(scores, of_outliers)
+    by_set = {
+        name: mean_metrics(inliers.scored.scores, [data.scored.scores])
+        for name, data in sets.items()
     }
-    each = {name: measure(own.scored.scores, [data.scored.scores]) for name, data in sets.items()}
     # AUROC's axis starts at the round number just under the lowest interval.
-    lowest = min((found["auroc"].low for found in [*means.values(), *each.values()]), default=0)
-    floor = max(start / 100 for start in (*range(0, 100, 10), 95, 99) if start <= 100 * lowest)
-    return {"means": means, "each": each, "floor": floor}
+    lowest = min((each.auroc.low for each in [*by_detector.values(), *by_set.values()]), default=0)
+    axis_start = max(start for start in _AUROC_AXIS_STARTS if start <= 100 * lowest) / 100
+    return {"by_detector": by_detector, "by_set": by_set, "axis_start": axis_start}
 
 
-def _plots(own: DataSet, sets: Mapping[str, DataSet], alpha: float) -> dict[str, Any]:
-    outliers = {name: data.scored.scores for name, data in sets.items()}
+def _plots(inliers: DataSet, sets: Mapping[str, DataSet], alpha: float) -> dict[str, Any]:
+    outlier_scores = {name: data.scored.scores for name, data in sets.items()}
     flagged = torch.cat(
-        [data.scored.scores[data.scored.flagged(alpha)] for data in (own, *sets.values())]
+        [data.scored.scores[data.scored.flagged(alpha)] for data in (inliers, *sets.values())]
     )
     threshold = float(flagged.min()) if len(flagged) else None
-    curves = [detection.roc(own.scored.scores, outliers)] if sets else []
-    if sets and len(own.contenders) > 1:
-        parts = {
+
+    curves = []
+    if sets and len(inliers.contenders) > 1:
+        by_detector = {
             name: (scores, [data.contenders[name] for data in sets.values()])
-            for name, scores in own.contenders.items()
+            for name, scores in inliers.contenders.items()
         }
-        curves = [detection.mean_roc(parts, "ROC by detector"), *curves * (len(sets) > 1)]
+        curves.append(detection.mean_roc(by_detector, "ROC by detector"))
+    if len(sets) > 1 or (sets and not curves):  # a single set's curve is otherwise there already
+        curves.append(detection.roc(inliers.scored.scores, outlier_scores))
     return {
-        "scores": detection.scores(own.scored.scores, outliers, threshold),
+        "scores": detection.scores(inliers.scored.scores, outlier_scores, threshold),
         "curves": curves,
-        "calibration": detection.calibration_apart(own),
+        "calibration": detection.calibration_apart(inliers),
     }
 
 
-def _beliefs(mln: MLN | None, posterior: "Posterior") -> dict[int, dict[str, Any]]:
-    """The posterior of each of the detector's rules that it has, since either may be pruned."""
-    from mlnood.bayes import Posterior
+class _Card(NamedTuple):
+    """One explained row."""
 
-    if not isinstance(posterior, Posterior):
-        raise SettingError("posterior must come from mlnood.posterior() or Posterior.load(path)")
-    columns = posterior.mean, *posterior.interval(0.9), posterior.supported, posterior.free
-    known: dict[str, list[dict[str, Any]]] = {}
-    for rule, *values in zip(posterior.rules, *(each.tolist() for each in columns), strict=True):
-        belief = dict(zip(("mean", "low", "high", "supported", "free"), values, strict=True))
-        known.setdefault(rule.text, []).append(belief)
-    rules = enumerate(mln.rules if mln else ())
-    found = {index: known[rule.text].pop(0) for index, rule in rules if known.get(rule.text)}
-    if not found:
-        raise SettingError("the posterior is about other rules: the detector has none of them")
-    return {index: belief for index, belief in found.items() if belief["free"]}
-
-
-def _rules(
-    mln: MLN, own: DataSet, sets: Mapping[str, DataSet], beliefs: dict[int, dict[str, Any]] | None
-) -> dict[str, Any]:
-    tables = {name: data.table for name, data in sets.items()}
-    broken = Breakage.of(mln, own.detector.missing, own.table, tables)
-    weights = broken.weights
-    rows = [
-        {
-            "rule": mln.rules[index],
-            "weight": float(weights[index]),
-            "belief": (beliefs or {}).get(index),
-            "inliers": broken.inliers[index],
-            "outliers": None if broken.outliers is None else broken.outliers[index],
-            "worst": max(((each[index], name) for name, each in broken.sets.items()), default=None),
-        }
-        for index in np.lexsort((-np.abs(weights), -broken.gap))[:_LISTED].tolist()
-    ]
-    ends = [0.0, *(row["weight"] for row in rows if math.isfinite(row["weight"]))]
-    ends += [belief[end] for belief in (beliefs or {}).values() for end in ("low", "high")]
-    return {
-        "rows": rows,
-        "total": len(weights),
-        "negative": (weights < 0).any(),
-        "span": (min(ends), max(ends) if max(ends) > min(ends) else 1),
-        "widest": max(max(row["inliers"], row["outliers"] or 0) for row in rows) or 1,
-        "sampled": COUNTED * any(data.scored.rows > COUNTED for data in (own, *sets.values())),
-    }
+    row: int
+    why: Explanation
+    flagged: bool
+    picture: Markup | None = None
+    file: str = ""  # from which the picture came
 
 
 def _cards(
     data: DataSet, top: int, alpha: float, images: str | None, root: PathLike
-) -> list[dict[str, Any]]:
+) -> list[_Card]:
     rows = data.scored.scores.topk(min(top, data.scored.rows)).indices
-    picked, flagged = data.table.take(rows), data.scored.flagged(alpha)[rows].tolist()
-    pictures = [(b"", "", "")] * len(rows)
-    if images is not None:
-        from mlnood.report.pictures import thumbnails
+    picked = data.table.take(rows)
+    flagged = data.scored.flagged(alpha)[rows].tolist()
+    cards = list(map(_Card, rows.tolist(), data.detector.explain(picked), flagged))
+    if images is None or images not in data.table:
+        return cards
 
-        pictures = thumbnails(picked, images, root)
-    found = zip(rows.tolist(), data.detector.explain(picked), flagged, pictures, strict=True)
-    return [
-        {"row": row, "why": why, "flagged": flag, "file": file}
-        | {"picture": image and _address(image, kind)}
-        for row, why, flag, (image, kind, file) in found
-    ]
+    from mlnood.report.pictures import thumbnails
+
+    for at, thumbnail in enumerate(thumbnails(picked, images, root)):
+        if thumbnail is not None:
+            picture = _data_url(thumbnail.content, thumbnail.format)
+            cards[at] = cards[at]._replace(picture=picture, file=thumbnail.source)
+    return cards
 
 
-def _address(image: bytes, kind: str) -> Markup:
+def _data_url(image: bytes, kind: str) -> Markup:
     return Markup(f"data:image/{kind};base64,{base64.b64encode(image).decode()}")
 
 
-def _plot(figure: Figure, inches: float | None = None) -> Markup:
+def _svg_url(figure: Figure, inches: float | None = None) -> Markup:
     figure.set_figwidth(inches or figure.get_figwidth())
-    return _address(svg(figure), "svg+xml")
+    return _data_url(svg(figure), "svg+xml")
 
 
-def _plain(value: Any) -> Any:
+def _displayable(value: Any) -> Any:
     """Every value passes here on its way to being escaped."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    text = value if len(value) <= _LONGEST else f"{value[:_LONGEST]}…"
+    text = value if len(value) <= _MAX_CHARACTERS else f"{value[:_MAX_CHARACTERS]}…"
     return printable(text).encode(errors="backslashreplace").decode()
 
 
@@ -224,22 +203,33 @@ def _share(value: float) -> str:
     return f"{value:.2%}" if value < 0.01 else f"{value:.1%}"
 
 
+def _number(value: float, digits: int = 3) -> str:
+    without_minus_zero = value + 0.0
+    return f"{without_minus_zero:.{digits}g}".replace("-", "−")
+
+
+def _along(value: float, start: float, end: float) -> str:
+    """How far along an axis a value lies, as a CSS length."""
+    share = (value - start) / (end - start)
+    return f"{min(max(share, 0), 1):.1%}"
+
+
 def _render(**context: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mlnood.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_plain,
+        finalize=_displayable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.filters |= {
-        "plot": _plot,
+        "plot": _svg_url,
         "share": _share,
         "exp": math.exp,
         "counted": counted,
         "points": lambda value, digits=2: f"{100 * value:.{digits}f}",
-        "number": lambda value, digits=3: f"{value + 0.0:.{digits}g}".replace("-", "−"),
-        "along": lambda value, low, high: f"{min(max((value - low) / (high - low), 0), 1):.1%}",
+        "number": _number,
+        "along": _along,
     }
     return templates.get_template("page.html").render(FUSION=FUSION, **context)

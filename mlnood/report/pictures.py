@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -17,21 +17,28 @@ from mlnood.nn import read_image
 _SIDE = 192  # pixels: twice the size on the page, for fine screens and print
 
 
-def thumbnails(rows: Table, column: str, root: PathLike) -> list[tuple[bytes, str, str]]:
-    """For each row: a small image file, its format, and the path that it came from, if any."""
+class Thumbnail(NamedTuple):
+    content: bytes  # a small image file
+    format: str
+    source: str = ""  # the path that it came from, if any
+
+
+def thumbnails(rows: Table, column: str, root: PathLike) -> list[Thumbnail | None]:
+    """One for each row; None where the cell of a path is empty."""
     cells = rows[column]
     if isinstance(cells, Tensor):
-        return [(*_encoded(Image.fromarray(each)), "") for each in _pixels(cells, column)]
+        return [_thumbnail(Image.fromarray(each)) for each in _pixels(cells, column)]
     if np.ndim(cells) != 1:
         raise DataError(f"column '{column}' holds neither pixels nor one file path for each row")
     return [_from_file(rows, row, cell, root) for row, cell in enumerate(cells)]
 
 
-def _from_file(rows: Table, row: int, cell: Any, root: PathLike) -> tuple[bytes, str, str]:
-    if (name := text(cell)).casefold() in BLANKS:
-        return b"", "", ""
+def _from_file(rows: Table, row: int, cell: Any, root: PathLike) -> Thumbnail | None:
+    name = text(cell)
+    if name.casefold() in BLANKS:
+        return None
     try:
-        return *_encoded(read_image(Path(root, name.replace("\\", "/")))), name
+        return _thumbnail(read_image(Path(root, name.replace("\\", "/"))), source=name)
     except FileError as error:
         hint = "paths start from the current folder, or from --image-root (image_root=)"
         raise FileError(f"{rows.place(row)}: {error}; {hint}") from error
@@ -51,15 +58,17 @@ def _pixels(images: Tensor, column: str) -> np.ndarray:
         )
     low, high = pixels.min(), pixels.max()
     if low >= 0 and high <= 255:
-        low, high = 0, 1 if high <= 1 else 255
+        low = 0
+        high = 1 if high <= 1 else 255
     levels = ((pixels - low) * (255 / ((high - low) or 1))).round().astype(np.uint8)
     return levels[..., 0] if levels.shape[3] == 1 else levels
 
 
-def _encoded(image: Image.Image) -> tuple[bytes, str]:
+def _thumbnail(image: Image.Image, source: str = "") -> Thumbnail:
     """Small images keep every pixel. Nothing else of the file, such as a location, is kept."""
     kind = "png" if max(image.size) <= 96 or image.mode == "RGBA" else "jpeg"
     image.thumbnail((_SIDE, _SIDE))
     image.info.clear()
-    image.save(file := io.BytesIO(), kind, quality=85)
-    return file.getvalue(), kind
+    file = io.BytesIO()
+    image.save(file, kind, quality=85)
+    return Thumbnail(file.getvalue(), kind, source)

@@ -15,7 +15,7 @@ from PIL import Image
 import mlnood
 from mlnood import report
 from mlnood.data import as_table
-from mlnood.report import document, survey
+from mlnood.report import document, measures, rule_table
 from mlnood.report.pictures import thumbnails
 
 
@@ -175,8 +175,8 @@ def test_missing_concepts(world, quick):
 
 
 def test_the_page_is_bounded_in_rules_and_rows(monkeypatch, quick):
-    monkeypatch.setattr(document, "_LISTED", 25)
-    monkeypatch.setattr(survey, "COUNTED", 1000)
+    monkeypatch.setattr(rule_table, "MAX_RULES", 25)
+    monkeypatch.setattr(measures, "MAX_COUNTED_ROWS", 1000)
     rules = mlnood.Rules.parse("".join(f"concept c{i}\nc{i} @ 1\n" for i in range(30)))
     data = {f"c{i}": np.random.default_rng(i).random(3000) > i / 100 for i in range(29)}
     data["c29"] = np.arange(3000) < 1500  # sorted, so that the first rows are no sample

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_curve
 
 import mlnood
 from mlnood.report import plots
-from mlnood.report.plots.style import literal, svg
+from mlnood.report.plots.style import plain_label, svg
 from mlnood.search.result import Step, Trace
 
 STEPS = [Step(n, s, s - 0.01, 0.002, "") for n, s in enumerate([0.5, 0.9, 0.92, 0.921])]
@@ -48,7 +48,7 @@ def test_characters_that_no_file_can_hold_are_spelt_out():
 
 
 def test_a_long_label_keeps_both_ends():
-    lines = literal("start " + "word " * 100 + "end", 30, 2).split("\n")
+    lines = plain_label("start " + "word " * 100 + "end", 30, 2).split("\n")
     assert lines[0].startswith("start") and lines[1].endswith("end")
     assert len(lines) == 2 and max(map(len, lines)) <= 30
 

@@ -15,9 +15,9 @@ from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
 from mlnood.errors import DataError
 from mlnood.metrics import auroc
+from mlnood.report.measures import DataSet
 from mlnood.report.plots import style
-from mlnood.report.plots.style import INK, INLIER, OUTLIER, PANEL, QUIET, literal, styled
-from mlnood.report.survey import DataSet
+from mlnood.report.plots.style import INK, INLIER, OUTLIER, PANEL, QUIET, plain_label, styled
 
 _POINTS = 200  # on a curve, however many rows there are
 
@@ -36,70 +36,88 @@ def mean_roc(curves: Mapping[str, tuple[Any, Sequence[Any]]], title: str) -> Fig
     """For each name, the mean ROC curve of its inliers' scores against its outlier sets'."""
     figure, (axes,) = style.panels()
     least = min(max(1 / len(inliers) for inliers, _ in curves.values()), 0.01)
-    rates, entries = np.geomspace(max(least, 1e-5), 1, _POINTS), []
+    rates = np.geomspace(max(least, 1e-5), 1, _POINTS)
+    entries = []
     for index, (name, (inliers, sets)) in enumerate(curves.items()):
-        inliers, sets = _sorted(inliers, "inlier"), [_sorted(each, "outlier") for each in sets]
+        inliers = _sorted(inliers, "inlier")
+        sets = [_sorted(each, "outlier") for each in sets]
         caught = np.mean([_caught(inliers, outliers, rates) for outliers in sets], 0)
         look = {"color": INK, "linewidth": 2.2} if name == FUSION else style.line_style(index)
         (line,) = axes.plot(rates, caught, **look)
         area = fmean(float(auroc(inliers, outliers)) for outliers in sets)
-        entries.append((line, f"{literal(name, 18)} ({100 * area:.2f})"))
+        entries.append((line, f"{plain_label(name, 18)} ({100 * area:.2f})"))
     axes.plot(rates, rates, color=style.FAINT, linewidth=0.8)
     axes.text(0.4, 0.36, "chance", color=QUIET, fontsize=8, va="top")
     style.log_percent(axes, axes.xaxis, rates[0])
     axes.yaxis.set_major_formatter(style.PERCENT)
     axes.set(title=title, xlabel="inliers flagged", ylabel="outliers caught", ylim=(0, 1.02))
-    axes.set_title("AUROC in brackets", loc="right", color=QUIET, fontsize=8, fontweight="normal")
+    style.corner_note(axes, "AUROC in brackets")
     style.legend(figure, entries)
     return figure
 
 
 def _caught(inliers: np.ndarray, outliers: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """The ROC curve at these false-alarm rates. A tie is crossed in a straight line."""
-    n = len(inliers)
-    cuts = inliers[n - (rates * n + 1 + 1e-9).astype(int).clip(max=n)]
-    (fewest, most), (low, high) = (
-        [1 - each.searchsorted(cuts, side) / len(each) for side in ("right", "left")]
-        for each in (inliers, outliers)
-    )
-    return low + (high - low) * (rates - fewest) / (most - fewest)
+    # The threshold for a rate is the score of the first inlier that it leaves unflagged.
+    rank_from_top = (rates * len(inliers) + 1 + 1e-9).astype(int).clip(max=len(inliers))
+    thresholds = inliers[len(inliers) - rank_from_top]
+    least_rate, most_rate = _shares_above(inliers, thresholds)
+    least_caught, most_caught = _shares_above(outliers, thresholds)
+    across_tie = (rates - least_rate) / (most_rate - least_rate)
+    return least_caught + (most_caught - least_caught) * across_tie
+
+
+def _shares_above(ascending: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the scores above each threshold: without those that equal it, and with them."""
+    without_ties = 1 - ascending.searchsorted(thresholds, "right") / len(ascending)
+    with_ties = 1 - ascending.searchsorted(thresholds, "left") / len(ascending)
+    return without_ties, with_ties
 
 
 @styled()
 def scores(id_scores: Any, ood_scores: Any = None, threshold: float | None = None) -> Figure:
     """A histogram for the inliers and for each set of outliers, on one axis."""
     sets = [("inliers", _sorted(id_scores, "inlier")), *_named(ood_scores).items()]
-    figure, (axes,) = style.panels(
-        size=(PANEL, max(2.6, 2 + 0.25 * len(sets)) + 0.6 * (len(sets) > 1))
-    )
-    # Each set counts alike, and its most extreme rows do not set the range.
-    typical = np.concatenate([np.quantile(s, np.linspace(0.001, 0.999, 100)) for _, s in sets])
-    typical = typical[np.isfinite(typical)]
-    style.tame(axes, axes.xaxis, typical)
-    scale = axes.xaxis.get_transform()
-    ends = np.append(typical, [] if threshold is None else threshold)
-    low, high = scale.transform(np.array([ends.min(), ends.max()]))
-    bins = int(np.clip(2 * np.sqrt(np.median([len(each) for _, each in sets])), 12, 70))
-    edges = scale.inverted().transform(np.linspace(low, high if high > low else low + 1, bins + 1))
+    height = max(2.6, 2 + 0.25 * len(sets))
+    if len(sets) > 1:
+        height += 0.6  # to match the ROC curves beside it, which have a legend
+    figure, (axes,) = style.panels(size=(PANEL, height))
+    edges = _bin_edges(axes, [each for _, each in sets], threshold)
     for row, (_, each) in enumerate(sets):
         counts = np.diff(each.searchsorted(edges[1:-1]), prepend=0, append=len(each))
-        color, heights = OUTLIER if row else INLIER, 0.85 * counts / counts.max() - row
+        heights = 0.85 * counts / counts.max() - row
+        color = OUTLIER if row else INLIER
         axes.stairs(heights, edges, baseline=-row, fill=True, color=color, alpha=0.75, linewidth=0)
         axes.axhline(-row, color=style.FAINT, linewidth=0.6, zorder=0.9)
     if threshold is not None:
         axes.axvline(threshold, color=INK, linewidth=1, linestyle=(0, (4, 2)))
         axes.annotate("flagged →", (threshold, 0.8), (4, -3), textcoords="offset points", size=8)
-    axes.set_yticks(0.3 - np.arange(len(sets)), [literal(name, 20) for name, _ in sets])
+    axes.set_yticks(0.3 - np.arange(len(sets)), [plain_label(name, 20) for name, _ in sets])
     axes.set(title="Scores", xlabel="score", ylim=(1 - len(sets), 1))
     axes.grid(False, axis="y")
     axes.spines["left"].set_visible(False)
     return figure
 
 
+def _bin_edges(axes: Axes, sets: list[np.ndarray], threshold: float | None) -> np.ndarray:
+    """Choose the x axis's scale, and give edges that look evenly spaced on it."""
+    # Each set counts alike, and its most extreme rows do not set the range.
+    typical = np.concatenate([np.quantile(each, np.linspace(0.001, 0.999, 100)) for each in sets])
+    typical = typical[np.isfinite(typical)]
+    style.compress_tail(axes, typical)
+    shown = typical if threshold is None else np.append(typical, threshold)
+    scale = axes.xaxis.get_transform()
+    low, high = scale.transform(np.array([shown.min(), shown.max()]))
+    if high <= low:
+        high = low + 1
+    bins = int(np.clip(2 * np.sqrt(np.median([len(each) for each in sets])), 12, 70))
+    return scale.inverted().transform(np.linspace(low, high, bins + 1))
+
+
 @styled()
 def calibration(detector: Detector, inliers: Any) -> Figure:
     """Whether p-values keep their promise on these inliers, and each part's fitted tail."""
-    drawings = _calibration(DataSet.of(detector, inliers))
+    drawings = _calibration_panels(DataSet.of(detector, inliers))
     figure, axes = style.panels(len(drawings), (3.3, 2.8))
     for draw, each in zip(drawings, axes, strict=True):
         draw(each)
@@ -110,25 +128,29 @@ def calibration(detector: Detector, inliers: Any) -> Figure:
 def calibration_apart(inliers: DataSet) -> list[Figure]:
     """The panels of `calibration` as figures of their own, which a page can reflow."""
     figures = []
-    for draw in _calibration(inliers):
+    for draw in _calibration_panels(inliers):
         figure, (axes,) = style.panels(size=(3.3, 2.6))
         draw(axes)
         figures.append(figure)
     return figures
 
 
-def _calibration(inliers: DataSet) -> list[Callable[[Axes], None]]:
-    tails = [partial(_tail, name, *part) for name, part in inliers.calibrated().items()]
-    return [partial(_promise, inliers.scored.p_values, inliers.detector.scorer.ranks.rows), *tails]
+def _calibration_panels(inliers: DataSet) -> list[Callable[[Axes], None]]:
+    tails = [partial(_draw_tail, name, *part) for name, part in inliers.fitted_tails().items()]
+    return [
+        partial(_draw_false_alarms, inliers.scored.p_values, inliers.detector.scorer.ranks.rows),
+        *tails,
+    ]
 
 
-def _promise(p_values: Tensor, calibration_rows: int, axes: Axes) -> None:
+def _draw_false_alarms(p_values: Tensor, calibration_rows: int, axes: Axes) -> None:
     from scipy.special import betaincinv
 
     found = np.sort(p_values.numpy())
     # Both the calibration rows and these rows are samples, and their variances add.
     rows = 1 / (1 / len(found) + 1 / calibration_rows)
-    alphas = np.geomspace(least := min(max(1 / rows, 1e-5), 0.01), 1, _POINTS)
+    least = min(max(1 / rows, 1e-5), 0.01)
+    alphas = np.geomspace(least, 1, _POINTS)
     band = [betaincinv(alphas * rows, (1 - alphas) * rows + 1e-9, q) for q in (0.025, 0.975)]
     axes.fill_between(alphas, *band, color=style.GRID, linewidth=0, label="within chance")
     axes.plot(alphas, alphas, color=INK, linewidth=1, linestyle=(0, (4, 2)), label="promised")
@@ -140,22 +162,28 @@ def _promise(p_values: Tensor, calibration_rows: int, axes: Axes) -> None:
     axes.legend(loc="upper left")
 
 
-def _tail(name: str, raw: Tensor, surprisals: Tensor, axes: Axes) -> None:
-    values, fitted = raw.numpy(), np.exp(-surprisals.numpy())
-    n, order = len(values), values.argsort()
-    ranks = np.append(np.geomspace(1, n, _POINTS // 2), np.linspace(1, n, _POINTS // 2))
-    rows = order[n - np.unique(ranks.round().astype(int))]
+def _draw_tail(name: str, raw: Tensor, surprisals: Tensor, axes: Axes) -> None:
+    order = raw.numpy().argsort()
+    ascending = raw.numpy()[order]
+    fitted = np.exp(-surprisals.numpy()[order]).clip(1e-30)
+    rows = len(ascending)
     # The lowest scores are cut, since only the upper tail matters and they may lie far out.
-    rows = rows[values[rows] >= values[order[n // 200]]]
-    observed = 1 - values[order].searchsorted(values[rows]) / n
-    dot = "o" if len(np.unique(values[rows])) < 20 else ""  # a few tied values make no curve
+    cut = rows // 200
+    ranks = np.append(np.geomspace(1, rows, _POINTS // 2), np.linspace(1, rows, _POINTS // 2))
+    drawn = rows - np.unique(ranks.round().astype(int))
+    drawn = drawn[ascending[drawn] >= ascending[cut]]
+    values = ascending[drawn]
+    observed = 1 - ascending.searchsorted(values) / rows
+
     axes.locator_params("x", nbins=5)
-    style.tame(axes, axes.xaxis, np.append(values[order[n // 200 :: n // 200 + 1]], values.max()))
-    axes.plot(values[rows], observed, color=INLIER, marker=dot, markersize=4, label="observed")
-    look: dict[str, Any] = {"linewidth": 1, "linestyle": (0, (4, 2)), "marker": dot and "x"}
-    axes.plot(values[rows], fitted[rows].clip(1e-30), color=INK, label="fitted", **look)
-    style.log_percent(axes, axes.yaxis, min(0.5 / n, 0.05))
-    axes.set(title=literal(name, 24), xlabel="raw score", ylabel="inliers scoring as high")
+    style.compress_tail(axes, np.append(ascending[cut :: cut + 1], ascending[-1]))
+    has_few_values = len(np.unique(values)) < 20  # which make no curve
+    dot, cross = ("o", "x") if has_few_values else ("", "")
+    axes.plot(values, observed, color=INLIER, marker=dot, markersize=4, label="observed")
+    dashed: dict[str, Any] = {"linewidth": 1, "linestyle": (0, (4, 2))}
+    axes.plot(values, fitted[drawn], color=INK, marker=cross, label="fitted", **dashed)
+    style.log_percent(axes, axes.yaxis, min(0.5 / rows, 0.05))
+    axes.set(title=plain_label(name, 24), xlabel="raw score", ylabel="inliers scoring as high")
     axes.legend(loc="upper right")
 
 

@@ -22,15 +22,17 @@ _DOTS = 4000  # rows that are drawn; every row is fitted
 @styled()
 def rtl(features: Any, scores: Any, outlier: Any = None) -> Figure:
     """Scores against RTL's fit to them. `outlier`, true for known outliers, only colours rows."""
-    _, given, fitted, known = _fit(features, scores, outlier)
+    _, given, fitted, is_outlier = _fit(features, scores, outlier)
     figure, (axes,) = style.panels(size=(5.4, 4))
     rows = _drawn(len(given))
-    entries = _dots(axes, fitted[rows], given[rows], None if known is None else known[rows])
+    entries = _dots(
+        axes, fitted[rows], given[rows], None if is_outlier is None else is_outlier[rows]
+    )
     ends = [fitted[rows].min(), fitted[rows].max()]
     entries.append((axes.plot(ends, ends, color=INK, linewidth=1)[0], "fit"))
     title = f"RTL fit: R² = {fitted.var() / given.var():.2f}"
-    if known is not None and 0 < known.sum() < len(known):
-        before, after = (100 * float(auroc(s[~known], s[known])) for s in (given, fitted))
+    if is_outlier is not None and 0 < is_outlier.sum() < len(is_outlier):
+        before, after = (100 * float(auroc(s[~is_outlier], s[is_outlier])) for s in (given, fitted))
         title += f", AUROC {before:.1f} → {after:.1f}"
     axes.set(title=title, xlabel="refined score: linear in the features", ylabel="score")
     style.legend(figure, entries, columns=3)
@@ -44,19 +46,19 @@ def canonical(features: Any, scores: Any, outlier: Any = None) -> Figure:
     A single score has one canonical direction, that of its regression on the features. The other
     axis is the first principal component of what that direction leaves unexplained.
     """
-    z, given, fitted, known = _fit(features, scores, outlier)
+    z, given, fitted, is_outlier = _fit(features, scores, outlier)
     rows = _drawn(len(given))
     x = (fitted[rows] - fitted.mean()) / (fitted.std() or 1)
     y = _leading_component(z[rows].double().numpy(force=True), x)
-    figure, axes = style.panels(1 + (known is not None), (4.9, 4))
+    figure, axes = style.panels(1 if is_outlier is None else 2, (4.9, 4))
     low, high = np.quantile(given, [0.01, 0.99])
     dots = axes[0].scatter(x, y, 7, given[rows], vmin=low, vmax=high, cmap="viridis", linewidths=0)
     bar = figure.colorbar(dots, label="score", aspect=30, extend="both")
     bar.ax.tick_params(length=0, labelsize=8.5, labelcolor=style.QUIET)
     bar.ax.spines[:].set_visible(False)
     axes[0].set_title(f"Canonical correlation {fitted.std() / given.std():.2f}")
-    if known is not None:
-        style.legend(figure, _dots(axes[1], x, y, known[rows]))
+    if is_outlier is not None:
+        style.legend(figure, _dots(axes[1], x, y, is_outlier[rows]))
         axes[1].set_title("The same rows, by what they are")
     for each in axes:
         each.set(xlabel="canonical variate of the features", ylabel="main remaining direction")
@@ -69,12 +71,14 @@ def _fit(
     z, s = checked(features, scores)
     if len(s) < 3 or s.min() == s.max():
         raise DataError("this plot needs at least three rows, and scores that differ")
-    known = None if outlier is None else as_tensor(outlier, "outlier").double().numpy(force=True)
-    if known is not None:
-        if known.shape != s.shape or not np.isin(known, (0, 1)).all():
+    is_outlier = (
+        None if outlier is None else as_tensor(outlier, "outlier").double().numpy(force=True)
+    )
+    if is_outlier is not None:
+        if is_outlier.shape != s.shape or not np.isin(is_outlier, (0, 1)).all():
             raise DataError(f"outlier must be true or false for each of the {len(s)} rows")
-        known = known == 1
-    return z, s.numpy(force=True), testtime.rtl(z, s).numpy(force=True), known
+        is_outlier = is_outlier == 1
+    return z, s.numpy(force=True), testtime.rtl(z, s).numpy(force=True), is_outlier
 
 
 def _drawn(rows: int) -> np.ndarray:
@@ -85,19 +89,20 @@ def _drawn(rows: int) -> np.ndarray:
 def _leading_component(features: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The first principal component, standardised, of the features' residuals on `x`."""
     basis = np.linalg.qr(np.stack([np.ones_like(x), x], 1))[0]
-    left = features - basis @ (basis.T @ features)
-    y = left @ np.random.default_rng(0).normal(size=left.shape[1])
+    residuals = features - basis @ (basis.T @ features)
+    y = residuals @ np.random.default_rng(0).normal(size=residuals.shape[1])
     for _ in range(50):  # power iteration: a full decomposition of wide features takes seconds
-        y = left @ ((y / (np.abs(y).max() or 1)) @ left)
+        y /= np.abs(y).max() or 1
+        y = residuals @ (y @ residuals)
     return y / (y.std() or 1)
 
 
 def _dots(
-    axes: Axes, x: np.ndarray, y: np.ndarray, known: np.ndarray | None
+    axes: Axes, x: np.ndarray, y: np.ndarray, is_outlier: np.ndarray | None
 ) -> list[tuple[Any, str]]:
     kinds = [("rows", np.ones(len(x), bool), INLIER, "o")]
-    if known is not None:
-        kinds = [("inliers", ~known, INLIER, "o"), ("outliers", known, OUTLIER, "^")]
+    if is_outlier is not None:
+        kinds = [("inliers", ~is_outlier, INLIER, "o"), ("outliers", is_outlier, OUTLIER, "^")]
     entries = []
     for label, rows, color, marker in kinds:
         axes.scatter(x[rows], y[rows], 9, color=color, marker=marker, alpha=0.45, linewidths=0)

@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mlnood.checks import check_count
 from mlnood.data import named_sets
 from mlnood.detector import Detector
 from mlnood.errors import SettingError
 from mlnood.mln import MLN
+from mlnood.report.measures import MAX_TOP, BrokenShares
 from mlnood.report.plots import style
-from mlnood.report.plots.style import INK, INLIER, OUTLIER, QUIET, literal, styled
-from mlnood.report.survey import Breakage, check_top
+from mlnood.report.plots.style import INK, INLIER, OUTLIER, QUIET, plain_label, styled
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
@@ -50,17 +51,21 @@ def weights(model: Detector | MLN, top: int = 50) -> Figure:
 @styled()
 def broken(model: Detector | MLN, inliers: Any, outliers: Any = None, top: int = 30) -> Figure:
     """The share of rows that break each rule, where inliers and outliers differ most."""
-    mln, missing = _mln(model), model.missing if isinstance(model, Detector) else "error"
-    found = Breakage.of(mln, missing, inliers, named_sets(outliers))
+    mln = _mln(model)
+    missing = model.missing if isinstance(model, Detector) else "error"
+    found = BrokenShares.of(mln, missing, inliers, named_sets(outliers))
     shown = _largest(found.gap, top)
     labels = [rule.label for rule in mln.rules]
     figure, axes = _by_rule(labels, shown, "How often rules are broken", "most telling")
-    rows, own, entries = np.arange(len(shown)), found.inliers[shown], []
+    rows = np.arange(len(shown))
+    by_inliers = found.inliers[shown]
+    entries = []
     if found.outliers is not None:
-        axes.hlines(rows, own, found.outliers[shown], color=style.FAINT, linewidth=1.2)
+        axes.hlines(rows, by_inliers, found.outliers[shown], color=style.FAINT, linewidth=1.2)
         (marks,) = axes.plot(found.outliers[shown], rows, "D", color=OUTLIER, markersize=4.5)
-        entries.append((marks, "outliers" + " (mean of the sets)" * (len(found.sets) > 1)))
-    (marks,) = axes.plot(own, rows, "o", color=INLIER, markersize=5)
+        label = "outliers (mean of the sets)" if len(found.sets) > 1 else "outliers"
+        entries.append((marks, label))
+    (marks,) = axes.plot(by_inliers, rows, "o", color=INLIER, markersize=5)
     axes.xaxis.set_major_formatter(style.PERCENT)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     right = max(axes.get_xlim()[1], 0.01)
@@ -77,15 +82,17 @@ def forest(posterior: "Posterior", top: int = 50, level: float = 0.9) -> Figure:
     shown = shown[np.argsort(-mean[shown], kind="stable")]
     total = int(posterior.free.sum())
     figure, axes = _by_rule(posterior.labels, shown, "Posterior weights", "heaviest", total)
-    rows, kept, entries = np.arange(len(shown)), supported[shown], []
-    for share, width in (level, 1.1), (0.5, 3.2):
+    rows = np.arange(len(shown))
+    mean, supported = mean[shown], supported[shown]
+    colors = np.where(supported, INLIER, style.FAINT).tolist()
+    for share, width in [(level, 1.1), (0.5, 3.2)]:
         low, high = (end.numpy()[shown] for end in posterior.interval(share))
-        colors = np.where(kept, INLIER, style.FAINT).tolist()
         axes.hlines(rows, low, high, colors=colors, linewidth=width)
-    for which, label, face in (kept, "supported", INLIER), (~kept, "not supported", "white"):
-        look: dict[str, Any] = {"color": INLIER if face == INLIER else QUIET, "mfc": face}
-        (marks,) = axes.plot(mean[shown][which], rows[which], "o", markersize=5.5, **look)
-        entries.append((marks, label))
+    (filled,) = axes.plot(mean[supported], rows[supported], "o", markersize=5.5, color=INLIER)
+    (hollow,) = axes.plot(
+        mean[~supported], rows[~supported], "o", markersize=5.5, color=QUIET, mfc="white"
+    )
+    entries = [(filled, "supported"), (hollow, "not supported")]
     axes.axvline(0, color=QUIET, linewidth=0.8)
     axes.set_xlabel(f"weight: mean, 50% and {100 * level:g}% intervals")
     style.legend(figure, entries)
@@ -101,7 +108,7 @@ def shrinkage(posterior: "Posterior", top: int = 50) -> Figure:
     shown = _largest(-kappa.mean(0), top, free)
     figure, axes = _by_rule(posterior.labels, shown, "Shrinkage", "least shrunk", int(free.sum()))
     rows, kappa = np.arange(len(shown)), kappa[:, shown]
-    for ends, width in ((0.05, 0.95), 1.1), ((0.25, 0.75), 3.2):
+    for ends, width in [((0.05, 0.95), 1.1), ((0.25, 0.75), 3.2)]:
         axes.hlines(rows, *np.quantile(kappa, ends, axis=0), color=INLIER, linewidth=width)
     axes.plot(np.median(kappa, 0), rows, "o", color=INLIER, markersize=5.5)
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0\ndata decides", "", "0.5", "", "1\nprior decides"])
@@ -114,8 +121,8 @@ def shrinkage(posterior: "Posterior", top: int = 50) -> Figure:
 def trace(posterior: "Posterior", top: int = 6) -> Figure:
     """Each chain's draws and their histogram, for the weights whose chains agree least."""
     samples, r_hat, ess = posterior.samples.numpy(), posterior.r_hat.numpy(), posterior.ess.numpy()
-    worry = np.abs(posterior.mean.numpy()) if np.isnan(r_hat).all() else r_hat
-    shown = _largest(worry, top, posterior.free.numpy())
+    priority = np.abs(posterior.mean.numpy()) if np.isnan(r_hat).all() else r_hat
+    shown = _largest(priority, top, posterior.free.numpy())
     figure, grid = style.panels(2 * len(shown), (4.2, 1.35), columns=2)
     figure.set_figheight(figure.get_figheight() + 0.3)
     grid[0].get_gridspec().set_width_ratios([6, 1])  # type: ignore[union-attr]
@@ -134,7 +141,7 @@ def trace(posterior: "Posterior", top: int = 6) -> Figure:
         if len(diverged):
             floor = left.get_xaxis_transform()
             (entries["divergence"],) = left.plot(diverged, 0 * diverged, "|k", transform=floor)
-        left.set_title(literal(posterior.labels[rule], 80), fontsize=9, fontweight="normal")
+        left.set_title(plain_label(posterior.labels[rule], 80), fontsize=9, fontweight="normal")
         left.set_xmargin(0)
         right.set_axis_off()
         if not np.isnan(r_hat[rule]):
@@ -159,16 +166,19 @@ def search(found: "Discovery | Trace") -> Figure:
     if np.isfinite(held).any():
         band = axes.fill_between(sizes, held - error, held + error, color=OUTLIER, alpha=0.15, lw=0)
         (line,) = axes.plot(sizes, held, "D--", color=OUTLIER, markersize=3.5)
-        entries.append(((band, line), "held out" + " ± 1 s.e." * bool(np.isfinite(error).any())))
-    rest = np.array([seen, held, held - error, held + error])[:, 1:]
-    if len(path) > 2 and 0 < 2 * (span := np.nanmax(rest) - np.nanmin(rest)) < np.ptp(seen):
+        label = "held out ± 1 s.e." if np.isfinite(error).any() else "held out"
+        entries.append(((band, line), label))
+    if len(path) > 2:
+        later = np.array([seen, held, held - error, held + error])[:, 1:]
+        low, high = np.nanmin(later), np.nanmax(later)
+        span = high - low
         # The first rule's leap would flatten the part of the curve where the choice is made.
-        axes.set_ylim(np.nanmin(rest) - span / 3, np.nanmax(rest) + span / 3)
-        note = f"starts at {seen[0]:.3g}, off the scale"
-        axes.set_title(note, loc="right", color=QUIET, fontsize=8, fontweight="normal")
+        if 0 < 2 * span < np.ptp(seen):
+            axes.set_ylim(low - span / 3, high + span / 3)
+            style.corner_note(axes, f"starts at {seen[0]:.3g}, off the scale")
     chosen = axes.axvline(sizes[path.chosen], color=INK, linewidth=1, linestyle=":")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(title="Search for rules", xlabel="rules found", ylabel=literal(path.metric, 44, 2))
+    axes.set(title="Search for rules", xlabel="rules found", ylabel=plain_label(path.metric, 44, 2))
     style.legend(figure, [*entries, (chosen, f"chosen: {path[path.chosen].rules}")], columns=3)
     return figure
 
@@ -181,16 +191,19 @@ def _mln(model: Detector | MLN) -> MLN:
 
 
 def _largest(keys: np.ndarray, top: int, among: np.ndarray | None = None) -> np.ndarray:
-    check_top(top, least=1)
+    """The indices of the `top` largest keys, of those that the mask `among` allows."""
+    check_count("top", top, at_most=MAX_TOP)
     order = np.argsort(-keys, kind="stable")
-    return (order if among is None else order[among[order]])[:top]
+    if among is not None:
+        order = order[among[order]]
+    return order[:top]
 
 
 def _by_rule(
     labels: Sequence[str], shown: np.ndarray, title: str, which: str, total: int | None = None
 ) -> tuple[Figure, Axes]:
     """Axes with a row for each rule that is shown, sized to fit the labels."""
-    names = [literal(labels[rule], _WIDTH, 2) for rule in shown]
+    names = [plain_label(labels[rule], _WIDTH, 2) for rule in shown]
     widest = max(len(line) for name in names for line in name.split("\n"))
     pitch = 0.33 if any("\n" in name for name in names) else 0.22
     figure, (axes,) = style.panels(size=(4.4 + 0.064 * widest, 1.1 + pitch * len(shown)))
@@ -199,8 +212,9 @@ def _by_rule(
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.spines["left"].set_visible(False)
     total = total or len(labels)
-    cut = f": the {len(shown)} {which} of {total:,}" * (len(shown) < total)
-    figure.suptitle(title + cut, x=0.01, ha="left", fontsize=10, fontweight="bold")
+    if len(shown) < total:
+        title += f": the {len(shown)} {which} of {total:,}"
+    figure.suptitle(title, x=0.01, ha="left", fontsize=10, fontweight="bold")
     return figure, axes
 
 

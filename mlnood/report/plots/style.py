@@ -59,7 +59,8 @@ class Plot(Figure):
     """A figure that notebooks show even though pyplot has never heard of it."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(file := io.BytesIO(), format="png", dpi=110)
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=110)
         return file.getvalue()
 
 
@@ -79,7 +80,7 @@ def panels(
     return figure, axes
 
 
-def literal(text: object, width: int = 30, lines: int = 1) -> str:
+def plain_label(text: object, width: int = 30, lines: int = 1) -> str:
     """Text that is drawn as it is written, in at most `lines` lines of `width` characters."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[:1000])
     wrapped = textwrap.wrap(shown, width, break_on_hyphens=False)
@@ -89,13 +90,17 @@ def literal(text: object, width: int = 30, lines: int = 1) -> str:
     return "\n".join(wrapped).replace("$", r"\$")
 
 
+def corner_note(axes: Axes, text: str) -> None:
+    axes.set_title(text, loc="right", color=QUIET, fontsize=8, fontweight="normal")
+
+
 def line_style(index: int) -> dict[str, Any]:
     """Lines differ in dash as well as colour, for grey print."""
     return {"color": COLORS[index % len(COLORS)], "linestyle": _DASHES[index % len(_DASHES)]}
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]], columns: int = 2) -> None:
-    """A legend under the axes, for which the figure grows. Labels must be `literal` already."""
+    """A legend under the axes, for which the figure grows. Labels must come from `plain_label`."""
     figure.set_figheight(figure.get_figheight() + 0.1 + 0.19 * math.ceil(len(entries) / columns))
     labels = [f" {label}" for _, label in entries]  # a leading underscore would hide the entry
     handles = [handle for handle, _ in entries]
@@ -103,14 +108,15 @@ def legend(figure: Figure, entries: Sequence[tuple[Any, str]], columns: int = 2)
     figure.legend(handles, labels, loc="outside lower center", **options)
 
 
-def tame(axes: Axes, axis: Axis, values: np.ndarray) -> None:
-    """Make an axis logarithmic beyond the bulk of the values, if a heavy tail would crush that."""
+def compress_tail(axes: Axes, values: np.ndarray) -> None:
+    """Make the x axis logarithmic beyond the bulk of the values, if a heavy tail would crush it."""
     low, high = np.quantile(values, [0.05, 0.6])
     if high == low or np.ptp(values) < 40 * (high - low):
         return
     bulk = 10.0 ** math.ceil(math.log10(max(abs(low), abs(high))))
     if np.abs(values).max() > 5 * bulk:
-        (axes.set_xscale if axis is axes.xaxis else axes.set_yscale)("symlog", linthresh=bulk)
+        axes.set_xscale("symlog", linthresh=bulk)
+        axis = axes.xaxis
         ticks = SymmetricalLogLocator(base=10, linthresh=bulk)
         ticks.set_params(numticks=7)
         axis.set_major_locator(ticks)
@@ -120,17 +126,19 @@ def tame(axes: Axes, axis: Axis, values: np.ndarray) -> None:
 
 def log_percent(axes: Axes, axis: Axis, least: float) -> None:
     """An axis of shares from `least` to 100%, with a tick at each power of ten."""
-    x = axis is axes.xaxis
-    (axes.set_xscale if x else axes.set_yscale)("log")
+    if axis is axes.xaxis:
+        axes.set(xscale="log", xlim=(least, 1))
+    else:
+        axes.set(yscale="log", ylim=(least, 1.15))
     axis.set_ticks(10.0 ** np.arange(math.ceil(math.log10(least)), 1))
     axis.set_major_formatter(PERCENT)
     axis.set_minor_locator(NullLocator())
-    (axes.set_xlim if x else axes.set_ylim)(least, 1 if x else 1.15)
 
 
 def svg(figure: Figure) -> bytes:
     with styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        figure.savefig(file := io.BytesIO(), format="svg", metadata=metadata)
+        file = io.BytesIO()
+        figure.savefig(file, format="svg", metadata=metadata)
     return file.getvalue()

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.checks import check_count
 from mlnood.data import Table, as_table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector import Detector, ScoredRows
@@ -18,15 +17,11 @@ from mlnood.detector.comparison import FUSION, contenders
 from mlnood.detector.tails import Scaled
 from mlnood.errors import SettingError
 from mlnood.memory import LARGE, rows_at_once
-from mlnood.metrics import bootstrap, evaluate
+from mlnood.metrics import Evaluation, bootstrap, evaluate
 from mlnood.mln import MLN
 
-COUNTED = 50_000  # rows of each set, at most, in which broken rules are counted
-MOST = 200  # for `top`
-
-
-def check_top(top: int, least: int) -> None:
-    check_count("top", top, least, MOST)
+MAX_COUNTED_ROWS = 50_000  # rows of each set, at most, in which broken rules are counted
+MAX_TOP = 200  # rows or rules that a page or a plot can be asked to show
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class DataSet:
         found = contenders(self.scored, calibrated=self.detector.missing != "error")
         return found if len(self.scored.names) > 1 else {FUSION: found[FUSION]}
 
-    def calibrated(self) -> dict[str, tuple[Tensor, Tensor]]:
+    def fitted_tails(self) -> dict[str, tuple[Tensor, Tensor]]:
         """The raw scores and surprisals of each part that has a fitted tail."""
         scored, tails = self.scored, self.detector.scorer.fusion.tails
         found = {}
@@ -67,25 +62,36 @@ class Estimate(NamedTuple):
     high: float
 
 
-def measure(inliers: Tensor, sets: list[Tensor]) -> dict[str, Any]:
-    """Metrics averaged over the sets, AUROC and FPR95 with their intervals; `sets` has each's."""
-    results = [evaluate(inliers, outliers) for outliers in sets]
-    found: dict[str, Any] = {
-        metric: fmean(getattr(result, metric) for result in results)
-        for metric in ("auroc", "fpr95", "aupr_in", "aupr_out")
-    }
-    for metric, interval in bootstrap(inliers, *sets).items():
-        found[metric] = Estimate(found[metric], *interval)
-    return found | {"sets": results}
+class MeanMetrics(NamedTuple):
+    """Averaged over the outlier sets."""
+
+    auroc: Estimate
+    fpr95: Estimate
+    aupr_in: float
+    aupr_out: float
+    sets: list[Evaluation]  # of each set alone
+
+
+def mean_metrics(inliers: Tensor, outlier_sets: list[Tensor]) -> MeanMetrics:
+    results = [evaluate(inliers, outliers) for outliers in outlier_sets]
+    intervals = bootstrap(inliers, *outlier_sets)
+    return MeanMetrics(
+        auroc=Estimate(fmean(result.auroc for result in results), *intervals["auroc"]),
+        fpr95=Estimate(fmean(result.fpr95 for result in results), *intervals["fpr95"]),
+        aupr_in=fmean(result.aupr_in for result in results),
+        aupr_out=fmean(result.aupr_out for result in results),
+        sets=results,
+    )
 
 
 @dataclass(frozen=True)
-class Breakage:
+class BrokenShares:
     """The share of rows whose most probable world breaks each rule, (rules,)."""
 
     inliers: np.ndarray
     sets: dict[str, np.ndarray]
     weights: np.ndarray
+    sampled_rows: int | None  # if some set was too large to count in full
 
     @classmethod
     def of(cls, mln: MLN, missing: str, inliers: Any, outliers: Mapping[str, Table]) -> Self:
@@ -94,12 +100,16 @@ class Breakage:
             return (mln.violations(chunk, "hard", missing) > 0.5).sum(0).cpu()
 
         def shares(table: Table) -> np.ndarray:
-            table = table if table.rows <= COUNTED else table.take(sample_rows(table.rows, COUNTED))
+            if table.rows > MAX_COUNTED_ROWS:
+                table = table.take(sample_rows(table.rows, MAX_COUNTED_ROWS))
             counts = table.map(count, rows_at_once(len(mln.rules), LARGE), "counting")
             return torch.stack(list(counts)).sum(0).numpy() / table.rows
 
         sets = {name: shares(table) for name, table in outliers.items()}
-        return cls(shares(as_table(inliers)), sets, mln.weights.numpy())
+        inliers = as_table(inliers)
+        is_sampled = any(table.rows > MAX_COUNTED_ROWS for table in (inliers, *outliers.values()))
+        sampled_rows = MAX_COUNTED_ROWS if is_sampled else None
+        return cls(shares(inliers), sets, mln.weights.numpy(), sampled_rows)
 
     @cached_property
     def outliers(self) -> np.ndarray | None:
