@@ -9,6 +9,12 @@ from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
+# These go to `discover` as they are.
+_SETTINGS = (
+    *("method", "max_rules", "min_gain", "metric", "candidates", "size", "forms", "exclude"),
+    *("min_support", "target", "head", "time_limit", "seed"),
+)
+
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
@@ -47,33 +53,24 @@ def run(args: argparse.Namespace) -> int:
     from mlnood.logic import Rules
     from mlnood.search import discover
 
-    rules, networks = Rules.load(args.rules), max(len(args.train), len(args.id))
+    rules = Rules.load(args.rules)
+    networks = max(len(args.train), len(args.id))
     if len(args.ood) % networks:
         raise SettingError(
             f"give the same number of --ood sets for each of the {networks} networks, in turn"
         )
     with opened(args, args.train[0]) as first:
         train = [first, *(load(path, client=first.client) for path in args.train[1:])]
-        inliers, outliers = ([load(p, client=first.client) for p in s] for s in (args.id, args.ood))
+        inliers = [load(path, client=first.client) for path in args.id]
+        outliers = [load(path, client=first.client) for path in args.ood]
         shards = [path for table in train + inliers + outliers for path in table.paths]
         check_outputs(
             [args.output, args.model, args.trace],
             [args.rules, args.candidates, args.head, *shards, *rules.files],
         )
-        each = len(outliers) // networks
-        grouped = [outliers[at * each : (at + 1) * each] for at in range(networks)]
-        names = "method max_rules min_gain metric candidates size forms exclude min_support"
-        names += " target head time_limit seed"
-        found = discover(
-            rules,
-            train,
-            inliers,
-            None if not outliers else grouped if networks > 1 else outliers,
-            base={(): None, ("none",): None, ("auto",): "auto"}.get(
-                tuple(args.base or ()), args.base
-            ),
-            **{name: getattr(args, name) for name in names.split()},
-        )
+        settings = {name: getattr(args, name) for name in _SETTINGS}
+        by_network = _by_network(outliers, networks)
+        found = discover(rules, train, inliers, by_network, base=_base(args.base), **settings)
     if args.output:
         found.save(args.output)
     if args.model:
@@ -88,3 +85,19 @@ def run(args: argparse.Namespace) -> int:
     if not args.output:
         say("To keep these rules, add: -o found.rules")
     return 130 if found.stopped == "interrupted" else 0
+
+
+def _by_network(outliers: list[Any], networks: int) -> list[Any] | None:
+    """The --ood sets, which are given network by network."""
+    if not outliers:
+        return None
+    if networks == 1:
+        return outliers
+    each = len(outliers) // networks
+    return [outliers[start : start + each] for start in range(0, len(outliers), each)]
+
+
+def _base(names: list[str] | None) -> list[str] | str | None:
+    if not names or names == ["none"]:
+        return None
+    return "auto" if names == ["auto"] else names

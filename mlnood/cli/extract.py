@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_alpha, add_json, say
-from mlnood.cli.train import add_common, announce, chosen_device
+from mlnood.cli.images import add_image_options, chosen_device, say_skipped
 from mlnood.display import printable, table, to_json
 from mlnood.errors import DataError, SettingError
 from mlnood.files import check_outputs
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlnood.detector import Detector
     from mlnood.nn import ConceptNetwork, ImageFiles
 
-_IN_FULL = 5  # images; more get one line each
+_MAX_EXPLAINED = 5  # images; more get one line each
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--head", metavar="FILE", help="also write the last layer here (.npz), for `mlnood fit`")
     add("--model", metavar="MODEL", help="score and explain the images with this detector")
     add_alpha(parser)
-    add_common(parser)
+    add_image_options(parser)
     add_json(parser)
 
 
@@ -41,13 +41,14 @@ def run(args: argparse.Namespace) -> None:
     network = nn.ConceptNetwork.load(args.network).to(chosen_device(args))
     network.check(None if detector is None else detector.rules)
     images, labels = _images(args, network)
-    announce(images, args.output, args.head)
+    check_outputs([args.output, args.head], images.paths)
+    say_skipped(images)
     files = [str(path).encode(errors="backslashreplace").decode() for path in images.paths]
     outputs = cache(lambda: nn.collect(network, images, batch_size=args.batch_size))
 
     def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
-        whole = {name: column for name, column in labels.items() if (column != "").all()}
-        yield {"file": files, **outputs(), **whole}
+        without_gaps = {name: column for name, column in labels.items() if (column != "").all()}
+        yield {"file": files, **outputs(), **without_gaps}
 
     if args.output or not (args.head or detector):
         write(args.output, rows(), json=args.json)
@@ -91,15 +92,20 @@ def _verdicts(
     rows = list(zip(files, flags, detector.explain(outputs), strict=True))
     if args.json:
         return to_json([{"file": f, "outlier": flag, **why.to_dict()} for f, flag, why in rows])
-    if len(rows) <= _IN_FULL:
-        words = "not an outlier", "OUTLIER"
-        return "\n\n".join(
-            f"{file}: {words[flag]} at alpha = {args.alpha:g}\n{why}" for file, flag, why in rows
-        )
-    return table(
-        [
-            {"file": file, "score": why.score, "p_value": why.p_value, "outlier": flag}
-            | {"why": why.reason if flag else None}
-            for file, flag, why in rows
-        ]
-    )
+    if len(rows) <= _MAX_EXPLAINED:
+        paragraphs = []
+        for file, flag, why in rows:
+            verdict = "OUTLIER" if flag else "not an outlier"
+            paragraphs.append(f"{file}: {verdict} at alpha = {args.alpha:g}\n{why}")
+        return "\n\n".join(paragraphs)
+    lines = [
+        {
+            "file": file,
+            "score": why.score,
+            "p_value": why.p_value,
+            "outlier": flag,
+            "why": why.reason if flag else None,
+        }
+        for file, flag, why in rows
+    ]
+    return table(lines)

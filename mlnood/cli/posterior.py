@@ -67,24 +67,31 @@ def run(args: argparse.Namespace) -> None:
     with opened(args, args.data) as data:
         test = load(args.test, client=data.client) if args.test else None
         inputs = [*rules.files, *data.paths]
-        inputs += [*(() if rival is None else rival.files), *(() if test is None else test.paths)]
+        if rival is not None:
+            inputs += rival.files
+        if test is not None:
+            inputs += test.paths
         check_outputs([args.output, args.prune, args.detector, *_plot_files(args)], inputs)
 
         post = posterior(rules, data, **settings)
         _write(post, args)
         if args.detector:
             post.detector(data, missing=args.missing).save(args.detector)
-        more: dict[str, Tabular] = {}
+        on_test_rows: dict[str, Tabular] = {}
         if test is not None:
-            more["check"] = post.check(test, args.level, args.seed, args.missing)
+            on_test_rows["check"] = post.check(test, args.level, args.seed, args.missing)
         if rival is not None:
-            more["comparison"] = post.compare(posterior(rival, data, **settings), test)
+            on_test_rows["comparison"] = post.compare(posterior(rival, data, **settings), test)
 
     summary = post.summary(args.level)
     if args.json:
-        print(to_json(summary.to_dict() | {name: each.to_dict() for name, each in more.items()}))
+        print(
+            to_json(
+                summary.to_dict() | {name: each.to_dict() for name, each in on_test_rows.items()}
+            )
+        )
     else:
-        print(printable("\n\n".join(map(str, (summary, *more.values())))))
+        print(printable("\n\n".join(map(str, (summary, *on_test_rows.values())))))
     for path in filter(None, (args.output, args.prune, args.detector, args.plots)):
         say(f"Saved {path}.")
 

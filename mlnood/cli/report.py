@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.data import load
 
     check_outputs([args.output], [args.model, args.posterior])
-    detector, posterior = Detector.load(args.model), None
+    detector = Detector.load(args.model)
+    posterior = None
     if args.posterior:
         from mlnood.bayes import Posterior
 

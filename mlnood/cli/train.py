@@ -1,19 +1,17 @@
-"""`mlnood train`, and what it shares with `mlnood extract`."""
+"""`mlnood train`: concept heads from a folder of images."""
 
 import argparse
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import say
+from mlnood.cli.images import add_image_options, chosen_device, say_skipped
 from mlnood.display import listing
-from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
-    import torch
-
     from mlnood.nn import ImageFiles
 
-SCRATCH = "convnet"
+CONVNET = "convnet"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--backbone",
         metavar="NAME",
         default="facebook/dinov2-small",
-        help=f"a Hugging Face model or its folder (default: %(default)s); or '{SCRATCH}', to train "
+        help=f"a Hugging Face model or its folder (default: %(default)s); or '{CONVNET}', to train "
         "a small network for each concept on 32 x 32 pixels, with no download",
     )
     add("--fine-tune", action="store_true", help="train a pretrained backbone too, not only heads")
@@ -34,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="CONCEPT", help="what sub-folders name (default: most values)")
     add("--epochs", metavar="N", type=int, default=10, help="when a backbone is trained (10)")
     add("--seed", metavar="N", type=int, default=0)
-    add_common(parser)
+    add_image_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -42,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
 
     rules, device = Rules.load(args.rules), chosen_device(args)
     check_outputs([args.output], [args.labels, *rules.files])
-    scratch = args.backbone == SCRATCH
-    if scratch:
+    from_scratch = args.backbone == CONVNET
+    if from_scratch:
         seeds = enumerate(rules.concepts, args.seed)
         backbones: Any = {c.name: nn.ConvNet(seed=seed).to(device) for seed, c in seeds}
         prepare = next(iter(backbones.values())).prepare
@@ -55,17 +53,19 @@ def run(args: argparse.Namespace) -> None:
 
     given = [name.removesuffix("_labels") for name in labels]
     rest = [concept.name for concept in rules.concepts if concept.name not in given]
-    say(f"Labelled: {listing(given)}." + f" Left to the rules: {listing(rest)}." * bool(rest))
+    left_over = f" Left to the rules: {listing(rest)}." if rest else ""
+    say(f"Labelled: {listing(given)}.{left_over}")
 
     def inputs(files: "ImageFiles") -> Any:
-        announce(files, args.output)
-        return files[:] if scratch else files  # so small that they are read once, not each epoch
+        check_outputs([args.output], files.paths)
+        say_skipped(files)
+        return files[:] if from_scratch else files  # small enough to read once, and keep
 
     network = nn.train(
         rules,
         backbones,
         (inputs(images), labels),
-        frozen=not (scratch or args.fine_tune),
+        frozen=not (from_scratch or args.fine_tune),
         outliers=None if outliers is None else inputs(outliers),
         rule_loss=args.rule_loss,
         target=args.target,
@@ -77,27 +77,3 @@ def run(args: argparse.Namespace) -> None:
     network.save(args.output)
     say(f"Trained on {len(images):,} images, and wrote {args.output}.")
     say("Next, `mlnood extract` ordinary images that it has not seen, and `mlnood fit` on those.")
-
-
-def add_common(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--labels", metavar="TABLE", help="a column `file`, and one for each labelled concept")
-    add("--batch-size", metavar="N", type=int, default=32, help="(default: %(default)s)")
-    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-
-
-def chosen_device(args: argparse.Namespace) -> "torch.device":
-    import torch
-
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each of these
-        raise SettingError(f"cannot use device '{name}': {str(error).splitlines()[0]}") from error
-
-
-def announce(files: "ImageFiles", *outputs: str | None) -> None:
-    """Say which files were passed over, and refuse to write over an image."""
-    check_outputs(outputs, files.paths)
-    if files.skipped:
-        say(f"Skipped files that are not images: {len(files.skipped):,}, as {files.skipped[0]}.")

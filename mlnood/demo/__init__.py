@@ -3,9 +3,10 @@
 import shlex
 import textwrap
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
 from PIL import Image
+from torch import Tensor
 
 from mlnood import nn
 from mlnood.data import write
@@ -27,26 +28,63 @@ SHOWN = {
     "diamond hospital sign": Sign("hospital", "blue", "diamond"),
     "unknown symbol": Sign("?", "red", "octagon"),
 }
-_MARK = ".mlnood-demo"
+_SIZES = {"train": 2700, "val": 1800, "test": 900}
+_MARK = ".mlnood-demo"  # the file by which the demo knows its own folder
+
+
+class _Photographs(NamedTuple):
+    ordinary: dict[str, tuple[Tensor, Tensor]]  # images and their classes, for each of `_SIZES`
+    outliers: dict[str, Tensor]
+    shown: Tensor  # one for each of `SHOWN`
+
+    @property
+    def sets(self) -> dict[str, Any]:
+        return {**self.ordinary, **self.outliers}
 
 
 def run(output: PathLike = "demo-output", seed: int = 0) -> Comparison:
     """Tell the story on standard output, and leave its files in the folder `output`."""
-    folder = _claim(Path(output))
+    folder = _output_folder(Path(output))
     rules = Rules.load(RULES)
+    photographs = _draw(rules, seed)
+    network = _train(rules, photographs, seed)
+    data = {name: nn.collect(network, inputs) for name, inputs in photographs.sets.items()}
+    _tell_accuracy(rules, data["test"])
+    detector, comparison = _fit_and_compare(rules, data)
+    cases = _explain(network, detector, photographs.shown)
+
+    write_text(folder / "signs.rules", RULES.read_text(encoding="utf-8"))
+    network.save(folder / "signs.network")
+    detector.save(folder / "signs.mlnood")
+    for name, columns in data.items():
+        write(folder / f"{name}.npz", columns)
+    write(folder / "head.npz", data["train"].head or {})
+    for case in cases:
+        _save(case.image, folder / f"{case.name.replace(' ', '-')}.png")
+    test_images, _ = photographs.ordinary["test"]
+    images = {"test": test_images, **photographs.outliers}
+    scores = {name: detector.score(data[name]) for name in images}
+    picture.draw(folder / "demo.png", cases, images, scores, comparison)
+    _next_steps(folder)
+    return comparison
+
+
+def _draw(rules: Rules, seed: int) -> _Photographs:
     _tell(
         "1. Draw. All images here are synthetic, so the figures show how mlnood works, not how "
         f"well it does on photographs. There are {len(ORDINARY)} kinds of sign, each with a rule:"
     )
     print(*(f"     {rule.text}" for rule in rules[:2]), "     ...", sep="\n", flush=True)
     with seeded(seed):
-        sizes = {"train": 2700, "val": 1800, "test": 900}
-        ordinary = {name: photograph(ORDINARY, count) for name, count in sizes.items()}
-        odd = {f"ood-{name}": photograph(signs, 360)[0] for name, signs in OUTLIERS.items()}
-        shown = photograph(list(SHOWN.values()), len(SHOWN))[0]
+        ordinary = {name: photograph(ORDINARY, count) for name, count in _SIZES.items()}
+        outliers = {f"ood-{name}": photograph(signs, 360)[0] for name, signs in OUTLIERS.items()}
+        shown, _ = photograph(list(SHOWN.values()), len(SHOWN))
+    return _Photographs(ordinary, outliers, shown)
 
+
+def _train(rules: Rules, photographs: _Photographs, seed: int) -> nn.ConceptNetwork:
     _tell(
-        f"2. Train a small network for each concept, on {sizes['train']:,} ordinary signs. Only "
+        f"2. Train a small network for each concept, on {_SIZES['train']:,} ordinary signs. Only "
         "the class is labelled: the rules supply color and shape. The class and shape networks "
         "see in grey, so that they cannot just go by the color."
     )
@@ -55,44 +93,38 @@ def run(output: PathLike = "demo-output", seed: int = 0) -> Comparison:
         "color": nn.ConvNet((4, 8, 16), seed=seed),
         "shape": nn.ConvNet((8, 16, 32, 48), grey=True, seed=seed),
     }
-    network = nn.train(rules, backbones, ordinary["train"], epochs=4, seed=seed)
-    data = {name: nn.collect(network, inputs) for name, inputs in (ordinary | odd).items()}
-    right = (f"{name} {share:.1%}" for name, share in nn.accuracy(rules, data["test"]).items())
-    print(f"     Accuracy on new signs: {', '.join(right)}")
+    return nn.train(rules, backbones, photographs.ordinary["train"], epochs=4, seed=seed)
 
+
+def _tell_accuracy(rules: Rules, outputs: nn.Outputs) -> None:
+    shares = (f"{name} {share:.1%}" for name, share in nn.accuracy(rules, outputs).items())
+    print(f"     Accuracy on new signs: {', '.join(shares)}")
+
+
+def _fit_and_compare(rules: Rules, data: dict[str, nn.Outputs]) -> tuple[Detector, Comparison]:
     _tell(
-        f"3. Fit the rules' weights and the detector on {sizes['val']:,} more ordinary signs, with "
-        "no outlier. Then score four kinds of impossible image: with base detectors, with the "
+        f"3. Fit the rules' weights and the detector on {_SIZES['val']:,} more ordinary signs, "
+        "with no outlier. Then score four kinds of impossible image: with base detectors, with the "
         "rules, and with their fusion. AUROC is best at 100; FPR95, the per cent of outliers "
         "missed at 5% false alarms, is best at 0."
     )
-    head = data["train"].head
-    detector = Detector(rules).fit(data["val"], train=data["train"], head=head)
+    detector = Detector(rules).fit(data["val"], train=data["train"], head=data["train"].head)
     comparison = detector.compare(data["test"], {name: data[f"ood-{name}"] for name in OUTLIERS})
     print(f"\n{comparison}")
+    return detector, comparison
 
+
+def _explain(network: nn.ConceptNetwork, detector: Detector, images: Tensor) -> list[picture.Case]:
     _tell("4. Explain. Network and detector are now one module that takes images.")
-    explanations = nn.DetectorModule(network, detector).explain(shown)
-    cases = [picture.Case.of(*each) for each in zip(SHOWN, shown, explanations, strict=True)]
+    explanations = nn.DetectorModule(network, detector).explain(images)
+    cases = list(map(picture.Case.of, SHOWN, images, explanations))
     for case in cases:
         print(f"\n     {case.name}: {case.verdict}")
         print(textwrap.indent(textwrap.fill(case.reason, 92), " " * 7))
-
-    write_text(folder / "signs.rules", RULES.read_text(encoding="utf-8"))
-    network.save(folder / "signs.network")
-    detector.save(folder / "signs.mlnood")
-    for name, columns in (data | {"head": head or {}}).items():
-        write(folder / f"{name}.npz", columns)
-    for case in cases:
-        _save(case.image, folder / f"{case.name.replace(' ', '-')}.png")
-    scores = {name: detector.score(data[name]) for name in ("test", *odd)}
-    examples = {"test": ordinary["test"][0], **odd}
-    picture.draw(folder / "demo.png", cases, examples, scores, comparison)
-    _next_steps(folder)
-    return comparison
+    return cases
 
 
-def _claim(folder: Path) -> Path:
+def _output_folder(folder: Path) -> Path:
     """A folder that is new, empty or the demo's own: names like train.npz are common."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +140,7 @@ def _tell(step: str) -> None:
     print(f"\n{textwrap.fill(step, 96, subsequent_indent='   ')}", flush=True)
 
 
-def _save(image: torch.Tensor, path: Path) -> None:
+def _save(image: Tensor, path: Path) -> None:
     with atomic(path) as scratch:
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(scratch)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
 
 ALPHA = 0.05
-_CALM, _ALARM, _QUIET = "#2166ac", "#c2410c", "#555555"
+_INLIER, _OUTLIER, _QUIET = "#2166ac", "#c2410c", "#555555"
 
 
 class Case(NamedTuple):
@@ -30,9 +30,8 @@ class Case(NamedTuple):
     @classmethod
     def of(cls, name: str, image: Tensor, why: Explanation) -> Self:
         outlier = why.p_value <= ALPHA
-        verdict = (
-            f"{'OUTLIER' if outlier else 'ordinary'} (score {why.score:.1f}, p = {why.p_value:.2g})"
-        )
+        word = "OUTLIER" if outlier else "ordinary"
+        verdict = f"{word} (score {why.score:.1f}, p = {why.p_value:.2g})"
         return cls(name, image, outlier, verdict, why.reason if outlier else "Nothing stands out.")
 
 
@@ -49,18 +48,18 @@ def draw(
     figure = Figure(figsize=(13, 8.2), layout="constrained")
     figure.suptitle("mlnood on synthetic traffic signs", fontsize=17, weight="bold")
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[1, 1.25])[:, 0]
-    _cases(top, cases)
-    _kinds(bottom, images, scores, comparison)
+    _draw_cases(top, cases)
+    _draw_kinds(bottom, images, scores, comparison)
     with atomic(path) as scratch:
         figure.savefig(scratch, dpi=110)
 
 
-def _cases(figure: "SubFigure", cases: Sequence[Case]) -> None:
+def _draw_cases(figure: "SubFigure", cases: Sequence[Case]) -> None:
     axes = figure.subplots(2, len(cases), height_ratios=[2, 1])
     for case, (above, below) in zip(cases, axes.T, strict=True):
         above.imshow(case.image.permute(1, 2, 0), interpolation="lanczos")
         above.set_title(case.name, fontsize=12)
-        colour = _ALARM if case.outlier else _CALM
+        colour = _OUTLIER if case.outlier else _INLIER
         below.text(
             0.5, 0.97, case.verdict, ha="center", va="top", color=colour, weight="bold", size=9
         )
@@ -74,7 +73,7 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(text.replace(" = ", "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"), 33)
 
 
-def _kinds(
+def _draw_kinds(
     figure: "SubFigure",
     images: Mapping[str, Tensor],
     scores: Mapping[str, Tensor],
@@ -91,7 +90,7 @@ def _kinds(
         left.set(xticks=[], yticks=[], frame_on=False)
         label = kind.replace("_", " ") if result else "ordinary"
         left.set_ylabel(label, rotation=0, ha="right", va="center", size=11)
-        right.hist(values.clamp_min(edges[0]), edges, color=_ALARM if result else _CALM)
+        right.hist(values.clamp_min(edges[0]), edges, color=_OUTLIER if result else _INLIER)
         right.set(xscale="log", yticks=[])
         right.spines[["left", "top", "right"]].set_visible(False)
         if result:

@@ -31,6 +31,7 @@ SHAPES = {  # corners, rotation, radius
     "diamond": (4, 45, 116),
     "octagon": (8, 0, 116),
 }
+_OFFSETS = {"triangle": 22, "inverse_triangle": -22}  # downwards, so that they look centred
 ORDINARY = [
     Sign("stop", "red", "octagon"),
     Sign("no_entry", "red", "circle"),
@@ -86,9 +87,11 @@ def _drawing(sign: Sign | None) -> Tensor:
     if sign is not None:
         pen = ImageDraw.Draw(image)
         corners, rotation, radius = SHAPES[sign.shape]
-        centre = middle, middle + {"triangle": 22, "inverse_triangle": -22}.get(sign.shape, 0)
+        centre = middle, middle + _OFFSETS.get(sign.shape, 0)
         ringed = sign.symbol in ("speed_limit", "danger", "give_way")
-        layers = [(1, "white"), (0.92, PAINTS[sign.color])] + [(0.62, "white")] * ringed
+        layers = [(1, "white"), (0.92, PAINTS[sign.color])]
+        if ringed:
+            layers.append((0.62, "white"))
         for scale, fill in layers:
             pen.regular_polygon((*centre, scale * radius), corners, rotation, fill)
         _symbol(pen, sign, centre, "black" if ringed or sign.symbol == "crossing" else "white")
@@ -106,6 +109,12 @@ def _symbol(pen: ImageDraw.ImageDraw, sign: Sign, centre: tuple[int, int], ink: 
             pen.rectangle((x - 14, y - 62, x + 14, y + 62), ink)
     elif sign.symbol != "give_way":
         text = _LETTERS.get(sign.symbol, sign.symbol)
-        small = len(text) > 1 or "triangle" in sign.shape or sign.symbol == "danger"
-        font = ImageFont.load_default(64 if text == "STOP" else 80 if small else 150)
+        font = ImageFont.load_default(_font_size(sign, text))
         pen.text((x, y), text, ink, font, "mm", stroke_width=3)
+
+
+def _font_size(sign: Sign, text: str) -> int:
+    if text == "STOP":
+        return 64
+    is_cramped = len(text) > 1 or "triangle" in sign.shape or sign.symbol == "danger"
+    return 80 if is_cramped else 150

@@ -22,7 +22,7 @@ from mlnood.nn.batches import seeded
 
 
 class Backbone(nn.Module, ABC):
-    rate: float  # the peak learning rate that suits it
+    peak_lr: float  # the learning rate that suits it
 
     @abstractmethod
     def prepare(self, image: Image.Image) -> Tensor:
@@ -43,7 +43,7 @@ class ConvNet(Backbone):
     layer's means. With `grey` it is blind to colour. `size` is what `prepare` resizes to.
     """
 
-    rate = 1e-2
+    peak_lr = 1e-2
 
     def __init__(
         self,
@@ -54,7 +54,9 @@ class ConvNet(Backbone):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.channels, self.grey, self.size = list(channels), grey, size
+        self.channels = list(channels)
+        self.grey = grey
+        self.size = size
         self.layers = nn.Sequential()
         with seeded(seed):
             for before, after in pairwise([1 if grey else 3, *channels]):
@@ -64,7 +66,7 @@ class ConvNet(Backbone):
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        x = _checked(images).float()
+        x = _as_image_batch(images).float()
         x = x.mean(1, keepdim=True) if self.grey else x.expand(-1, 3, -1, -1)
         # Standardising each image takes out exposure and contrast.
         x = functional.layer_norm(x, x.shape[1:])
@@ -92,7 +94,7 @@ class Pretrained(Backbone):
     token, or the mean of a feature map. Only safetensors are read, and no remote code is run.
     """
 
-    rate = 5e-5
+    peak_lr = 5e-5
 
     def __init__(self, name: PathLike) -> None:
         super().__init__()
@@ -115,15 +117,15 @@ class Pretrained(Backbone):
             cause = str(error).strip().partition("\n")[0]
             raise FileError(f"cannot load the vision model {name}: {cause}") from error
         # Weights that a checkpoint lacks are left random, as ViT's pooler often is.
-        self._random = set(report["missing_keys"])
-        if lacking := sorted(key for key in self._random if "pooler" not in key):
+        self._missing_weights = set(report["missing_keys"])
+        if lacking := sorted(key for key in self._missing_weights if "pooler" not in key):
             raise FileError(f"the checkpoint of {name} lacks weights, such as {lacking[0]}")
         self.model = getattr(model, "vision_model", model).float()
-        self._published = self._fingerprint()
+        self._loaded_fingerprint = self._fingerprint()
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model(pixel_values=images)
-        if not self._random and output.get("pooler_output") is not None:
+        if not self._missing_weights and output.get("pooler_output") is not None:
             return output["pooler_output"].flatten(1)
         hidden = output["last_hidden_state"]
         return hidden[:, 0] if hidden.ndim == 3 else hidden.flatten(2).mean(2)
@@ -132,8 +134,8 @@ class Pretrained(Backbone):
         return self._processor(images=image, return_tensors="pt")["pixel_values"][0]
 
     def state(self) -> dict[str, Any]:
-        weights = None if self._fingerprint() == self._published else self.state_dict()
-        return {"name": self.name, "fingerprint": self._published, "weights": weights}
+        weights = None if self._fingerprint() == self._loaded_fingerprint else self.state_dict()
+        return {"name": self.name, "fingerprint": self._loaded_fingerprint, "weights": weights}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -143,13 +145,13 @@ class Pretrained(Backbone):
             raise FileError(str(error)) from error
         if state["weights"] is not None:
             backbone.load_state_dict(state["weights"])
-        elif backbone._published != state["fingerprint"]:
+        elif backbone._loaded_fingerprint != state["fingerprint"]:
             raise FileError(f"{backbone.name} has changed since heads were trained on it")
         return backbone
 
     def _fingerprint(self) -> str:
         """Of the weights, whatever names and order this version of the library gives them."""
-        kept = (p for name, p in self.model.named_parameters() if name not in self._random)
+        kept = (p for name, p in self.model.named_parameters() if name not in self._missing_weights)
         digests = sorted(hashlib.sha256(p.numpy(force=True).ravel()).digest() for p in kept)
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
@@ -173,13 +175,15 @@ def _quiet(logging: ModuleType) -> Iterator[None]:
 def jitter(images: Tensor, amount: float = 0.1) -> Tensor:
     """Images turned, scaled and shifted at random, by up to about `amount`. Never mirrored."""
     angle, zoom, x, y = torch.empty(4, len(images), device=images.device).uniform_(-amount, amount)
-    cos, sin = (1 + zoom) * (2 * angle).cos(), (1 + zoom) * (2 * angle).sin()
+    cos = (1 + zoom) * (2 * angle).cos()
+    sin = (1 + zoom) * (2 * angle).sin()
     moves = torch.stack([cos, -sin, x, sin, cos, y], 1).view(-1, 2, 3)
-    grid = functional.affine_grid(moves, list(_checked(images, None).shape), align_corners=False)
+    shape = _as_image_batch(images, channels=None).shape
+    grid = functional.affine_grid(moves, list(shape), align_corners=False)
     return functional.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
 
 
-def _checked(images: Tensor, channels: tuple[int, ...] | None = (1, 3)) -> Tensor:
+def _as_image_batch(images: Tensor, channels: tuple[int, ...] | None = (1, 3)) -> Tensor:
     if images.ndim != 4 or (channels and images.shape[1] not in channels):
         fix = "images[:, None]" if images.ndim == 3 else "images.permute(0, 3, 1, 2)"
         raise DataError(

@@ -19,6 +19,7 @@ from mlnood.nn.images import ImageFiles
 
 Batch = tuple[Any, dict[str, Any]]
 
+_CPU = torch.device("cpu")
 _ARRAYS = Tensor, np.ndarray, ImageFiles
 
 
@@ -35,7 +36,7 @@ class Batches:
         first = data[0] if isinstance(data, tuple) and data else data
         self.labels: dict[str, Any] = {}  # all of them, where they are at hand
         if isinstance(first, _ARRAYS):
-            data = _Slices(*_split(data, target), size, shuffle)
+            data = _Slices(*_inputs_and_labels(data, target), size, shuffle)
             self.labels = data.labels
         elif isinstance(data, str | Mapping) or not isinstance(data, Iterable):
             raise DataError(
@@ -59,7 +60,7 @@ class Batches:
         empty = True
         for batch in self._source:
             empty = False
-            yield _split(batch, self._target)
+            yield _inputs_and_labels(batch, self._target)
         if empty:
             raise DataError("there are no inputs")
 
@@ -78,13 +79,16 @@ class _Slices:
         return math.ceil(len(self.inputs) / self.size)
 
     def __iter__(self) -> Iterator[Batch]:
-        order = (torch.randperm if self.shuffle else torch.arange)(len(self.inputs)).numpy()
+        count = len(self.inputs)
+        if not count:
+            return
+        order = torch.randperm(count) if self.shuffle else torch.arange(count)
         # Of even size, since batch normalisation cannot learn from a last batch of one row.
-        for rows in np.array_split(order, len(self)) if len(order) else ():
+        for rows in np.array_split(order.numpy(), len(self)):
             yield self.inputs[rows], {name: column[rows] for name, column in self.labels.items()}
 
 
-def _split(batch: Any, target: str) -> Batch:
+def _inputs_and_labels(batch: Any, target: str) -> Batch:
     inputs, *rest = batch if isinstance(batch, tuple | list) else (batch,)
     if not isinstance(inputs, _ARRAYS) or len(rest) > 1:
         found = f"{len(rest) + 1} items" if len(rest) > 1 else type(inputs).__name__
@@ -100,7 +104,7 @@ def _split(batch: Any, target: str) -> Batch:
     return inputs, {str(key).casefold(): named[key] for key in named}
 
 
-def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
+def device_of(network: nn.Module, otherwise: torch.device = _CPU) -> torch.device:
     tensor = next(chain(network.parameters(), network.buffers()), None)
     return otherwise if tensor is None else tensor.device
 

@@ -34,7 +34,8 @@ def read_image(path: PathLike) -> Image.Image:
         with Image.open(path, formats=_FORMATS) as file:
             image = ImageOps.exif_transpose(file)
         if image.mode.startswith(("I", "F")):  # converting these would clip them at 255
-            levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
+            levels = np.asarray(image)
+            white = 1 if image.mode == "F" else 65535
             if not 0 <= levels.min() <= levels.max() <= white:
                 raise ValueError(f"its values are not all between 0 and {white}")
             image = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
@@ -62,13 +63,17 @@ class ImageFiles:
         self.prepare = prepare
         self.paths: list[Path] = []
         self.skipped: list[Path] = []
-        for path in map(Path, [source] if isinstance(source, str | os.PathLike) else source):
+        sources = [source] if isinstance(source, str | os.PathLike) else source
+        for path in map(Path, sources):
             if path.is_file():
                 self.paths.append(path)
                 continue
             before = len(self.paths)
             for file in _walk(path, ()):
-                (self.paths if file.suffix.lower() in _SUFFIXES else self.skipped).append(file)
+                if file.suffix.lower() in _SUFFIXES:
+                    self.paths.append(file)
+                else:
+                    self.skipped.append(file)
             if len(self.paths) == before:
                 raise FileError(f"{path} holds no images ({', '.join(_FORMATS)})")
 
@@ -101,7 +106,7 @@ class ImageFiles:
                     + did_you_mean(name.casefold(), values)
                 )
             indices.append(index)
-        return {f"{concept.name}_labels": _names(concept, np.array(indices))}
+        return {f"{concept.name}_labels": _label_texts(concept, np.array(indices))}
 
 
 def labelled_images(
@@ -125,17 +130,19 @@ def labelled_images(
         stem = "classid" if each == concept and "classid" in table else None
         indices = given_labels(table, each, stem).numpy()
         if (indices != UNKNOWN).any():
-            found[f"{each.name}_labels"] = _names(each, indices)
+            found[f"{each.name}_labels"] = _label_texts(each, indices)
     if not found:
         names = listing(each.name for each in rules.concepts)
         raise DataError(f"{labels} labels none of the concepts ({names}); it has {listing(table)}")
-    return ImageFiles(_listed(table, Path(folder), labels), prepare), found
+    return ImageFiles(_paths_in(table, Path(folder), labels), prepare), found
 
 
-def _listed(table: Table, folder: Path, shown: PathLike) -> list[Path]:
+def _paths_in(table: Table, folder: Path, table_path: PathLike) -> list[Path]:
     columns = [name for name in _FILE_COLUMNS if name in table]
     if not columns:
-        raise DataError(f"{shown} needs a column 'file' of image paths; it has {listing(table)}")
+        raise DataError(
+            f"{table_path} needs a column 'file' of image paths; it has {listing(table)}"
+        )
     paths = []
     for row, cell in enumerate(table[columns[0]].tolist()):
         name = str(cell).strip().replace("\\", "/")
@@ -147,7 +154,7 @@ def _listed(table: Table, folder: Path, shown: PathLike) -> list[Path]:
     return paths
 
 
-def _names(concept: Concept, indices: np.ndarray) -> np.ndarray:
+def _label_texts(concept: Concept, indices: np.ndarray) -> np.ndarray:
     """As text, the one form in which a value is never taken for an index. Unknown is empty."""
     return np.array([*map(str, concept.values), ""])[indices]
 
@@ -156,10 +163,16 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """Every visible file. Links to folders are followed, except back to one above."""
     try:
         real = folder.resolve()
+        if real in above:
+            return
         with os.scandir(folder) as scan:
-            entries = [] if real in above else sorted((each.name, each.is_dir()) for each in scan)
+            entries = sorted((entry.name, entry.is_dir()) for entry in scan)
     except OSError as error:
         raise FileError(f"cannot read {folder}: {error.strerror}") from error
     for name, is_folder in entries:
-        if not name.startswith((".", "__MACOSX")):
-            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
+        if name.startswith((".", "__MACOSX")):
+            continue
+        if is_folder:
+            yield from _walk(folder / name, (*above, real))
+        else:
+            yield folder / name

@@ -42,7 +42,9 @@ class Labeller:
 
     def constants(self) -> dict[str, int]:
         """The Boolean concepts that the rules settle with no evidence, such as `is_sign`."""
-        world = self._split(self._determined(torch.full((1, len(self._program.atoms)), UNKNOWN)))
+        world = self._by_concept(
+            self._determined(torch.full((1, len(self._program.atoms)), UNKNOWN))
+        )
         plain = (c.name for c in self.concepts if c.boolean and not c.domains)
         return {name: int(world[name]) for name in plain if world[name] != UNKNOWN}
 
@@ -53,31 +55,39 @@ class Labeller:
         unknown = given == UNKNOWN
         # Queries cover every object, so they would not hold for a row that lacks some.
         if not unknown.any() or table.masked(self._compiled.rules.domains):
-            return self._split(given)
-        # Only atoms that share a rule with an unknown one bear on the answer.
+            return self._by_concept(given)
+        cases = [tuple(row) for row in self._without_irrelevant(given).tolist()]
+        new_cases = [case for case in dict.fromkeys(cases) if case not in self._answers]
+        if new_cases:
+            answers = self._determined(torch.tensor(new_cases))
+            self._answers.update(zip(new_cases, answers, strict=True))
+        derived = torch.stack([self._answers[case] for case in cases])
+        return self._by_concept(torch.where(unknown, derived.to(given.device), given))
+
+    def _without_irrelevant(self, given: Tensor) -> Tensor:
+        """Labels that share no rule with an unknown one become 0, so that fewer rows differ."""
+        unknown = given == UNKNOWN
         wanted = set(unknown.any(0).nonzero()[:, 0].tolist())
         linked = (g.atoms for g in self._program.groundings if not wanted.isdisjoint(g.atoms))
-        bearing = sorted({atom for atoms in linked for atom in atoms})
-        known = given.where(unknown, 0)
-        known[:, bearing] = given[:, bearing]
-        cases = [tuple(row) for row in known.tolist()]
-        if new := [case for case in dict.fromkeys(cases) if case not in self._answers]:
-            self._answers.update(zip(new, self._determined(torch.tensor(new)), strict=True))
-        derived = torch.stack([self._answers[case] for case in cases])
-        return self._split(torch.where(unknown, derived.to(given.device), given))
+        relevant = sorted({atom for atoms in linked for atom in atoms})
+        simplified = given.where(unknown, 0)
+        simplified[:, relevant] = given[:, relevant]
+        return simplified
 
     def _determined(self, worlds: Tensor) -> Tensor:
         """The values that the rules make certain, of the atoms that are unknown in `worlds`."""
         outputs = [
             Output(concept, "values", labels.clamp(min=0), missing=labels == UNKNOWN)
-            for concept, labels in zip(self.concepts, self._split(worlds).values(), strict=True)
+            for concept, labels in zip(
+                self.concepts, self._by_concept(worlds).values(), strict=True
+            )
         ]
         weights = np.full(self._program.rules, _FIRM)
         marginals = self._compiled.marginals(Evidence.of(outputs), weights)
         best = [of_atom.max(0) for of_atom in marginals.split(self._program.sizes)]
         return torch.stack([value.where(p > _CERTAIN, UNKNOWN) for p, value in best], 1)
 
-    def _split(self, worlds: Tensor) -> dict[str, Tensor]:
+    def _by_concept(self, worlds: Tensor) -> dict[str, Tensor]:
         blocks = worlds.split([prod(concept.shape) for concept in self.concepts], 1)
         return {
             concept.name: block.reshape(len(worlds), *concept.shape)

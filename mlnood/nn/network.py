@@ -1,6 +1,6 @@
 """A concept network: backbones, and one linear head for each concept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, Self
 
@@ -22,40 +22,51 @@ _KIND = "concept network"
 class ConceptNetwork(nn.Module):
     """Maps inputs to `<concept>_logits` and the target's `features`. `train` makes one.
 
-    `reads[i]` is the backbone under concept i's head, and `widths` are the backbones' sizes.
+    `backbone_of[i]` is the backbone under concept i's head, and `widths` are the backbones' sizes.
     """
 
     def __init__(
         self,
         rules: Rules,
         backbones: Sequence[nn.Module],
-        reads: Sequence[int],
+        backbone_of: Sequence[int],
         widths: Sequence[int],
         target: str,
         pool: Pool = None,
     ) -> None:
         super().__init__()
-        self.rules, self.target, self.pool = rules, target, pool
-        self.backbones, self.reads, self.widths = nn.ModuleList(backbones), [*reads], [*widths]
+        self.rules = rules
+        self.target = target
+        self.pool = pool
+        self.backbones = nn.ModuleList(backbones)
+        self.backbone_of = list(backbone_of)
+        self.widths = list(widths)
         with seeded(0):
             self.heads = nn.ModuleList(
-                nn.Linear(widths[read], prod(_shape(concept)))
-                for concept, read in zip(rules.concepts, reads, strict=True)
+                nn.Linear(widths[backbone], prod(_shape(concept)))
+                for concept, backbone in zip(rules.concepts, backbone_of, strict=True)
             )
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         features = [self.embed(index, inputs) for index in range(len(self.backbones))]
         target = self.rules.concepts.index(self.rules.concept(self.target))
-        return {**self.logits(features), "features": features[self.reads[target]]}
+        return {**self.logits(features), "features": features[self.backbone_of[target]]}
 
     def embed(self, index: int, inputs: Tensor) -> Tensor:
         return pooled(self.backbones[index](inputs), self.pool).float()
 
     def logits(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
-            f"{concept.name}_logits": head(features[read]).view(-1, *_shape(concept))
-            for concept, head, read in zip(self.rules.concepts, self.heads, self.reads, strict=True)
+            f"{concept.name}_logits": head(features[backbone]).view(-1, *_shape(concept))
+            for concept, head, backbone in zip(
+                self.rules.concepts, self.heads, self.backbone_of, strict=True
+            )
         }
+
+    def backbones_under(self, names: Collection[str]) -> set[int]:
+        """Those that the heads of these concepts read."""
+        pairs = zip(self.rules.concepts, self.backbone_of, strict=True)
+        return {backbone for concept, backbone in pairs if concept.name in names}
 
     def prepare(self, image: Any) -> Tensor:
         """A picture as this network's input."""
@@ -63,8 +74,10 @@ class ConceptNetwork(nn.Module):
 
     def check(self, rules: Rules | None) -> None:
         """Refuse rules that list a concept's values otherwise, and so would misread the logits."""
+        if rules is None:
+            return
         ours = {concept.name: concept for concept in self.rules.concepts}
-        for concept in () if rules is None else rules.concepts:
+        for concept in rules.concepts:
             if ours.get(concept.name, concept) != concept:
                 raise SettingError(
                     f"the network and the detector declare '{concept.name}' differently: "
@@ -77,7 +90,7 @@ class ConceptNetwork(nn.Module):
         state = {
             "rules": str(self.rules),
             "backbones": backbones,
-            "layout": [self.reads, self.widths, self.target],
+            "layout": [self.backbone_of, self.widths, self.target],
             "heads": self.heads.state_dict(),
         }
         storage.save(path, _KIND, state)
@@ -101,7 +114,7 @@ class ConceptNetwork(nn.Module):
         return own
 
 
-def assign(
+def assign_backbones(
     rules: Rules, backbone: nn.Module | Mapping[str, nn.Module]
 ) -> tuple[list[nn.Module], list[int]]:
     """The distinct backbones, and which of them each concept reads."""

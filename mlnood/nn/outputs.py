@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ def collect(
     reader = Reader(network, target=target, pool=pool, keys=keys)
     batches, parts = Batches(inputs, batch_size), defaultdict(list)
     # Even a loader that does not shuffle draws from the global generator.
-    with torch.no_grad(), seeded(0, device_of(reader, torch.device("cpu"))):
+    with torch.no_grad(), seeded(0, device_of(reader)):
         for x, labels in batches.progress("running"):
             for name, column in reader(x).items():
                 # Copied, since a view such as the first token would keep all tokens alive.
@@ -55,12 +55,12 @@ def collect(
             for name, column in labels.items():
                 suffix = "" if name.endswith(("_labels", "_mask")) else "_labels"
                 parts[f"{name or reader.target}{suffix}"].append(column)
-    outputs = Outputs({name: _joined(parts.pop(name)) for name in list(parts)})
+    outputs = Outputs({name: _concatenated(parts.pop(name)) for name in list(parts)})
     outputs.head = None if reader.head is None else Head.of(reader.head)._asdict()
     return outputs
 
 
-def _joined(parts: list[Any]) -> Any:
+def _concatenated(parts: list[Any]) -> Any:
     return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
 
@@ -86,56 +86,60 @@ class Reader(nn.Module):
         super().__init__()
         target = target or getattr(network, "target", None)
         self.target = target.casefold() if isinstance(target, str) else None
-        self._alone = not isinstance(network, Mapping | nn.ModuleDict)
-        named: Any = {self.target or "class": network} if self._alone else network
+        self._is_one_module = not isinstance(network, Mapping | nn.ModuleDict)
+        named: Any = {self.target or "class": network} if self._is_one_module else network
         if not named or not all(isinstance(module, nn.Module) for module in named.values()):
             raise SettingError("the network must be a torch module, or a dict of them by concept")
         self.networks, self._names = nn.ModuleList(named.values()), list(named)
         self.pool, self._keys = pool, keys
-        self._candidates = [layer for layer in self.modules() if isinstance(layer, nn.Linear)]
-        self._found: list[nn.Linear] = []
+        self._possible_heads = [layer for layer in self.modules() if isinstance(layer, nn.Linear)]
+        self._heads: list[nn.Linear] = []  # none or one; in a list, or torch would register it
 
     @property
     def head(self) -> nn.Linear | None:
         """The target's last layer, once a batch has shown which that is."""
-        return self._found[0] if self._found else None
+        return self._heads[0] if self._heads else None
 
     def forward(self, inputs: Any) -> dict[str, Tensor]:
         x = as_tensor(inputs, "the inputs")
         columns: dict[str, Any] = {}
-        with evaluating(self), _listening(self._candidates) as calls:
+        with evaluating(self), _recording_calls(self._possible_heads) as calls:
             for name, network in zip(self._names, self.networks, strict=True):
-                columns |= self._named(name, network(x.to(device_of(network, x.device))))
+                columns |= self._columns_of(name, network(x.to(device_of(network, x.device))))
         if "features" in columns:
             columns["features"] = pooled(columns["features"], self.pool)
         for name, column in columns.items():
             if not isinstance(column, Tensor) or column.shape[:1] != x.shape[:1]:
                 found = tuple(column.shape) if isinstance(column, Tensor) else describe(column)
                 raise DataError(f"'{name}' needs one row for each of {len(x)} inputs, not {found}")
-        logits = self._target_logits(columns)
-        self._found = []
-        for layer, features, output in calls:
-            if logits is None or not _same(output, logits):
-                continue
-            if _same(columns.setdefault("features", features), features):
-                self._found = [layer]
-        self._candidates = self._found
+        self._find_head(columns, calls)
         return {name: column.to(x.device) for name, column in columns.items()}
 
-    def _named(self, name: str, output: Any) -> dict[str, Any]:
+    def _find_head(self, columns: dict[str, Tensor], calls: list["_Call"]) -> None:
+        """The layer that gave the target's logits. Its input serves if there are no features."""
+        logits = self._target_logits(columns)
+        self._heads = []
+        for call in calls:
+            if logits is not None and _share_memory(call.output, logits):
+                features = columns.setdefault("features", call.input)
+                if _share_memory(features, call.input):
+                    self._heads = [call.layer]
+        self._possible_heads = self._heads  # so later batches need one hook at most
+
+    def _columns_of(self, name: str, output: Any) -> dict[str, Any]:
         if isinstance(output, Tensor) or name == "features":
-            return {_column(name): output}
+            return {_column_name(name): output}
         if self._keys is not None:
             try:
-                return {_column(column): output[key] for column, key in self._keys.items()}
+                return {_column_name(column): output[key] for column, key in self._keys.items()}
             except (LookupError, TypeError):
                 raise DataError(f"keys={self._keys} does not fit {describe(output)}") from None
-        if isinstance(output, Mapping) and self._alone and _is_ours(output):
+        if isinstance(output, Mapping) and self._is_one_module and _is_in_layout(output):
             return dict(output)
         key = next(iter(output), 0) if isinstance(output, Mapping) else 0
         raise DataError(
             f"the network returned {describe(output)}; say which entry is which column, "
-            f"as in keys={{'{_column(name)}': {key!r}}}"
+            f"as in keys={{'{_column_name(name)}': {key!r}}}"
         )
 
     def _target_logits(self, columns: dict[str, Tensor]) -> Tensor | None:
@@ -154,28 +158,34 @@ class Reader(nn.Module):
         return logits if logits is not None and logits.ndim <= 2 else None
 
 
-def _column(name: str) -> str:
+def _column_name(name: str) -> str:
     name = name.casefold()
     return name if name == "features" or name.endswith(_SUFFIXES) else f"{name}_logits"
 
 
-def _is_ours(output: Mapping[Any, Any]) -> bool:
-    return all(isinstance(key, str) and _column(key) == key for key in output)
+def _is_in_layout(output: Mapping[Any, Any]) -> bool:
+    return all(isinstance(key, str) and _column_name(key) == key for key in output)
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
+def _share_memory(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are views of the same numbers."""
     return a.data_ptr() == b.data_ptr() and a.numel() == b.numel()
 
 
+class _Call(NamedTuple):
+    layer: Any
+    input: Tensor
+    output: Tensor
+
+
 @contextmanager
-def _listening(layers: list[nn.Linear]) -> Iterator[list[tuple[Any, Tensor, Tensor]]]:
-    """Note (layer, input, output) each time that one of the layers maps plain vectors."""
+def _recording_calls(layers: list[nn.Linear]) -> Iterator[list[_Call]]:
+    """Note each time that one of the layers maps plain vectors."""
     calls = []
 
     def note(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         if arguments and output.ndim == 2:
-            calls.append((layer, arguments[0], output))
+            calls.append(_Call(layer, arguments[0], output))
 
     with ExitStack() as hooks:
         for layer in layers:

@@ -1,28 +1,24 @@
 """Training concept heads from labels: on frozen features, or together with their backbones."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from tqdm import tqdm
 
 from mlnood.baselines.live import evaluating
 from mlnood.checks import check_count, check_number
-from mlnood.data import Table
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
-from mlnood.mln import MLN
-from mlnood.nn.batches import Batches, device_of, seeded
-from mlnood.nn.labels import UNKNOWN, Labeller, default_target
-from mlnood.nn.network import ConceptNetwork, assign
+from mlnood.nn.batches import Batch, Batches, device_of, seeded
+from mlnood.nn.labels import default_target
+from mlnood.nn.losses import Labels, TrainingLoss
+from mlnood.nn.network import ConceptNetwork, assign_backbones
 from mlnood.nn.pooling import Pool, pooled
-
-Labels = dict[str, Tensor]
 
 
 def train(
@@ -56,147 +52,98 @@ def train(
     if lr is not None:
         check_number("lr", lr, above=0)
     target = (default_target(rules) if target is None else rules.concept(target)).name
-    backbones, reads = assign(rules, backbone)
-    loss = _Loss(rules, rule_loss)
+    backbones, backbone_of = assign_backbones(rules, backbone)
+    loss = TrainingLoss(rules, rule_loss)
     inliers = Batches(data, batch_size, target, shuffle=not frozen)
-    others = None if outliers is None else Batches(outliers, batch_size, shuffle=not frozen)
+    if outliers is not None:
+        outliers = Batches(outliers, batch_size, shuffle=not frozen)
     if inliers.count is None and not frozen:
         raise SettingError("training end to end needs data with a length, to plan its steps")
-    if others is not None and not loss.asserted:
+    if outliers is not None and not loss.asserted:
         raise SettingError(
             "outliers train a concept that the rules assert: add the lines "
             "`concept is_known` and `is_known` to them"
         )
-    with seeded(seed, device_of(backbones[0], torch.device("cpu"))), torch.enable_grad():
+    with seeded(seed, device_of(backbones[0])), torch.enable_grad():
         if inliers.labels:  # all at hand, so that a mistake is found at once, with its row
             loss.labels(inliers.labels, torch.device("cpu"))
-            loss.check_seen()
+            loss.check_all_labelled()
         stream = iter(inliers)
-        first = next(stream)
-        loss.check_start(first[1], others is not None)
-        device = device_of(backbones[0], first[0].device)
-        with torch.no_grad(), evaluating(nn.ModuleList(backbones)):
-            widths = [pooled(each(first[0][:2].to(device)), pool).shape[1] for each in backbones]
-        backbones = backbones if frozen else copy.deepcopy(backbones)
-        network = ConceptNetwork(rules, backbones, reads, widths, target, pool).to(device)
+        first_inputs, first_labels = next(stream)
+        loss.check_first_batch(first_labels, has_outliers=outliers is not None)
+        device = device_of(backbones[0], first_inputs.device)
+        widths = _feature_widths(backbones, first_inputs[:2].to(device), pool)
+        if not frozen:
+            backbones = copy.deepcopy(backbones)
+        network = ConceptNetwork(rules, backbones, backbone_of, widths, target, pool).to(device)
         if frozen:
-            _fit_heads(network, loss, chain([first], stream), inliers.count, others)
+            batches = chain([(first_inputs, first_labels)], stream)  # a stream has only one pass
+            progress = tqdm(batches, "features", inliers.count, leave=False, disable=None)
+            _fit_heads(network, loss, progress, outliers)
         else:
             # Pretrained weights are lost at the rate that suits a new network.
-            peak = lr or min(getattr(each, "rate", 1e-3) for each in backbones)
-            _fit_all(network, loss, inliers, others, augment or (lambda x: x), epochs, peak)
+            peak_lr = lr or min(getattr(each, "peak_lr", 1e-3) for each in backbones)
+            _fit_end_to_end(network, loss, inliers, outliers, augment, epochs, peak_lr)
     return network
 
 
-class RuleLoss:
-    """The mean expected reading of a batch of outputs: a loss that needs no labels.
-
-    Rules whose weights are still to be learned count once.
-    """
-
-    def __init__(self, rules: Rules) -> None:
-        self._mln = MLN(rules.with_weights(1.0 if r.weight is None else r.weight for r in rules))
-
-    def __call__(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        return self._mln.score(outputs, "expected").mean().float()
+def _feature_widths(backbones: list[nn.Module], inputs: Tensor, pool: Pool) -> list[int]:
+    with torch.no_grad(), evaluating(nn.ModuleList(backbones)):
+        return [pooled(backbone(inputs), pool).shape[1] for backbone in backbones]
 
 
-class _Loss:
-    """Each concept's cross-entropy where its label is known, and the rules' loss."""
-
-    def __init__(self, rules: Rules, weight: float) -> None:
-        self._rules, self._weight = rules, weight
-        self._labeller, self._rule_loss = Labeller(rules), RuleLoss(rules)
-        self._known: Counter[str] = Counter()
-        self.asserted = self._labeller.constants()
-
-    def labels(self, columns: Mapping[str, Any], device: torch.device) -> Labels:
-        labels = self._labeller(Table(columns))
-        self._known.update(name for name, each in labels.items() if (each != UNKNOWN).any())
-        return {name: each.to(device) for name, each in labels.items()}
-
-    def check_start(self, columns: Mapping[str, Any], has_outliers: bool) -> None:
-        if not columns:
-            raise DataError("training needs labels: give (inputs, labels), or batches of those")
-        for name in () if has_outliers else self.asserted:
-            if not {name, f"{name}_labels"} & set(columns):
-                raise SettingError(
-                    f"the rules give '{name}' one value on every input, so there is nothing to "
-                    "tell it from: pass outliers, or labels for it"
-                )
-
-    def check_seen(self) -> None:
-        for concept in self._rules.concepts:
-            if not self._known[concept.name] and not self._weight:
-                raise DataError(
-                    f"'{concept.name}' has no labels, and the rules determine none from the "
-                    "others: label it, or add rules that give its value"
-                )
-
-    def __call__(self, logits: Mapping[str, Tensor], labels: Labels) -> Tensor:
-        """Rows of `logits` past those of `labels` are outliers."""
-        inliers, terms = {}, []
-        for concept in self._rules.concepts:
-            column, known = f"{concept.name}_logits", labels[concept.name]
-            inliers[column], rest = logits[column][: len(known)], logits[column][len(known) :]
-            scores = inliers[column]
-            scores = torch.stack([0 * scores, scores], -1) if concept.boolean else scores
-            each = cross_entropy(
-                scores.flatten(0, -2), known.flatten(), ignore_index=UNKNOWN, reduction="sum"
-            )
-            terms.append(each / known.numel())
-            if len(rest) and concept.name in self.asserted:
-                opposite = torch.full_like(rest, 1 - self.asserted[concept.name])
-                terms.append(binary_cross_entropy_with_logits(rest, opposite))
-        if self._weight:
-            terms.append(self._weight * self._rule_loss(inliers))
-        return torch.stack(terms).sum()
-
-    def sees_outliers(self, network: ConceptNetwork) -> set[int]:
-        """The backbones under the asserted concepts."""
-        pairs = zip(self._rules.concepts, network.reads, strict=True)
-        return {read for concept, read in pairs if concept.name in self.asserted}
-
-
-def _fit_all(
+def _fit_end_to_end(
     network: ConceptNetwork,
-    loss: _Loss,
+    loss: TrainingLoss,
     inliers: Batches,
     outliers: Batches | None,
-    augment: Callable[[Tensor], Tensor],
+    augment: Callable[[Tensor], Tensor] | None,
     epochs: int,
-    lr: float,
+    peak_lr: float,
 ) -> None:
-    device, steps = device_of(network, torch.device("cpu")), epochs * (inliers.count or 1)
-    optimiser = torch.optim.AdamW(network.parameters(), lr, weight_decay=0.05, fused=True)
-    warm = max(steps // 5, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / warm, (steps - step) / max(steps - warm, 1))
-    )
-    mixed = loss.sees_outliers(network)
-    others = None if outliers is None else _endless(outliers)
+    device = device_of(network)
+    steps = epochs * (inliers.count or 1)
+    optimiser = torch.optim.AdamW(network.parameters(), peak_lr, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, partial(_share_of_peak, steps=steps))
+    sees_outliers = network.backbones_under(loss.asserted)
+    outlier_inputs = None if outliers is None else _endless(outliers)
+
+    def features_of(inputs: Tensor) -> list[Tensor]:
+        rows = len(inputs)
+        if outlier_inputs is not None:
+            # In one batch, or batch normalisation would give the outliers away.
+            inputs = torch.cat([inputs, next(outlier_inputs).to(inputs)])
+        if augment is not None:
+            inputs = augment(inputs)
+        return [
+            network.embed(backbone, inputs if backbone in sees_outliers else inputs[:rows])
+            for backbone in range(len(network.backbones))
+        ]
+
     network.train()
     with tqdm(desc="training", total=steps, leave=False, disable=None) as progress:
         for _ in range(epochs):
-            for x, columns in inliers:
-                # In one batch, or batch normalisation would give the outliers away.
-                both = x.to(device)
-                both = augment(torch.cat([both, next(others).to(both)]) if others else both)
-                features = [
-                    network.embed(index, both if index in mixed else both[: len(x)])
-                    for index in range(len(network.backbones))
-                ]
+            for inputs, columns in inliers:
+                outputs = network.logits(features_of(inputs.to(device)))
+                value = loss(outputs, loss.labels(columns, device))
                 optimiser.zero_grad()
-                value = loss(network.logits(features), loss.labels(columns, device))
                 value.backward()
                 optimiser.step()
                 schedule.step()
                 progress.update()
-            loss.check_seen()
+            loss.check_all_labelled()
             if not value.isfinite():
                 raise DataError("the loss is not finite: look for NaN in the inputs, or lower lr")
     optimiser.zero_grad()
     network.eval()
+
+
+def _share_of_peak(step: int, steps: int) -> float:
+    """The learning rate rises for a fifth of the steps, and then falls to zero."""
+    warmup = max(steps // 5, 1)
+    rising = (step + 1) / warmup
+    falling = (steps - step) / max(steps - warmup, 1)
+    return min(rising, falling)
 
 
 def _endless(batches: Batches) -> Iterator[Tensor]:
@@ -205,28 +152,13 @@ def _endless(batches: Batches) -> Iterator[Tensor]:
 
 
 def _fit_heads(
-    network: ConceptNetwork,
-    loss: _Loss,
-    inliers: Iterator[tuple[Tensor, dict[str, Any]]],
-    count: int | None,
-    outliers: Batches | None,
+    network: ConceptNetwork, loss: TrainingLoss, inliers: Iterable[Batch], outliers: Batches | None
 ) -> None:
     """Logistic regression, with a standard normal prior on the weights of scaled features."""
-    device, mixed = device_of(network, torch.device("cpu")), loss.sees_outliers(network)
-    blocks: list[list[Tensor]] = [[] for _ in network.backbones]
-    batches = []
-    with torch.no_grad(), evaluating(network):
-        for x, columns in tqdm(inliers, "features", count, False, disable=None):
-            batches.append(loss.labels(columns, device))
-            for index, block in enumerate(blocks):
-                block.append(network.embed(index, x.to(device)).clone())
-        loss.check_seen()
-        for x, _ in outliers.progress("outliers") if outliers else ():
-            for index in mixed:
-                blocks[index].append(network.embed(index, x.to(device)).clone())
-    labels = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    pieces, labels = _features_and_labels(network, loss, inliers, outliers)
     rows = len(labels[network.target])
-    features, centres, scales = zip(*(_standardised(block, rows) for block in blocks), strict=True)
+    standardised = [_standardised(of_backbone, rows) for of_backbone in pieces]
+    features = [each.features for each in standardised]
     heads: Sequence[Any] = list(network.heads)
     optimiser = torch.optim.LBFGS(
         network.heads.parameters(),
@@ -246,17 +178,44 @@ def _fit_heads(
     optimiser.step(objective)
     optimiser.zero_grad()
     with torch.no_grad():  # the heads absorb the standardisation
-        for head, read in zip(heads, network.reads, strict=True):
-            head.weight /= scales[read]
-            head.bias -= head.weight @ centres[read]
+        for head, backbone in zip(heads, network.backbone_of, strict=True):
+            head.weight /= standardised[backbone].scale
+            head.bias -= head.weight @ standardised[backbone].centre
 
 
-def _standardised(block: list[Tensor], inliers: int) -> tuple[Tensor, Tensor, Tensor]:
-    """One scale for all features, so that nearly dead ones are not blown up."""
-    features = torch.cat(block)
-    block.clear()
-    variance, centre = torch.var_mean(features[:inliers], 0, correction=0)
-    scale = variance.mean().sqrt().clamp_min(1e-12)
+@torch.no_grad()
+def _features_and_labels(
+    network: ConceptNetwork, loss: TrainingLoss, inliers: Iterable[Batch], outliers: Batches | None
+) -> tuple[list[list[Tensor]], Labels]:
+    """Each backbone's features, batch by batch. Those of outliers come last, and have no labels."""
+    device = device_of(network)
+    pieces: list[list[Tensor]] = [[] for _ in network.backbones]
+    batches = []
+    with evaluating(network):
+        for inputs, columns in inliers:
+            batches.append(loss.labels(columns, device))
+            for backbone, of_backbone in enumerate(pieces):
+                of_backbone.append(network.embed(backbone, inputs.to(device)).clone())
+        loss.check_all_labelled()
+        if outliers is not None:
+            for inputs, _ in outliers.progress("outliers"):
+                for backbone in network.backbones_under(loss.asserted):
+                    pieces[backbone].append(network.embed(backbone, inputs.to(device)).clone())
+    return pieces, {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+class _Standardised(NamedTuple):
+    features: Tensor
+    centre: Tensor
+    scale: Tensor  # one for all features, so that nearly dead ones are not blown up
+
+
+def _standardised(pieces: list[Tensor], inliers: int) -> _Standardised:
+    """By the first `inliers` rows. It empties `pieces`, to free their memory."""
+    features = torch.cat(pieces)
+    pieces.clear()
     if not features.sum().isfinite():
         raise DataError("the backbone's features hold NaN or infinity")
-    return features.sub_(centre).div_(scale), centre, scale
+    variance, centre = torch.var_mean(features[:inliers], 0, correction=0)
+    scale = variance.mean().sqrt().clamp_min(1e-12)
+    return _Standardised(features.sub_(centre).div_(scale), centre, scale)

@@ -1,0 +1,91 @@
+"""What training minimises: each head's misfit to its labels, and the rules' expected reading."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from mlnood.data import Table
+from mlnood.errors import DataError, SettingError
+from mlnood.logic import Rules
+from mlnood.mln import MLN
+from mlnood.nn.labels import UNKNOWN, Labeller
+
+Labels = dict[str, Tensor]
+
+
+class RuleLoss:
+    """The mean expected reading of a batch of outputs: a loss that needs no labels.
+
+    Rules whose weights are still to be learned count once.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        self._mln = MLN(rules.with_weights(1.0 if r.weight is None else r.weight for r in rules))
+
+    def __call__(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        return self._mln.score(outputs, "expected").mean().float()
+
+
+class TrainingLoss:
+    """Each concept's cross-entropy where its label is known, and `rule_weight` times `RuleLoss`."""
+
+    def __init__(self, rules: Rules, rule_weight: float) -> None:
+        self._rules = rules
+        self._rule_weight = rule_weight
+        self._rule_loss = RuleLoss(rules)
+        self._labeller = Labeller(rules)
+        self._labelled: set[str] = set()  # the names for which some row has had a label
+        self.asserted = self._labeller.constants()  # their values, by name
+
+    def labels(self, columns: Mapping[str, Any], device: torch.device) -> Labels:
+        """A batch's labels, with those that the rules determine."""
+        labels = self._labeller(Table(columns))
+        self._labelled.update(name for name, each in labels.items() if (each != UNKNOWN).any())
+        return {name: each.to(device) for name, each in labels.items()}
+
+    def check_first_batch(self, columns: Mapping[str, Any], has_outliers: bool) -> None:
+        if not columns:
+            raise DataError("training needs labels: give (inputs, labels), or batches of those")
+        for name in self.asserted:
+            if not (has_outliers or name in columns or f"{name}_labels" in columns):
+                raise SettingError(
+                    f"the rules give '{name}' one value on every input, so there is nothing to "
+                    "tell it from: pass outliers, or labels for it"
+                )
+
+    def check_all_labelled(self) -> None:
+        """Call it once `labels` has seen every row."""
+        for concept in self._rules.concepts:
+            if concept.name not in self._labelled and not self._rule_weight:
+                raise DataError(
+                    f"'{concept.name}' has no labels, and the rules determine none from the "
+                    "others: label it, or add rules that give its value"
+                )
+
+    def __call__(self, outputs: Mapping[str, Tensor], labels: Labels) -> Tensor:
+        """Rows of `outputs` past those of `labels` are outliers."""
+        rows = len(next(iter(labels.values())))
+        of_inliers = {name: column[:rows] for name, column in outputs.items()}
+        terms = []
+        for concept in self._rules.concepts:
+            column = f"{concept.name}_logits"
+            terms.append(_cross_entropy(of_inliers[column], labels[concept.name], concept.boolean))
+            of_outliers = outputs[column][rows:]
+            if len(of_outliers) and concept.name in self.asserted:
+                opposite = torch.full_like(of_outliers, 1 - self.asserted[concept.name])
+                terms.append(binary_cross_entropy_with_logits(of_outliers, opposite))
+        if self._rule_weight:
+            terms.append(self._rule_weight * self._rule_loss(of_inliers))
+        return torch.stack(terms).sum()
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, boolean: bool) -> Tensor:
+    """The mean over all cells, of which the unlabelled add nothing."""
+    if boolean:
+        logits = torch.stack([0 * logits, logits], -1)
+    by_cell = logits.flatten(0, -2)
+    total = cross_entropy(by_cell, labels.flatten(), ignore_index=UNKNOWN, reduction="sum")
+    return total / labels.numel()
