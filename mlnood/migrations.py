@@ -43,8 +43,8 @@ def _detector_with_fusion_rule(old: State) -> State:
             },
             "scores": scores,
             "features": calibration["features"],
-            "groups": torch.arange(len(scores)),
-            "cross_fitted": learners if calibration["cross_fitted"] else [],
+            "held_out": [*learners, "rules"] if calibration["cross_fitted"] else ["rules"],
+            "times_given": 1,
         },
         "seen": old["seen"],
         "notes": old["notes"],
@@ -57,6 +57,7 @@ def _detector_with_fusion_rule(old: State) -> State:
 # For each kind: the step from format 1 to 2, then from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[State], State]]] = {
     "detector": [_detector_with_fusion_rule],
+    "monitor": [],
     "posterior": [],
     "concept network": [],
     "online RTL state": [],

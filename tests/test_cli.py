@@ -159,3 +159,26 @@ def test_train_does_not_overwrite_an_included_rule_file(cli):
     Path("main.rules").write_text('include "signs.rules"')
     done = cli("train", "main.rules", ".", "--backbone", "convnet", "-o", "signs.rules")
     assert "also an input" in done.err
+
+
+def test_score_controls_the_false_discovery_rate(cli, model):
+    done = cli("score", model, "test.npz", "odd.npz", "--fdr", 0.1, "-o", "out.npz", "--json")
+    expected = Detector.load(model).predict(load(["test.npz", "odd.npz"]), fdr=0.1)
+    assert np.array_equal(np.load("out.npz")["outlier"], expected)
+    assert json.loads(done.out)["fdr"] == 0.1 and expected[400:].all()
+
+
+def test_fit_weighs_the_parts_on_known_outliers(cli):
+    done = cli("fit", "signs.rules", "val.npz", "-o", "m.mlnood", "--outliers", "odd.npz")
+    assert "400 outliers (odd)" in done.err
+    done = cli("fit", "signs.rules", "val.npz", "-o", "odd.npz", "--outliers", "odd.npz")
+    assert done.status == 1 and len(np.load("odd.npz")["class_logits"]) == 400
+
+
+def test_monitor_goes_on_from_its_state(cli, model):
+    calm = cli("monitor", model, "test.npz", "--state", "watch.mlnood")
+    assert calm.status == 0 and "No sign in 400 rows" in calm.out
+    assert cli("monitor", model, "odd.npz", "--state", "watch.mlnood", "--alpha", 0.5).status == 1
+    alarm = cli("monitor", model, "odd.npz", "--state", "watch.mlnood", "--json")
+    found = json.loads(alarm.out)
+    assert (alarm.status, found["rows"], found["moved"]) == (3, 800, "rules")

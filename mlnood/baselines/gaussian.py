@@ -59,11 +59,14 @@ class Mahalanobis(Base):
     def _ridge(self, rows: int, width: int) -> float:
         return 1e-4
 
+    def _covariance(self, mean_scatter: Tensor, counts: Tensor) -> Tensor:
+        return mean_scatter
+
     def _fit(self, views: Views) -> Fitted:
         fitted = self._prepare(views)
         points = self._points(views, fitted)
         means, counts = class_means(points, views.labels, views.class_count)
-        covariance = scatter(points, means, views.labels)
+        covariance = self._covariance(scatter(points, means, views.labels), counts)
         # A ridge in proportion to the variance covers dead features and fewer rows than features.
         covariance.diagonal().add_(
             self._ridge(*points.shape) * float(covariance.diagonal().mean()) or 1.0
@@ -109,6 +112,11 @@ class Pattern(Mahalanobis):
     def _ridge(self, rows: int, width: int) -> float:
         """Few rows for their width give a noisy covariance, which shrinkage steadies."""
         return max(1e-4, min(width / rows, 1) ** 2)
+
+    def _covariance(self, mean_scatter: Tensor, counts: Tensor) -> Tensor:
+        """Unbiased, so that fits which saw different numbers of classes score on one scale."""
+        rows, classes = int(counts.sum()), int(counts.count_nonzero())
+        return mean_scatter * (rows / max(rows - classes, 1))
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         scores = super()._score(views, fitted)

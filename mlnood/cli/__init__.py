@@ -24,6 +24,7 @@ COMMANDS = {
     "fit": "learn rule weights and calibrate a detector",
     "calibrate": "set a detector's thresholds from new in-distribution rows",
     "score": "score rows: higher is more out of distribution",
+    "monitor": "watch a stream of rows for drift",
     "explain": "say why rows score as they do",
     "eval": "measure a detector on known inliers and outliers",
     "refine": "refine a batch's scores at test time",

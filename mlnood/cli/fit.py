@@ -2,7 +2,7 @@
 
 import argparse
 
-from mlnood.cli.common import add_json, say
+from mlnood.cli.common import add_json, by_name, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import table, to_json
 from mlnood.files import check_outputs
@@ -22,8 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--train", metavar="FILE", help="other in-distribution rows, for the feature detectors")
     add("--head", metavar="FILE", help="the classifier's last layer: weight and bias")
+    add(
+        "--outliers",
+        metavar="FILE",
+        nargs="+",
+        default=[],
+        help="a few known outliers, a file for each kind, from which to weigh the parts",
+    )
     add("--target", metavar="CONCEPT", help="what the bases read (default: the most values)")
-    add("--reading", help="expected, map, hard or strict (default: chosen from the rules)")
+    add("--reading", help="expected, map, hard or strict (default: expected)")
     add("--method", default="default", help="'paper' for the published fusion")
     add("--missing", default="error", help="'marginalise' accepts rows that lack a concept")
     add_scheduler(parser)
@@ -39,10 +46,9 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.data import load
     from mlnood.detector import Detector
 
-    names = [name.strip() for name in args.base.casefold().split(",")]
     detector = Detector(
         rules,
-        "auto" if names == ["auto"] else None if names == ["none"] else names,
+        _bases(args.base),
         reading=args.reading,
         target=args.target,
         method=args.method,
@@ -50,8 +56,10 @@ def run(args: argparse.Namespace) -> None:
     )
     with opened(args, args.data, args.output) as data:
         train = None if args.train is None else load(args.train, client=data.client)
-        check_outputs([args.output], (() if train is None else train.paths))
-        detector.fit(data, train=train, head=args.head)
+        outliers = {kind: load(path) for kind, path in by_name(args.outliers).items()}
+        for other in [train, *outliers.values()]:
+            check_outputs([args.output], () if other is None else other.paths)
+        detector.fit(data, train=train, head=args.head, outliers=outliers or None)
     detector.save(args.output)
 
     weights = None if detector.mln is None else detector.mln.fit_result
@@ -61,3 +69,10 @@ def run(args: argparse.Namespace) -> None:
     elif weights is not None:
         print(table(weights.records()))
     say("\n".join([*detector.notes(), f"Saved {args.output}."]))
+
+
+def _bases(option: str) -> str | list[str] | None:
+    names = [name.strip() for name in option.casefold().split(",")]
+    if names == ["auto"]:
+        return "auto"
+    return None if names == ["none"] else names

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from mlnood.cli.common import add_alpha, add_json, add_model, say
+from mlnood.cli.common import add_json, add_model, say
 from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
 from mlnood.files import check_outputs
@@ -24,7 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a .csv, .tsv, .parquet, .jsonl or .npz file (default: CSV on standard output)",
     )
     add_keep(parser)
-    add_alpha(parser)
+    rates = parser.add_mutually_exclusive_group()
+    rates.add_argument(
+        "--alpha", metavar="RATE", type=float, help="false-alarm rate (default: 0.05)"
+    )
+    rates.add_argument(
+        "--fdr",
+        metavar="RATE",
+        type=float,
+        help="instead, the share of the alarms that may be false, on average",
+    )
     parser.add_argument(
         "--refine",
         metavar="METHOD",
@@ -44,10 +53,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mlnood.data import write
     from mlnood.detector import Detector, Verdict
+    from mlnood.detector.decisions import DEFAULT_ALPHA
 
     check_outputs([args.output], [args.model])
     detector = Detector.load(args.model, missing=args.missing)
     keep = kept_columns(args, Verdict._fields)
+    rate_name, rate = "alpha", DEFAULT_ALPHA if args.alpha is None else args.alpha
+    if args.fdr is not None:
+        rate_name, rate = "fdr", args.fdr
     rows, outliers = 0, None
 
     def counted(columns: dict[str, Any]) -> dict[str, Any]:
@@ -58,36 +71,44 @@ def run(args: argparse.Namespace) -> None:
         return columns
 
     with opened(args, args.data, args.output) as table:
-        batches = _batches(detector, table, keep, args.alpha, args.refine)
+        if args.refine is not None:
+            refined = detector.refined(table, args.refine, args.alpha, fdr=args.fdr)
+            batches = _beside_kept_columns(refined._asdict(), table, keep)
+        elif args.fdr is not None:
+            verdict = detector.assess(table, fdr=args.fdr)
+            batches = _beside_kept_columns(verdict._asdict(), table, keep)
+        else:
+            batches = _row_by_row(detector, table, keep, rate)
         write(args.output, map(counted, batches), json=args.json)
     if args.output and args.json:
-        print(
-            to_json(
-                {"rows": rows, "outliers": outliers, "alpha": args.alpha, "output": args.output}
-            )
-        )
+        print(to_json({"rows": rows, "outliers": outliers, rate_name: rate, "output": args.output}))
     if outliers is None:
         say(f"Refining by '{args.refine}' leaves no valid p-values here, so there are only scores.")
     else:
-        say(
-            f"Outliers at alpha = {args.alpha:g}: {outliers:,} of {rows:,} ({outliers / rows:.1%})."
-        )
+        share = outliers / rows
+        say(f"Outliers at {rate_name} = {rate:g}: {outliers:,} of {rows:,} ({share:.1%}).")
 
 
-def _batches(
-    detector: "Detector", table: "Table", keep: list[str], alpha: float, refine: str | None
+def _row_by_row(
+    detector: "Detector", table: "Table", keep: list[str], alpha: float
 ) -> Iterator[dict[str, Any]]:
     from mlnood.data import carried
 
-    if refine is None:
-        yield from table.map(
-            lambda chunk: carried(chunk, keep) | detector.assess(chunk, alpha)._asdict(),
-            detector.layout.chunk_rows,
-            "scoring",
-        )
-        return
-    # A refined score depends on the whole batch, so only the kept columns can be streamed.
-    verdict, start = detector.refined(table, refine, alpha)._asdict(), 0
+    yield from table.map(
+        lambda chunk: carried(chunk, keep) | detector.assess(chunk, alpha)._asdict(),
+        detector.layout.chunk_rows,
+        "scoring",
+    )
+
+
+def _beside_kept_columns(
+    verdict: dict[str, Any], table: "Table", keep: list[str]
+) -> Iterator[dict[str, Any]]:
+    """For a verdict that depends on the whole batch, where only the kept columns can stream."""
+    from mlnood.data import carried
+
+    columns = {name: column for name, column in verdict.items() if column is not None}
+    start = 0
     for rows, kept in table.map(lambda chunk: (chunk.rows, carried(chunk, keep))):
-        yield kept | {k: v[start : start + rows] for k, v in verdict.items() if v is not None}
+        yield kept | {name: column[start : start + rows] for name, column in columns.items()}
         start += rows

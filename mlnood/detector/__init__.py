@@ -5,7 +5,9 @@ tails, fusion              raw scores to surprisals, and those to one score
 choice, weighing, supervised   which bases to use, and which fusion
 copies, folds, fitting     fitting so that p-values hold
 fitted, calibration        what a fit leaves, and saves
-drift, refinement          a batch beside the calibration rows
+decisions                  p-values to alarms
+levels, runs, drift, monitor   whether a batch or a stream has left the calibration
+refinement                 a batch's scores, improved from the batch itself
 explanation, comparison    results to read
 detector                   the user's door to all of these
 """
@@ -14,6 +16,7 @@ from mlnood.detector.comparison import Comparison
 from mlnood.detector.detector import METHODS, Detector, RefinedVerdict, Verdict
 from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanation, Explanations, Part
+from mlnood.detector.monitor import Monitor
 from mlnood.detector.scored import ScoredRows
 
 __all__ = [
@@ -23,6 +26,7 @@ __all__ = [
     "Drift",
     "Explanation",
     "Explanations",
+    "Monitor",
     "Part",
     "RefinedVerdict",
     "ScoredRows",

@@ -21,22 +21,36 @@ from mlnood.testtime.graph import nearest_neighbours, whitened_directions
 _ALIKE, _ALIKE_WITHIN_CLASS = 0.8, 0.3
 _MOST_OF_A_CLASS = 2 / 3  # that loose likeness may join; the rest is left to learn the class from
 _NEIGHBOURS = 8  # of each row that are considered; longer runs are linked through their members
+_TOO_MANY_FOR_CHANCE = 8  # distinct rows, whose counts would then hardly share a divisor
 _WIDEST = 256  # features; wider ones are projected, which keeps their angles
 
 
-def fingerprints(evidence: Evidence, layout: Layout) -> Tensor:
-    """A hash of each row's features or, with none, of its outputs."""
+def content(evidence: Evidence, layout: Layout) -> Tensor | None:
+    """Each row's features or, with none, its outputs side by side; None if it has neither."""
     if evidence.features is not None:
-        arrays = [evidence.features]
-    else:
-        outputs = [each for each in evidence.outputs.values() if each.concept in layout.predicted]
-        arrays = [each.tensor for each in outputs or evidence.outputs.values()]
-    if not arrays:  # nothing shows which rows are equal, so no two may match
+        return evidence.features.float()
+    outputs = [each for each in evidence.outputs.values() if each.concept in layout.predicted]
+    arrays = [each.tensor for each in outputs or evidence.outputs.values()]
+    if not arrays:
+        return None
+    return torch.cat([array.reshape(evidence.rows, -1).float() for array in arrays], dim=1)
+
+
+def fingerprints(evidence: Evidence, layout: Layout) -> Tensor:
+    """A hash of each row's content."""
+    cells = content(evidence, layout)
+    if cells is None:  # nothing shows which rows are equal, so no two may match
         return torch.from_numpy(np.random.default_rng().integers(2**62, size=evidence.rows))
-    cells = torch.cat([array.reshape(evidence.rows, -1).float() for array in arrays], dim=1)
+    cells = cells.contiguous()
     multipliers = np.full(cells.shape[1], 0x2545F4914F6CDD1D).cumprod()  # odd, and wrapping around
     hashes = np.einsum("nd,d->n", cells.numpy(force=True).view(np.int32), multipliers)
     return torch.from_numpy(hashes)
+
+
+def times_given(prints: Tensor) -> int:
+    """How often the whole data set was given: 2 if each of its rows is there twice."""
+    times = prints.unique(return_counts=True)[1].numpy()
+    return int(np.gcd.reduce(times)) if len(times) >= _TOO_MANY_FOR_CHANCE else 1
 
 
 def given_again(prints: Tensor, earlier: Tensor) -> Tensor:
@@ -66,7 +80,7 @@ def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor) -> np.n
     order = prints.argsort(stable=True)
     ordered_prints = prints[order].numpy()
     repeats = np.flatnonzero(ordered_prints[1:] == ordered_prints[:-1])
-    largest = max(1, min(rows // 4, round(2 * math.sqrt(rows))))
+    largest = _largest_group(rows)
     groups = _Groups(rows)
     groups.join(np.c_[repeats, repeats + 1], np.full(rows, largest))
 
@@ -79,6 +93,19 @@ def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor) -> np.n
         links = _near_copies(_less_class_means(points, classes), _ALIKE_WITHIN_CLASS)
         groups.join(links, most_of_class.clip(max=largest))
     return groups.numbers()[order.argsort().numpy()]
+
+
+def groups_of_near_copies(features: Tensor) -> np.ndarray:
+    """A number for each row, shared only by rows that are plainly alike."""
+    rows = len(features)
+    groups = _Groups(rows)
+    if rows > 2 * _NEIGHBOURS:
+        groups.join(_near_copies(_narrowed(features), _ALIKE), np.full(rows, _largest_group(rows)))
+    return groups.numbers()
+
+
+def _largest_group(rows: int) -> int:
+    return max(1, min(rows // 4, round(2 * math.sqrt(rows))))
 
 
 def _points(views: Views) -> Tensor | None:

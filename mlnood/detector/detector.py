@@ -1,6 +1,5 @@
 """Rules and base detectors as one score, with p-values, decisions and explanations."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,13 +11,15 @@ from torch import Tensor
 
 from mlnood import storage
 from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
-from mlnood.checks import check_choice, check_count, check_rate
+from mlnood.checks import check_choice, check_count
 from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import fitting, refinement
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
+from mlnood.detector.decisions import Decision
 from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitted import Fitted
+from mlnood.detector.monitor import Monitor
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
 from mlnood.devices import placed
@@ -144,14 +145,15 @@ class Detector:
 
     def notes(self) -> list[str]:
         """How the fit went, in plain sentences."""
-        parts, rows, mln = self.scorer.parts, self.scorer.ranks.rows, self.mln
+        parts, ranks, mln = self.scorer.parts, self.scorer.ranks, self.mln
         names = [*parts.named_bases, f"{RULES} ({parts.reading} reading)"][: len(parts.names)]
         notes = [f"Parts: {', '.join(names)}.", *self._state.notes]
         if mln is not None and mln.fit_result is not None:
             notes += mln.fit_result.notes()
         if mln is not None and parts.reading == "map" and not mln.map_is_exact:
             notes.append("The rules are too wide for an exact map reading: it is a local search.")
-        return [*notes, f"Calibrated on {rows:,} rows; the least p-value is {1 / (rows + 1):.2g}."]
+        least = ranks.least_p_value
+        return [*notes, f"Calibrated on {ranks.rows:,} rows; the least p-value is {least:.2g}."]
 
     def __repr__(self) -> str:
         return prose(self.notes()) if self._fitted else "<Detector, not fitted>"
@@ -166,24 +168,33 @@ class Detector:
         """The conformal p-value: the chance that an in-distribution row scores as high."""
         return self._state.by_row(as_table(data), lambda scored: scored.p_values)
 
-    def predict(self, data: Any, alpha: float = 0.05) -> Tensor:
-        """True for outliers. At most `alpha` of rows like the calibration rows are flagged.
+    def predict(self, data: Any, alpha: float | None = None, *, fdr: float | None = None) -> Tensor:
+        """True for outliers. Give one of two rates; the default is `alpha=0.05`.
 
-        The strict reading flags every row that breaks a rule as well, whatever `alpha` is.
+        alpha: the share of rows like the calibration rows that may be flagged.
+        fdr: the share of this batch's alarms that may be false, on average.
+
+        The strict reading flags every row that breaks a rule as well, whatever the rate is.
         """
-        return self.assess(data, alpha).outlier
+        return self.assess(data, alpha, fdr=fdr).outlier
 
-    def assess(self, data: Any, alpha: float = 0.05) -> Verdict:
+    def assess(self, data: Any, alpha: float | None = None, *, fdr: float | None = None) -> Verdict:
         """`score`, `p_value` and `predict` in one pass."""
-        _check_alpha(alpha, self.scorer.ranks.rows)
+        decision = Decision.of(alpha, fdr, self.scorer.ranks)
         scores, p_values = self._state.by_row(
             as_table(data), lambda scored: torch.stack([scored.scores, scored.p_values])
         )
-        outliers = (p_values <= alpha) | (scores >= self.scorer.fusion.always_flag)
+        outliers = decision.flagged(p_values) | (scores >= self.scorer.fusion.always_flag)
         return Verdict(scores, p_values, outliers)
 
     def refined(
-        self, data: Any, method: str = "refine", alpha: float = 0.05, **options: Any
+        self,
+        data: Any,
+        method: str = "refine",
+        alpha: float | None = None,
+        *,
+        fdr: float | None = None,
+        **options: Any,
     ) -> RefinedVerdict:
         """`assess`, with the scores refined on this batch's features by a test-time method.
 
@@ -195,9 +206,9 @@ class Detector:
         scores, ranks = refinement.refine(self._state, method, features, scored, **options)
         if ranks is None:
             return RefinedVerdict(scores, None, None)
-        _check_alpha(alpha, ranks.rows)
         p_values = placed(ranks, scores.device)(scores)
-        outliers = (p_values <= alpha) | scored.always_flagged.to(scores.device)
+        outliers = Decision.of(alpha, fdr, ranks).flagged(p_values)
+        outliers |= scored.always_flagged.to(scores.device)
         return RefinedVerdict(scores, p_values, outliers)
 
     def parts(self, data: Any, calibrated: bool = False) -> dict[str, Tensor]:
@@ -234,11 +245,26 @@ class Detector:
         numbers = _row_numbers(rows, table.rows)
         return Explanations(self._state, table.take(numbers), numbers.tolist())
 
-    def drift(self, data: Any, alpha: float = 0.05) -> Drift:
-        """Has this batch left the calibration? The result is true if so, and names the parts."""
-        _check_alpha(alpha, self.scorer.ranks.rows)
-        scored = data if isinstance(data, ScoredRows) else self.scored(data)
-        return Drift.of(self._state, scored, alpha)
+    def drift(self, data: Any, alpha: float = 0.05, *, scored: ScoredRows | None = None) -> Drift:
+        """Has this batch left the calibration? The result is true if so, and names the parts.
+
+        scored: the result of `scored(data)`, if you have it already.
+        """
+        Decision.of(alpha, None, self.scorer.ranks)
+        table = as_table(data)
+        return Drift.of(self._state, table, scored or self.scored(table), alpha)
+
+    def monitor(self, alpha: float = 0.01, run_length: float | None = None) -> Monitor:
+        """A watch on a stream, whose `update(batch)` is true once it has left the calibration.
+
+        alpha: the chance that it ever raises a false alarm, however long the stream runs.
+        run_length: how many consecutive rows count as one observation; by default it is measured.
+        """
+        return Monitor(self._state, alpha, run_length)
+
+    def resume_monitor(self, path: PathLike) -> Monitor:
+        """A monitor of this detector's, as its `save` left it."""
+        return Monitor.resumed(self._state, path)
 
     def compare(
         self,
@@ -268,7 +294,7 @@ class Detector:
                 batch = ScoredRows.concat([usual, odd])
                 scores, _ = refinement.refine(self._state, refine, features, batch)
                 results[REFINED][kind] = evaluate(*scores.split([usual.rows, odd.rows]))
-        return Comparison(dict(results), self.drift(usual, alpha))
+        return Comparison(dict(results), self.drift(inlier_table, alpha, scored=usual))
 
     # Files
 
@@ -347,13 +373,3 @@ def _row_numbers(rows: Any, total: int) -> np.ndarray:
     if not (are_whole and numbers.min() >= 0 and numbers.max() < total):
         raise DataError(f"choose rows by their numbers, from 0 to {total - 1}")
     return numbers
-
-
-def _check_alpha(alpha: float, rows: int) -> None:
-    check_rate("the false-alarm rate alpha", alpha)
-    if alpha * (rows + 1) < 1:
-        warnings.warn(
-            f"no p-value from {rows:,} calibration rows can reach alpha = {alpha:g}; "
-            f"calibrate on at least {int(np.ceil(1 / alpha)) - 1:,}",
-            stacklevel=3,
-        )

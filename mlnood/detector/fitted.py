@@ -14,6 +14,7 @@ from mlnood.data import Evidence, Output, Table
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.door import Door
 from mlnood.detector.fusion import Fusion
+from mlnood.detector.levels import Levels
 from mlnood.detector.scored import ScoredRows
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.devices import placed
@@ -33,8 +34,16 @@ class Fitted:
     def door(self) -> Door:
         return Door(self.scorer.parts, self.gaps)
 
+    @cached_property
+    def levels(self) -> Levels:
+        return Levels.of(self.calibration, self.scorer.parts.names)
+
     def score_chunk(self, chunk: Table) -> ScoredRows:
-        scored = placed(self.scorer, chunk.device)(self.door.read(chunk))
+        return self.score_evidence(self.door.read(chunk), chunk)
+
+    def score_evidence(self, evidence: Evidence, chunk: Table) -> ScoredRows:
+        """`chunk` is where the evidence was read, so that a message can name the row."""
+        scored = placed(self.scorer, chunk.device)(evidence)
         self.door.check_scores(scored.raw, chunk)
         return scored
 
@@ -92,8 +101,8 @@ class Fitted:
         self.scorer(row).flagged(0.5)
 
         rows = len(kept.scores)
-        (self.scorer.fuse(kept.raw).scores + kept.scores + kept.groups).view(rows)
+        (self.scorer.fuse(kept.raw).scores + kept.scores + kept.times_given).view(rows)
         if kept.features is not None:
             kept.features.view(rows, layout.width or 0)
         torch.isin(self.seen, self.seen[:1])
-        " ".join([*self.notes, *kept.cross_fitted])
+        " ".join([*self.notes, *kept.held_out])

@@ -24,12 +24,12 @@ from mlnood.data import Evidence, Table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.choice import automatic_bases
-from mlnood.detector.copies import fingerprints, given_again, groups_of_copies
+from mlnood.detector.copies import fingerprints, given_again, groups_of_copies, times_given
 from mlnood.detector.door import Door, in_chunks
 from mlnood.detector.fitted import Fitted
-from mlnood.detector.folds import Fold, deal, least_missed
+from mlnood.detector.folds import Fold, deal, most_typical
 from mlnood.detector.fusion import Fusion
-from mlnood.detector.scored import RawScores
+from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.detector.weighing import dropped_parts, fit_fusion
 from mlnood.display import counted, listing
@@ -80,15 +80,21 @@ class Fitting:
 
         known = {name: door.raw_scores(parts, odd, "scoring") for name, odd in outliers.items()}
         fusion = fit_fusion(parts, self.method, raw, known)
-        scores = fusion(raw)[1]
-        if rows is not None:
-            scores = self._without_optimism(rows, parts, fusion, raw, known)
         self._note_findings(parts, fusion, raw, known)
 
-        groups = None if rows is None else rows.groups
-        calibration = Calibration.of(door, table, raw, scores, groups, list(untrained))
-        scorer = Scorer(parts, fusion, Ranks.of(scores, _ROUNDING))
+        scores, held_out, times = fusion(raw)[1], list(untrained), 1
+        if rows is not None:
+            raw, scores = self._without_optimism(rows, parts, fusion, raw, known)
+            times = times_given(rows.prints)
+            if self._learns_weights:
+                held_out.append(RULES)
+        calibration = Calibration.of(door, table, raw, scores, held_out, times)
+        scorer = Scorer(parts, fusion, Ranks.of(scores, _ROUNDING, times))
         return Fitted(scorer, mln, self.gaps, calibration, seen, self.notes)
+
+    @property
+    def _learns_weights(self) -> bool:
+        return self.mln is not None and not self.mln.weighted
 
     def _choose_bases(self, table: Table) -> dict[str, Base]:
         bases = resolve(self._automatic_names(table)) if self.bases is None else self.bases
@@ -156,23 +162,25 @@ class Fitting:
         fusion: Fusion,
         raw: RawScores,
         outliers: Mapping[str, RawScores],
-    ) -> Tensor:
-        """The highest score that each calibration row gets, with or without its own fold's help.
+    ) -> tuple[RawScores, Tensor]:
+        """The highest scores that each calibration row gets, with or without its own fold's help.
 
         The scores that new rows get count too, since a refit would shake tied rows apart.
         """
         if not rows.folds:
-            return torch.full_like(raw.conflict, 1e30)
+            return raw, torch.full_like(raw.conflict, 1e30)
+        highest_parts = raw.parts.maximum(rows.as_new.parts)
         scores = fusion(raw)[1].maximum(fusion(rows.as_new)[1])
-        learned_weights = self.mln is not None and not self.mln.weighted
         # One part's tail cannot change the order, and a GEV's three numbers hardly can.
         steady = len(parts.names) == 1 or (self.method == "paper" and len(scores) > 200)
-        for fold, unseen in rows.under_refitted_weights(parts, raw, learned_weights):
+        for fold, unseen in rows.under_refitted_weights(parts, raw, self._learns_weights):
             refitted = fusion
             if not steady:
                 refitted = fit_fusion(parts, self.method, raw.take(fold.others), outliers)
-            scores[fold.held_out] = scores[fold.held_out].maximum(refitted(unseen)[1])
-        return scores
+            own = fold.held_out
+            highest_parts[:, own] = highest_parts[:, own].maximum(unseen.parts)
+            scores[own] = scores[own].maximum(refitted(unseen)[1])
+        return raw._replace(parts=highest_parts), scores
 
     def _note_findings(
         self, parts: Parts, fusion: Fusion, raw: RawScores, outliers: Mapping[str, RawScores]
@@ -201,7 +209,6 @@ class _HeldRows:
         self.evidence = door.read(table, also)
         self.prints = fingerprints(self.evidence, layout)
         groups = groups_of_copies(self.evidence, layout, self.prints)
-        self.groups = torch.from_numpy(groups)
         self.folds = deal(groups, self.prints) if table.rows >= _FEWEST else []
 
     def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:
@@ -217,7 +224,7 @@ class _HeldRows:
             alone = Parts.of(self.layout, bases, None, parts.reading)
             unseen[:, fold.held_out] = in_chunks(alone, self.evidence.take(fold.held_out)).parts
 
-        parts = parts.with_bases(fits[least_missed(self.folds, unseen)])
+        parts = parts.with_bases(fits[most_typical(self.folds, unseen)])
         self.as_new = in_chunks(parts, self.evidence)
         raw = self.as_new._replace(parts=self.as_new.parts.clone())
         raw.parts[[parts.names.index(name) for name in learners]] = unseen
@@ -252,19 +259,18 @@ class _HeldRows:
 def calibrate(fitted: Fitted, table: Table) -> Fitted:
     """Calibrated on these rows instead, less any that base detectors learned from."""
     door, scorer = fitted.door, fitted.scorer
-    if len(fitted.seen):
-        learned = given_again(_table_prints(door, table), fitted.seen)
-        _warn_of_learned_rows(learned)
-        if learned.all():
-            return fitted
-        if learned.any():
-            table = table.take(~learned)
+    prints = _table_prints(door, table)
+    learned = given_again(prints, fitted.seen)
+    _warn_of_learned_rows(learned)
+    if learned.all():
+        return fitted
+    if learned.any():
+        table, prints = table.take(~learned), prints[~learned]
     raw = door.raw_scores(scorer.parts, table, "calibrating")
-    scores = scorer.fusion(raw)[1]
-    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, _ROUNDING))
-    return replace(
-        fitted, scorer=recalibrated, calibration=Calibration.of(door, table, raw, scores)
-    )
+    scores, times = scorer.fusion(raw)[1], times_given(prints)
+    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, _ROUNDING, times))
+    calibration = Calibration.of(door, table, raw, scores, [], times)
+    return replace(fitted, scorer=recalibrated, calibration=calibration)
 
 
 def _warn_of_learned_rows(learned: Tensor) -> None:

@@ -32,15 +32,17 @@ def deal(groups: np.ndarray, prints: Tensor) -> list[Fold]:
     ]
 
 
-def least_missed(folds: list[Fold], unseen: Tensor) -> int:
-    """The fold whose rows surprised the fit without them least. `unseen` is (parts, rows).
+def most_typical(folds: list[Fold], unseen: Tensor) -> int:
+    """The fold whose held-out scores are in the middle of all folds'. `unseen` is (parts, rows).
 
-    The fit that lacks only such ordinary rows is the nearest to a fit on all of them.
+    New rows are ranked among the scores of all folds. So the fit that scores them should be neither
+    one that lacks a whole class, nor one that happens to score every row low.
     """
     scores = unseen.nan_to_num(-math.inf)
     rows_as_high = scores.shape[1] - torch.searchsorted(scores.sort().values, scores)
     surprisals = -rows_as_high.double().log().mean(0)
-    return int(torch.stack([surprisals[fold.held_out].mean() for fold in folds]).argmin())
+    medians = torch.stack([surprisals[fold.held_out].median() for fold in folds])
+    return int(medians.median(0).indices)
 
 
 def _balanced(sizes: np.ndarray, folds: int) -> np.ndarray:

@@ -100,8 +100,10 @@ class Ranks(nn.Module):
         self.rows = int(rows)
 
     @classmethod
-    def of(cls, scores: Tensor, rounding: float = 0.0) -> Self:
+    def of(cls, scores: Tensor, rounding: float = 0.0, times_given: int = 1) -> Self:
         """A score that exceeds a calibration score by at most `rounding` counts as tied with it.
+
+        If each calibration row was given several times, a new row counts as many times too.
 
         Of many scores, those at ranks 0.1% apart are kept, which only ever raises a p-value.
         """
@@ -112,8 +114,12 @@ class Ranks(nn.Module):
         ranks = ranks[::-1]
         kept = np.sort(scores.numpy(force=True))[rows - ranks]
         kept += rounding + 1e-12 * np.abs(kept)  # another device may sum in another order
-        p_values = np.append(rows + 1, ranks) / (rows + 1)
+        p_values = (np.append(rows, ranks - 1) + times_given) / (rows + times_given)
         return cls(torch.from_numpy(kept), torch.from_numpy(p_values), rows)
+
+    @property
+    def least_p_value(self) -> float:
+        return float(self.p_values[-1])
 
     def forward(self, scores: Tensor) -> Tensor:
         """(1 + the number of calibration scores at least as high) / (1 + the number of them)."""

@@ -83,13 +83,19 @@ def _bulk(scores: np.ndarray, edge_at: int) -> tuple[np.ndarray, np.ndarray]:
     rows = len(scores)
     shares = np.geomspace(1, (rows - edge_at) / rows, 128)
     picked = np.unique(scores[(rows * (1 - shares)).round().astype(int).clip(max=edge_at)])
-    spread = scores[3 * rows // 4] - scores[rows // 4]
-    rounding = 1e-5 * np.abs(picked) + 1e-4 * spread + 1e-300
+    rounding = rounding_error(picked, scores)
     lows, highs = picked - rounding, picked + rounding
     apart = lows[1:] > highs[:-1]  # steps that touch become one
     lows, highs = lows[np.r_[True, apart]], highs[np.r_[apart, True]]
     heights = np.log((rows + 2) / (1 + rows - scores.searchsorted(lows)))
     return np.c_[lows, highs].ravel(), np.c_[heights, heights + 1e-3 / rows].ravel()
+
+
+def rounding_error(scores: np.ndarray, all_sorted: np.ndarray) -> np.ndarray:
+    """How far single precision can move each of `scores`, given all of that part's scores."""
+    rows = len(all_sorted)
+    spread = all_sorted[3 * rows // 4] - all_sorted[rows // 4]
+    return 1e-5 * np.abs(scores) + 1e-4 * spread + 1e-300
 
 
 class GEV(nn.Module):

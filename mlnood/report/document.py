@@ -72,7 +72,7 @@ def page(
     _check_images(images, [inlier_table, *outlier_tables.values()])
 
     inliers = DataSet.of(detector, inlier_table)
-    drift = detector.drift(inliers.scored, alpha)
+    drift = detector.drift(inlier_table, alpha, scored=inliers.scored)
     posteriors = {} if posterior is None else weight_posteriors(detector.mln, posterior)
     sets = {name: DataSet.of(detector, table) for name, table in outlier_tables.items()}
     caught = {

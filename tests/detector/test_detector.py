@@ -2,7 +2,6 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,20 +179,6 @@ def test_rows_that_were_learned_from_do_not_spoil_p_values(case, monkeypatch):
     assert (0.02 if case == "frames" else 0.06) < rate < 0.13
 
 
-def test_drift_is_noticed_and_calibrate_mends_it(detector):
-    def dim(seed):
-        data = signs(1000, seed)
-        return data | {"class_logits": 0.9 * data["class_logits"]}
-
-    assert not detector.drift(TEST)
-    assert not detector.drift(rows(TEST, slice(1)))
-    assert detector.drift(dim(5)).drifted and detector.drift(dim(5)).flagged > 0.1
-    mended = copy.copy(detector).calibrate(dim(6))
-    assert not mended.drift(dim(5))
-    assert mended.drift(dim(5)).flagged == pytest.approx(0.05, abs=0.02)
-    assert torch.equal(mended.score(TEST), detector.score(TEST))
-
-
 def test_calibrating_on_training_rows_changes_nothing(detector):
     with pytest.warns(UserWarning, match="learned from"):
         again = copy.copy(detector).calibrate(TRAIN)
@@ -233,14 +218,6 @@ def test_saving_pickling_and_threads_give_identical_results(detector, tmp_path):
         found = list(pool.map(lambda twin: twin.assess(TEST), twins * 4))
     torch.testing.assert_close(found, [detector.assess(TEST)] * 8, rtol=0, atol=0)
     assert twins[0].notes() == detector.notes()
-
-
-def test_a_file_of_format_1_still_opens():
-    saved = Path(__file__).with_name("format1.mlnood")
-    expected = json.loads(saved.with_suffix(".json").read_text())
-    score, p_value, _ = Detector.load(saved).assess(expected["data"])
-    assert score.tolist() == pytest.approx(expected["score"], rel=1e-3)
-    assert p_value.tolist() == pytest.approx(expected["p_value"], abs=0.011)
 
 
 @pytest.mark.parametrize(

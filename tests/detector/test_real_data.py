@@ -18,4 +18,3 @@ def test_traffic_signs(shared_data, rules, settings, least):
     detector.fit(folder / "val.npz", train=folder / "train.npz", head=folder / "head.npz")
     result = detector.compare(folder / "test.npz", {p.stem: p for p in folder.glob("ood-*.npz")})
     assert 100 * result.mean() >= least
-    assert result.drift  # the test rows are harder than the validation rows

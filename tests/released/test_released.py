@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from released.outputs import outputs_of
 
+from mlnood import Detector
+
 FILES = sorted(Path(__file__).parent.glob("*/*.mlnood"))
 
 
@@ -28,3 +30,11 @@ def test_no_released_file_has_gone():
     for listed in Path(__file__).parent.glob("*/outputs.json"):
         names = {path.name for path in listed.parent.glob("*.mlnood")}
         assert names == set(json.loads(listed.read_text()))
+
+
+def test_the_first_saved_detector_gives_its_scores():
+    saved = Path(__file__).with_name("first_detector.mlnood")
+    expected = json.loads(saved.with_suffix(".json").read_text())
+    score, p_value, _ = Detector.load(saved).assess(expected["data"])
+    assert score.tolist() == pytest.approx(expected["score"], rel=1e-3)
+    assert p_value.tolist() == pytest.approx(expected["p_value"], abs=0.011)
