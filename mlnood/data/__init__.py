@@ -11,7 +11,7 @@ arrays, series         any column as a tensor; `array_checks` finds the bad cell
 shards, formats/       a table in files, and a reader for each format
 mapping                a function over chunks, here or on a Dask cluster
 head                   a classifier's last layer
-writing                scores and data sets, written batch by batch
+writing                scores and data sets, written batch by batch; `writing_arrays` for archives
 """
 
 from mlnood.data.arrays import as_tensor

@@ -4,11 +4,14 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlnood.data.shards import Shards
 from mlnood.data.table import Table
 from mlnood.errors import DataError
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 def load(source: Any, client: Any = None) -> Table:
@@ -46,8 +49,34 @@ def as_table(data: Any) -> Table:
 
 
 def _frame_as_table(frame: Any) -> Table:
-    names = list(frame.columns)
+    """From pandas, polars or pyarrow."""
+    library = type(frame).__module__.partition(".")[0]
+    _refuse_repeats(frame.column_names if library == "pyarrow" else list(frame.columns))
+    if library not in ("polars", "pyarrow"):
+        return Table({name: frame[name] for name in frame.columns})
+
+    import polars as pl
+
+    try:
+        frame = pl.from_arrow(frame) if library == "pyarrow" else frame
+    except pl.exceptions.PolarsError as error:  # an Arrow type that polars lacks
+        cause = str(error).partition("\n")[0]
+        raise DataError(f"cannot read this {type(frame).__name__}: {cause}") from error
+    columns = [flat for column in frame for flat in _flattened(column)]
+    _refuse_repeats([column.name for column in columns])
+    return Table({column.name: column for column in columns})
+
+
+def _flattened(column: "pl.Series") -> list["pl.Series"]:
+    """A column of objects such as {"red": 0.9, "blue": 0.1} is a flat column for each field."""
+    import polars as pl
+
+    if not isinstance(column.dtype, pl.Struct):
+        return [column]
+    return [field.alias(f"{column.name}_{field.name}") for field in column.struct.unnest()]
+
+
+def _refuse_repeats(names: list[Any]) -> None:
     if len(set(names)) < len(names):
         [(repeated, _)] = Counter(names).most_common(1)
         raise DataError(f"two columns are named '{repeated}'")
-    return Table({name: frame[name] for name in names})

@@ -33,7 +33,7 @@ class Shards(Table):
         self.column_names = dict.fromkeys(name for file in self.files for name in file.keys)
         self.uneven = {name: size for file in self.files for name, size in file.uneven.items()}
         self._loaded: dict[str, Any] = {}
-        total_bytes = sum(file.path.stat().st_size for file in self.files)
+        total_bytes = sum(file.likely_bytes for file in self.files)
         self._read_at_once = total_bytes <= READ_AT_ONCE_BYTES
         if self._read_at_once:
             for whole in self._whole_files:

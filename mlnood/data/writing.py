@@ -1,11 +1,9 @@
 """Writing scores and data sets, batch by batch. An output appears whole or not at all."""
 
-import math
 import re
 import sys
-import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from io import TextIOWrapper
 from json import dumps
@@ -14,14 +12,18 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors.numpy
-import torch
-from numpy.lib import format as npy
 
-from mlnood.data.array_checks import ArrayError
-from mlnood.data.arrays import as_array
 from mlnood.data.layout import column_name
+from mlnood.data.lengths import length, uneven_message
 from mlnood.data.table import Table
+from mlnood.data.writing_arrays import (
+    Batches,
+    Columns,
+    as_numpy,
+    holds_objects,
+    write_npz,
+    write_safetensors,
+)
 from mlnood.display import listing, printable
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike, atomic
@@ -35,8 +37,6 @@ HELD_BYTES = 8 * MEDIUM  # of Parquet output that are kept in memory, at eight b
 _FORMULA_START = r"^(\s*[=+@-]|[\t\r])"
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?$"
 
-Columns = Mapping[str, Any]
-Batches = Iterable[Columns]
 Writer = Callable[[IO[bytes], Batches], None]
 
 
@@ -66,14 +66,31 @@ def write(path: PathLike | None, batches: Columns | Batches, *, json: bool = Fal
 
     With no path, print CSV, or with `json` a JSON list, once the last batch has succeeded.
     """
-    if isinstance(batches, Mapping):
-        batches = [batches]
+    batches = _with_same_columns([batches] if isinstance(batches, Mapping) else batches)
     if path is not None:
         _write_file(path, batches)
     elif json:
         _print(batches, _write_json, escape=_ascii_json)
     else:
         _print(batches, _write_csv, escape=printable)
+
+
+def _with_same_columns(batches: Batches) -> Iterator[Columns]:
+    """Each batch with its columns in the order of the first, since a header is written once."""
+    names = None
+    for number, batch in enumerate(batches):
+        if not isinstance(batch, Mapping):
+            raise DataError(f"a batch must be a mapping of columns, not {type(batch).__name__}")
+        if names is None:
+            names = list(batch)
+        if set(batch) != set(names):
+            raise DataError(
+                f"cannot write batch {number}: it has the columns {listing(batch)}, "
+                f"but the first has {listing(names)}"
+            )
+        yield {name: batch[name] for name in names}
+    if names is None:
+        raise DataError("there is nothing to write: no batch was given")
 
 
 def _write_file(path: PathLike, batches: Batches) -> None:
@@ -105,22 +122,43 @@ def _ascii_json(text: str) -> str:
     return re.sub(r"[^\0-~]+", lambda run: dumps(run[0]).strip('"'), text)
 
 
-def _as_numpy(name: str, column: Any) -> np.ndarray:
-    try:
-        array = as_array(column)
-    except ArrayError as error:
-        raise DataError(f"cannot write column '{name}': {error}") from None
-    if isinstance(array, np.ndarray):
-        return array
-    if array.dtype == torch.bfloat16:  # which NumPy lacks
-        array = array.float()
-    return array.numpy(force=True)
-
-
 # Formats that polars writes
 
 
-def _as_frame(columns: Columns, flatten: bool = False) -> "pl.DataFrame":
+def _as_frames(batches: Batches, flatten: bool = False) -> Iterator["pl.DataFrame"]:
+    """Each batch as a frame that can continue the first."""
+    first_shapes = None
+    for number, batch in enumerate(batches):
+        _check_lengths(batch)
+        frame = _as_frame(batch, flatten)
+        shapes = {name: _cell_shape(dtype) for name, dtype in frame.schema.items()}
+        first_shapes = first_shapes or shapes
+        if shapes != first_shapes:
+            changed = sorted({name for name, _ in shapes.items() ^ first_shapes.items()})
+            raise DataError(
+                f"cannot write batch {number}: its rows have another shape than those of the "
+                f"first, in {listing(changed)}"
+            )
+        yield frame
+
+
+def _cell_shape(dtype: "pl.DataType") -> tuple[int, ...]:
+    """Of a column of arrays. Lists may have any length."""
+    return getattr(dtype, "shape", ())
+
+
+def _check_lengths(columns: Columns) -> None:
+    lengths = {name: length(column) for name, column in columns.items()}
+    first = next(iter(lengths), "")
+    rows = lengths.get(first)
+    if rows is None:
+        raise DataError(f"column '{first}' needs one entry for each row")
+    for name, size in lengths.items():
+        if size != rows:
+            raise DataError(uneven_message(name, size, first, rows))
+
+
+def _as_frame(columns: Columns, flatten: bool) -> "pl.DataFrame":
     """With `flatten`, each further axis adds a suffix to the name; without, cells are lists."""
     import polars as pl
 
@@ -131,12 +169,12 @@ def _as_frame(columns: Columns, flatten: bool = False) -> "pl.DataFrame":
         if isinstance(column, pl.Series) and not (flatten and column.dtype.is_nested()):
             series.append(column.alias(name))
         elif flatten:
-            array = _as_numpy(name, column)
+            array = as_numpy(name, column)
             for index in np.ndindex(array.shape[1:]):
                 flat_name = "_".join([name, *map(str, index)])
                 series.append(_as_series(flat_name, array[:, *index]))
         else:
-            series.append(_as_series(name, _as_numpy(name, column)))
+            series.append(_as_series(name, as_numpy(name, column)))
     return pl.DataFrame(series)
 
 
@@ -147,20 +185,14 @@ def _as_series(name: str, array: np.ndarray) -> "pl.Series":
         array = array.astype(np.float32)
     elif array.dtype.kind == "S":
         array = np.char.decode(array, "utf-8", "replace")
-    values = array.tolist() if _holds_objects(array) else array
+    values = array.tolist() if holds_objects(array) else array
     return pl.Series(name, values, strict=False)
-
-
-def _holds_objects(array: np.ndarray) -> bool:
-    """Whether its cells are Python objects or strings of any length, which have no fixed size."""
-    return array.dtype.kind in "OT"
 
 
 def _write_csv(file: IO[bytes], batches: Batches, separator: str = ",") -> None:
     import polars as pl
 
-    for number, batch in enumerate(batches):
-        frame = _as_frame(batch, flatten=True)
+    for number, frame in enumerate(_as_frames(batches, flatten=True)):
         names = _escape_formulas(pl.Series(frame.columns))
         columns = map(_escape_formulas, frame.get_columns())
         frame = pl.DataFrame(dict(zip(names, columns, strict=True)))
@@ -180,15 +212,17 @@ def _escape_formulas(column: "pl.Series") -> "pl.Series":
 
 
 def _write_json_lines(file: IO[bytes], batches: Batches) -> None:
-    for batch in batches:
-        file.write(_as_frame(batch).write_ndjson().encode())
+    for frame in _as_frames(batches):
+        file.write(frame.write_ndjson().encode())
 
 
 def _write_json(file: IO[bytes], batches: Batches) -> None:
     file.write(b"[")
     separator = "\n"
-    for batch in batches:
-        lines = _as_frame(batch).write_ndjson().rstrip("\n").replace("\n", ",\n")
+    for frame in _as_frames(batches):
+        if not frame.height:
+            continue
+        lines = frame.write_ndjson().rstrip("\n").replace("\n", ",\n")
         file.write((separator + lines).encode())
         separator = ",\n"
     file.write(b"\n]\n")
@@ -202,99 +236,33 @@ def _write_parquet(file: IO[bytes], batches: Batches) -> None:
         parts: list[pl.LazyFrame] = []
         held: list[pl.DataFrame] = []
         held_bytes = 0.0
-        for frame in map(_as_frame, batches):
+        for frame in _as_frames(batches):
             held.append(frame)
             held_bytes += frame.estimated_size()
             if held_bytes > HELD_BYTES:
                 path = Path(folder, str(len(parts)))
-                path.write_bytes(pl.concat(held, how="vertical_relaxed").write_ipc(None).getvalue())
+                with _polars_errors():
+                    spilled = pl.concat(held, how="vertical_relaxed").write_ipc(None)
+                path.write_bytes(spilled.getvalue())
                 parts.append(pl.scan_ipc(path, glob=False))
                 held = []
                 held_bytes = 0
-        if held:
-            parts.append(pl.concat(held, how="vertical_relaxed").lazy())
-        try:
+        with _polars_errors():
+            if held:
+                parts.append(pl.concat(held, how="vertical_relaxed").lazy())
             # Scores hardly compress, so the quick codec costs little space.
             pl.concat(parts, how="vertical_relaxed").sink_parquet(file, compression="snappy")
-        except pl.exceptions.PolarsError as error:  # a full disk, among others
-            raise OSError(str(error).partition("\n")[0]) from error
 
 
-# Archives of arrays
+@contextmanager
+def _polars_errors() -> Iterator[None]:
+    """Such as a full disk, or batches whose types have nothing in common."""
+    import polars as pl
 
-
-def _as_fixed_size(name: str, column: Any) -> np.ndarray:
-    """Text and dates become a string array, since an array of objects would need pickle."""
-    dtype: Any = getattr(column, "dtype", None)
-    if hasattr(dtype, "is_temporal") and dtype.is_temporal():  # a polars column of dates or times
-        column = column.cast(str)
-    array = _as_numpy(name, column)
-    if _holds_objects(array):
-        words = ["" if cell is None else str(cell) for cell in array.ravel().tolist()]
-        return np.array(words, dtype=str).reshape(array.shape)
-    return array
-
-
-class _SpooledArray:
-    """An array whose batches wait in a temporary file. Their types may differ, as strings' do."""
-
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        self._dtypes: list[np.dtype] = []
-        self._shapes: list[tuple[int, ...]] = []
-
-    def append(self, batch: np.ndarray) -> None:
-        self._spool.write(batch.tobytes())
-        self._dtypes.append(batch.dtype)
-        self._shapes.append(batch.shape)
-
-    def write_npy(self, file: IO[bytes]) -> None:
-        common = np.result_type(*set(self._dtypes))
-        header = {
-            "descr": npy.dtype_to_descr(common),
-            "fortran_order": False,
-            "shape": self._whole_shape(),
-        }
-        npy.write_array_header_1_0(file, header)
-        self._spool.seek(0)
-        for dtype, shape in zip(self._dtypes, self._shapes, strict=True):
-            data = self._spool.read(dtype.itemsize * math.prod(shape))
-            file.write(np.frombuffer(data, dtype).astype(common, copy=False).tobytes())
-
-    def _whole_shape(self) -> tuple[int, ...]:
-        if not self._shapes[0]:  # a scalar
-            return ()
-        rows = sum(shape[0] for shape in self._shapes)
-        return (rows, *self._shapes[0][1:])
-
-
-def _write_npz(file: IO[bytes], batches: Batches) -> None:
-    """An array's header holds its length, so each column waits on disk until the last batch."""
-    with ExitStack() as stack:
-        arrays: dict[str, _SpooledArray] = {}
-        for batch in batches:
-            for name, column in batch.items():
-                if name not in arrays:
-                    spool = stack.enter_context(TemporaryFile(dir=Path(file.name).parent))
-                    arrays[name] = _SpooledArray(spool)
-                arrays[name].append(_as_fixed_size(name, column))
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    array.write_npy(member)
-
-
-def _write_safetensors(file: IO[bytes], batches: Batches) -> None:
-    """The library writes from memory, so this format alone is not streamed."""
-    pieces: dict[str, list[np.ndarray]] = {}
-    for batch in batches:
-        for name, column in batch.items():
-            array = _as_fixed_size(name, column)
-            if array.dtype.kind in "US":
-                raise DataError(f"column '{name}' is text, which safetensors cannot hold; use .npz")
-            pieces.setdefault(name, []).append(array)
-    arrays = {name: np.concatenate(column) for name, column in pieces.items()}
-    file.write(safetensors.numpy.save(arrays))
+    try:
+        yield
+    except pl.exceptions.PolarsError as error:
+        raise OSError(str(error).partition("\n")[0]) from error  # `atomic` names the file
 
 
 _WRITERS: dict[str, Writer] = {
@@ -304,6 +272,6 @@ _WRITERS: dict[str, Writer] = {
     ".jsonl": _write_json_lines,
     ".ndjson": _write_json_lines,
     ".json": _write_json,
-    ".npz": _write_npz,
-    ".safetensors": _write_safetensors,
+    ".npz": write_npz,
+    ".safetensors": write_safetensors,
 }

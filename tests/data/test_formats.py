@@ -1,5 +1,8 @@
 """One table, in every format and as people really save it, reads the same."""
 
+import csv
+import gzip
+import io
 import json
 import weakref
 import zipfile
@@ -7,9 +10,11 @@ import zipfile
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
+import xlsxwriter
 
 import mlnood
 from mlnood.data import Head, carried, load, shards, write
@@ -57,7 +62,7 @@ EXPECTED = reading(load(ARRAYS))
 
 
 def read_text_in_blocks(monkeypatch, characters):
-    for module in ("csv", "json_lines"):
+    for module in ("csv", "json"):
         monkeypatch.setattr(f"mlnood.data.formats.{module}.BLOCK_CHARACTERS", characters)
 
 
@@ -95,7 +100,35 @@ def by_name():
     return LISTS | {"color_logits": logits}
 
 
+def json_list(columns):
+    return json.dumps(list(map(json.loads, json_lines(columns).splitlines())), indent=1)
+
+
+def save_sheets(path, *sheets, corner=(0, 0)):
+    with xlsxwriter.Workbook(path) as book:
+        for rows in sheets:
+            sheet = book.add_worksheet()
+            for number, row in enumerate(rows, corner[0]):
+                sheet.write_row(number, corner[1], row)
+
+
+# Excel has no infinity, so it stands there as text.
+CELLS = [
+    list(FLAT),
+    *(["-inf" if cell == -np.inf else cell for cell in row] for row in pl.DataFrame(FLAT).rows()),
+]
 SAVERS = {
+    **{
+        f"pandas.csv.{kind}": lambda p: pd.DataFrame(FLAT).to_csv(p)
+        for kind in ("gz", "bz2", "xz", "zip")
+    },
+    "flat.jsonl.gz": lambda p: p.write_bytes(gzip.compress(json_lines(FLAT).encode())),
+    "flat.json": lambda p: p.write_text(json_list(FLAT)),
+    "objects.json": lambda p: p.write_text("\ufeff" + json_list(by_name())),
+    "plain.xlsx": lambda p: save_sheets(p, CELLS, []),
+    "titled.xlsx": lambda p: save_sheets(
+        p, [], [["Signs, run 3"], [], *CELLS[:9], [" "], *CELLS[9:]], corner=(1, 2)
+    ),
     "plain.npz": lambda p: np.savez(p, **ARRAYS),
     "compressed.npz": lambda p: np.savez_compressed(p, **ARRAYS),
     "fortran.npz": lambda p: np.savez(p, **{k: np.asfortranarray(v) for k, v in ARRAYS.items()}),
@@ -132,6 +165,10 @@ def test_every_format(name, tmp_path):
         pl.DataFrame(FLAT).cast({"shape": pl.Categorical}),
         pd.DataFrame(FLAT, index=range(ROWS, 0, -1)),
         pd.DataFrame(LISTS),
+        pl.DataFrame(by_name()),
+        pa.table(FLAT),
+        pa.table(by_name()),
+        pa.record_batch(LISTS),
         pd.DataFrame(FLAT).convert_dtypes().astype({"shape": "category"}),
     ],
 )
@@ -224,6 +261,68 @@ def test_ambiguous_csv_names_the_cause(text, message, tmp_path):
         consume("a.csv")
 
 
+def test_inch_marks_are_read_as_pythons_reader_reads_them(tmp_path, monkeypatch):
+    read_text_in_blocks(monkeypatch, 20)
+    cells = ['5" disk', '3.5"', '2" x 4"', 'a ""b', '"a,b"', '"a ""b""\n,5"" c"', "plain", '"\n"']
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        text = "a,b,c\n" + "".join(f"{x},x,{y}\n" for x, y in random.choice(cells, (5, 2)))
+        (tmp_path / "a.csv").write_text(text)
+        found = load("a.csv").map(lambda chunk: zip(*carried(chunk, "abc").values(), strict=True))
+        assert [list(row) for rows in found for row in rows] == [*csv.reader(io.StringIO(text))][1:]
+
+
+def test_text_after_a_quoted_word_is_kept(tmp_path):
+    (tmp_path / "a.csv").write_text('name;young\n"big" disk;1\n')
+    assert load("a.csv")["name"].tolist() == ['"big" disk']
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", json_list(FLAT), r"end its name in \.json$"),
+        ("a.jsonl", json_list(FLAT).replace("\n", ""), r"end its name in \.json$"),
+        ("a.json", json_lines(FLAT), r"line 2: .*name in \.jsonl"),
+        ("a.json", pd.DataFrame(FLAT).to_json(), "orient='records'"),
+        ("a.json", "[[1, 2]]", "row 0: expected an object"),
+        ("a.json", "[]", "no rows"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_json_of_another_shape_names_the_cause(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(mlnood.Error, match=message):
+        consume(name)
+
+
+def test_a_sheet_keeps_its_ids_and_names_a_bad_cell():
+    with xlsxwriter.Workbook("a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["Run 3", "ID", "007", "008"])
+        sheet.write_column(1, 1, ["number", 7, 8])
+        sheet.write_column(1, 2, ["young_logits", 0.5])
+        sheet.write_formula(3, 2, "=1/0", value="#DIV/0!")
+        book.add_worksheet("Notes").write(0, 0, "from Monday")
+    with pytest.warns(UserWarning, match="several sheets; only 'Sheet1'"):
+        table = load("a.xlsx")
+    assert str(carried(table, ["id", "number"])) == "{'id': ['007', '008'], 'number': [7, 8]}"
+    with pytest.raises(DataError, match=r"row 1 \(line 4\).*'#DIV/0!' is not a number"):
+        table.output(YOUNG)
+
+
+def test_repeated_names_in_an_arrow_table():
+    with pytest.raises(DataError, match="two columns are named 'a'"):
+        load(pa.table([[1], [2]], names=["a", "a"]))
+
+
+def test_a_folder_holds_more_than_its_shards(tmp_path):
+    for name in ("pandas.csv", "pandas.csv.gz", "flat.json", "plain.xlsx"):
+        SAVERS[name](tmp_path / name)
+    (tmp_path / "~$plain.xlsx").write_text("a lock")
+    assert [path.name for path in load(".").paths] == ["pandas.csv"]
+    check("*.xlsx")
+
+
 def test_utf16_is_refused_by_name(tmp_path):
     (tmp_path / "a.csv").write_text(CSV, encoding="utf-16")
     with pytest.raises(FileError, match="not UTF-8"):
@@ -285,7 +384,7 @@ def test_written_data_reads_back(suffix):
     check(f"a{suffix}")
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl", ".npz"])
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl", ".json", ".npz"])
 def test_carried_text_is_kept(suffix, monkeypatch):
     read_text_in_blocks(monkeypatch, 1)
     ids = ["007", "1.50", "-3", 'a "b",\nc', "1e5", "ü", "12"]
@@ -301,7 +400,18 @@ def test_text_that_is_not_utf8_is_not_carried(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain.npz", "plain.safetensors", "plain.pt", "flat.parquet", "lists.jsonl"]
+    "name",
+    [
+        "plain.npz",
+        "plain.safetensors",
+        "plain.pt",
+        "flat.parquet",
+        "lists.jsonl",
+        "flat.json",
+        "plain.xlsx",
+        "pandas.csv.gz",
+        "pandas.csv.zip",
+    ],
 )
 def test_truncated_files(name, tmp_path):
     SAVERS[name](tmp_path / name)
@@ -313,7 +423,17 @@ def test_truncated_files(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["compressed.npz", "plain.safetensors", "plain.pt", "pandas.csv", "lists.jsonl"]
+    "name",
+    [
+        "compressed.npz",
+        "plain.safetensors",
+        "plain.pt",
+        "pandas.csv",
+        "lists.jsonl",
+        "flat.json",
+        "plain.xlsx",
+        "pandas.csv.gz",
+    ],
 )
 def test_damaged_files_raise_only_our_errors(name, tmp_path):
     SAVERS[name](tmp_path / name)
@@ -344,10 +464,14 @@ def test_no_file_runs_code(tmp_path):
 
 
 def test_archives_that_expand_too_far(monkeypatch):
-    monkeypatch.setattr("mlnood.data.formats.archives.ALLOWED_BYTES", 1 << 20)
+    monkeypatch.setattr("mlnood.data.formats.base.ALLOWED_BYTES", 1 << 20)
     np.savez_compressed("a.npz", young=np.zeros(1 << 21, bool))
     torch.save({"young": torch.zeros(1).expand(1 << 40)}, "a.pt")
-    for name in ("a.npz", "a.pt"):
+    with gzip.open("a.csv.gz", "wt") as file:
+        file.write("young\n" + "1" * (1 << 21))
+    with zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/workbook.xml", " " * (1 << 21))
+    for name in ("a.npz", "a.pt", "a.csv.gz", "a.xlsx"):
         with pytest.raises(FileError, match="past the limit"):
             load(name)
     with zipfile.ZipFile("b.npz", "w") as archive, archive.open("young.npy", "w") as member:
@@ -370,11 +494,13 @@ def test_a_file_that_changes_is_never_misread():
 
 def test_paths_that_name_no_data(tmp_path):
     np.savez("val.npz", young=[1])
-    (tmp_path / "a.xlsx").touch()
+    (tmp_path / "a.doc").touch()
+    (tmp_path / "a.npz.gz").touch()
     for path, message in [
         ("vall.npz", "did you mean 'val.npz'"),
         ("*.csv", "no data"),
-        ("a.xlsx", "must end"),
+        ("a.doc", "must end"),
+        ("a.npz.gz", "CSV and JSON may be compressed"),
     ]:
         with pytest.raises(FileError, match=message):
             load(path)

@@ -107,3 +107,36 @@ def test_a_kill_leaves_the_earlier_output(tmp_path):
 def test_an_unknown_suffix_is_refused_before_any_work(tmp_path):
     with pytest.raises(FileError, match="must end in"):
         write(tmp_path / "a.xlsx", map(pytest.fail, ["the batches were read"]))
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".json", ".safetensors"])
+def test_batches_that_do_not_match_are_refused(suffix, tmp_path):
+    first = {"a": np.zeros((2, 3)), "b": np.zeros(2)}
+    for later, message in [
+        ({"a": first["a"]}, "batch 1: it has the columns a, but the first has a, b"),
+        (first | {"c": np.zeros(2)}, "batch 1: it has the columns a, b, c"),
+        (first | {"a": np.zeros((2, 4))}, "shape"),
+        (first | {"a": np.zeros((2, 2))}, "shape"),
+        ([1, 2], "a mapping of columns, not list"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            write(tmp_path / f"a{suffix}", [first, later])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".json"])
+def test_later_batches_may_be_empty_or_in_another_order(suffix, tmp_path):
+    empty = {"a": np.zeros(0), "b": np.zeros(0)}
+    write(tmp_path / f"a{suffix}", [{"a": [1], "b": [2]}, empty, {"b": [4], "a": [3.5]}])
+    assert load(tmp_path / f"a{suffix}")["a"].tolist() == [1, 3.5]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".json"])
+def test_the_columns_of_a_table_must_be_equally_long(suffix, tmp_path):
+    with pytest.raises(DataError, match="'b' has 1 rows, but 'a' has 2"):
+        write(tmp_path / f"a{suffix}", {"a": [1, 2], "b": [1]})
+
+
+def test_types_that_parquet_cannot_join_are_refused(tmp_path):
+    with pytest.raises(FileError, match="cannot write"):
+        write(tmp_path / "a.parquet", [{"a": [{"x": 1}]}, {"a": [[1, 2]]}])

@@ -18,10 +18,6 @@ from mlnood.data.layout import by_column_name
 from mlnood.data.lengths import length, settle_rows
 from mlnood.errors import DataError, FileError
 
-# A file may expand to this many bytes, or to this many times its size, whichever is more.
-ALLOWED_BYTES = 256 << 20
-ALLOWED_EXPANSION = 200
-
 
 class Archive(DataFile):
     """Arrays that need not have equal lengths until they are used as a table."""
@@ -52,15 +48,6 @@ class Archive(DataFile):
         for key, size in self.lengths.items():
             if size == self.rows:
                 self.add_column(key, key)
-
-    def check_expansion(self, expanded_bytes: int) -> None:
-        stored_bytes = self.path.stat().st_size
-        if expanded_bytes > max(ALLOWED_BYTES, ALLOWED_EXPANSION * stored_bytes):
-            raise FileError(
-                f"{self.shown_path} expands from {stored_bytes:,} to {expanded_bytes:,} bytes, "
-                f"past the limit of {ALLOWED_EXPANSION} times its size; "
-                "if it is genuine, save it uncompressed"
-            )
 
 
 def _first_axis(shape: Sequence[int]) -> int | None:

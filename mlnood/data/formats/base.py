@@ -8,11 +8,13 @@ from typing import Any
 from mlnood.data.layout import column_name, repeated_name_message
 from mlnood.data.table import Table
 from mlnood.errors import DataError, Error, FileError
-from mlnood.memory import LARGE
+from mlnood.memory import blocks
 
-# For the formats that are text.
 OPENING_LINES = 100  # the names of the columns are looked for among this many lines
-BLOCK_CHARACTERS = LARGE  # parsed at a time
+
+# A file may expand to this many bytes, or to this many times its size, whichever is more.
+ALLOWED_BYTES = 256 << 20
+ALLOWED_EXPANSION = 200
 
 # Given the names of some columns and a range of rows, returns those rows of each.
 ColumnReader = Callable[[Sequence[str], range], list[Any]]
@@ -28,6 +30,7 @@ class DataFile:
     format: str  # completes the sentence "it is not ..."
     rows: int | None = None  # unknown for text, short of reading it all
     uneven: Mapping[str, int | None] = {}  # the lengths of entries that are no columns
+    lines: Sequence[int] | None = None  # on which a person sees each row, if that is known
 
     def __init__(self, path: Path, shown_path: str) -> None:
         self.path = path  # absolute
@@ -51,9 +54,9 @@ class DataFile:
         if not self.rows:
             return
         reader = self.new_reader()
-        size = rows or self.rows
-        for start in range(0, self.rows, size):
-            yield FileChunk(self, reader, range(start, min(start + size, self.rows)))
+        for block in blocks(self.rows, rows or self.rows):
+            lines = None if self.lines is None else self.lines[block]
+            yield FileChunk(self, reader, range(block.start, block.stop), lines)
 
     def parse(self, name: str, column: Any) -> Any:
         """A stored column in the form in which it is used, made once for each chunk."""
@@ -67,6 +70,22 @@ class DataFile:
 
     def usable_names(self) -> list[str]:
         return [name for name in self.keys if name not in self.repeated_names]
+
+    @property
+    def likely_bytes(self) -> int:
+        """Its size or, if it is compressed text, a guess at the size of that."""
+        return self.path.stat().st_size
+
+    def check_expansion(self, expanded_bytes: int) -> None:
+        if expanded_bytes <= ALLOWED_BYTES:
+            return
+        stored_bytes = self.path.stat().st_size
+        if expanded_bytes > ALLOWED_EXPANSION * stored_bytes:
+            raise FileError(
+                f"{self.shown_path} expands from {stored_bytes:,} to {expanded_bytes:,} bytes, "
+                f"past the limit of {ALLOWED_EXPANSION} times its size; "
+                "if it is genuine, save it uncompressed"
+            )
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -7,14 +7,10 @@ from typing import TextIO
 
 import polars as pl
 
-from mlnood.data.formats.base import (
-    BLOCK_CHARACTERS,
-    OPENING_LINES,
-    ColumnReader,
-    DataFile,
-    FileChunk,
-)
-from mlnood.data.formats.csv_header import find_header
+from mlnood.data.formats.base import OPENING_LINES, ColumnReader, FileChunk
+from mlnood.data.formats.csv_quotes import quote_stray_marks
+from mlnood.data.formats.header import find_csv_header
+from mlnood.data.formats.text import BLOCK_CHARACTERS, TextFile
 from mlnood.data.layout import NUMERIC_NAME
 from mlnood.errors import DataError, FileError
 
@@ -28,7 +24,7 @@ _THOUSANDS_POINT = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
 _LEADING_ZERO = r"^\s*0\d"
 
 
-class Csv(DataFile):
+class Csv(TextFile):
     """Polars splits the cells. All of them arrive as text, so that an id stays as it was typed.
 
     A column's key is its position, as text: "0", "1" and so on.
@@ -41,7 +37,7 @@ class Csv(DataFile):
             lines = list(islice(file, OPENING_LINES))
         if any("\0" in line for line in lines):
             raise FileError(f"{self.shown_path} is not UTF-8 text; save it as 'CSV UTF-8'")
-        header = find_header(lines)
+        header = find_csv_header(lines)
         if header is None:
             raise DataError(f"{self.shown_path}: no header row names the columns")
         self._header = header
@@ -62,7 +58,7 @@ class Csv(DataFile):
 
     def _open_text(self) -> TextIO:
         # A byte that is not UTF-8 matters only in a cell that is used.
-        return self.path.open(encoding="utf-8-sig", errors="replace")
+        return self.open_text(errors="replace")
 
     # From lines to rows
 
@@ -91,6 +87,8 @@ class Csv(DataFile):
 
     def _with_quotes_closed(self, block: str, first_line: int, file: TextIO) -> str:
         """If a block ends inside a quoted cell, read on to the end of that row."""
+        separator = self._header.separator
+        block = quote_stray_marks(block, separator)
         parts = [block]
         quotes = block.count('"')
         while quotes % 2:
@@ -99,6 +97,7 @@ class Csv(DataFile):
                 lines = enumerate(block.split("\n"), first_line)
                 line = max(number for number, text in lines if text.count('"') % 2)
                 raise DataError(f"{self.shown_path}, line {line}: a quote is never closed")
+            more = quote_stray_marks(f'"{more}', separator)[1:]  # it starts inside the quotes
             parts.append(more)
             quotes += more.count('"')
         return "".join(parts)

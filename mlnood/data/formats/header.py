@@ -1,8 +1,8 @@
-"""Finding a CSV file's separator and its header, which may stand under a title."""
+"""Finding the header of a sheet or a CSV file, which may stand under a title; and the separator."""
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ _SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?\s*", re.IGNORECASE)
 
 
-class CsvHeader(NamedTuple):
-    """A row that may name the columns, if the lines are split at this separator."""
+class Header(NamedTuple):
+    """A row that may name the columns."""
 
-    separator: str
+    separator: str  # at which the lines were split, if they were text
     line: int  # counting from 1
     headings: list[str]
     rows_below: list[list[str]]  # those among the opening lines
@@ -24,27 +24,27 @@ class CsvHeader(NamedTuple):
     is_full: bool  # whether it is as wide as the other rows, and mostly words
 
 
-def find_header(lines: Sequence[str]) -> CsvHeader | None:
+def find_header(rows_by_line: Mapping[int, list[str]], separator: str = "") -> Header | None:
     """The row with the most names from the layout; without any, the first full row of words."""
-    headers = []
-    for separator in _SEPARATORS:
-        candidates = _candidates(lines, separator)
-        if candidates:
-            headers.append(max(candidates, key=_merit_of_row))
-    return max(headers, key=_merit_of_separator, default=None)
+    filled = {line: row for line, row in rows_by_line.items() if any(map(str.strip, row))}
+    return max(_candidates(filled, separator), key=_merit_of_row, default=None)
 
 
-def _merit_of_row(header: CsvHeader) -> tuple[int, ...]:
+def find_csv_header(lines: Sequence[str]) -> Header | None:
+    headers = (find_header(_rows_by_line(lines, separator), separator) for separator in _SEPARATORS)
+    return max(filter(None, headers), key=_merit_of_separator, default=None)
+
+
+def _merit_of_row(header: Header) -> tuple[int, ...]:
     return header.layout_names, header.is_full, -header.line
 
 
-def _merit_of_separator(header: CsvHeader) -> tuple[int, ...]:
+def _merit_of_separator(header: Header) -> tuple[int, ...]:
     splits_the_lines = header.usual_width > 1
     return header.layout_names, splits_the_lines, -header.line, header.usual_width
 
 
-def _candidates(lines: Sequence[str], separator: str) -> list[CsvHeader]:
-    rows_by_line = _rows_by_line(lines, separator)
+def _candidates(rows_by_line: Mapping[int, list[str]], separator: str) -> list[Header]:
     if not rows_by_line:
         return []
     rows = list(rows_by_line.values())
@@ -60,19 +60,18 @@ def _candidates(lines: Sequence[str], separator: str) -> list[CsvHeader]:
         if layout_names or is_full:
             rows_below = rows[position + 1 :]
             candidates.append(
-                CsvHeader(separator, line, row, rows_below, usual_width, layout_names, is_full)
+                Header(separator, line, row, rows_below, usual_width, layout_names, is_full)
             )
     return candidates
 
 
 def _rows_by_line(lines: Sequence[str], separator: str) -> dict[int, list[str]]:
-    """The rows that hold something, by the number of the line on which they end."""
+    """The rows, by the number of the line on which they end."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = {}
     try:
         for row in reader:
-            if any(map(str.strip, row)):
-                rows[reader.line_num] = row
+            rows[reader.line_num] = row
     except csv.Error:  # one huge cell: this is not the separator
         return {}
     return rows
