@@ -1,6 +1,8 @@
 """`Posterior`: the draws of the weights, with all that a user can build from them."""
 
+from collections import Counter
 from dataclasses import fields
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 from mlnood import storage
@@ -92,7 +94,7 @@ class Posterior(WeightDraws, Tabular):
             },
             "sample_stats": {"diverging": self.diverged.numpy().copy()},
         }
-        coords = {"rule": [rule.label for rule in self.rules if rule.weight is None]}
+        coords = {"rule": list(compress(_distinct(self.labels), self.free))}
         dims = {name: ["rule"] for name in groups["posterior"]}
         if arviz.__version__.startswith("0."):
             return arviz.from_dict(**groups, coords=coords, dims=dims)
@@ -110,3 +112,12 @@ class Posterior(WeightDraws, Tabular):
             loaded = cls(**state)
             loaded.to_dict()  # reads every field, so that a misshapen one is reported here
             return loaded
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    """A label that several rules share gains each one's place in the file, counted from 1."""
+    times = Counter(labels)
+    return [
+        f"{label} (rule {place})" if times[label] > 1 else label
+        for place, label in enumerate(labels, 1)
+    ]

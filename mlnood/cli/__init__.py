@@ -58,8 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has left; without this Python complains again at exit.
+    except OSError as error:  # from standard output; other files' errors are FileErrors by now
+        # Without this Python tries the write again at exit, and complains.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has left
+            return 141
+        say(f"mlnood: {error.filename or 'cannot write to standard output'}: {error.strerror}")
+        return 1
     return status

@@ -33,7 +33,7 @@ from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.detector.weighing import dropped_parts, fit_fusion
 from mlnood.display import counted, listing
-from mlnood.errors import DataError, SettingError, did_you_mean
+from mlnood.errors import SettingError, did_you_mean
 from mlnood.memory import SAMPLE, rows_at_once
 from mlnood.mln import MLN
 
@@ -116,7 +116,10 @@ class Fitting:
         if names or self.mln is not None:
             return names
         if not layout.predicted:
-            raise DataError("with no rules, the data needs logits, probabilities or features")
+            raise table.error(
+                "with no rules, the data needs a column such as 'class_logits', 'class_probs' or "
+                f"'features', but it has {listing(table)}"
+            )
         return ["ensemble"]
 
     def _weigh_rules(self, table: Table) -> MLN | None:

@@ -272,6 +272,15 @@ def test_inch_marks_are_read_as_pythons_reader_reads_them(tmp_path, monkeypatch)
         assert [list(row) for rows in found for row in rows] == [*csv.reader(io.StringIO(text))][1:]
 
 
+def test_decimal_commas_in_a_column_of_any_name(tmp_path):
+    (tmp_path / "a.tsv").write_text("price\tcount\n1,5\t1.200\n12,25\t3\n")
+    assert load("a.tsv")["price"].tolist() == [1.5, 12.25]
+    with pytest.raises(DataError, match=r"1\.200 may mark thousands"):
+        load("a.tsv")["count"]
+    (tmp_path / "a.csv").write_text('rooms,price\n"3,4",1.200\n')
+    assert load("a.csv")["price"].tolist() == [1.2]
+
+
 def test_text_after_a_quoted_word_is_kept(tmp_path):
     (tmp_path / "a.csv").write_text('name;young\n"big" disk;1\n')
     assert load("a.csv")["name"].tolist() == ['"big" disk']
@@ -303,7 +312,7 @@ def test_a_sheet_keeps_its_ids_and_names_a_bad_cell():
         sheet.write_column(1, 2, ["young_logits", 0.5])
         sheet.write_formula(3, 2, "=1/0", value="#DIV/0!")
         book.add_worksheet("Notes").write(0, 0, "from Monday")
-    with pytest.warns(UserWarning, match="several sheets; only 'Sheet1'"):
+    with pytest.warns(UserWarning, match="several sheets; only the first, 'Sheet1'"):
         table = load("a.xlsx")
     assert str(carried(table, ["id", "number"])) == "{'id': ['007', '008'], 'number': [7, 8]}"
     with pytest.raises(DataError, match=r"row 1 \(line 4\).*'#DIV/0!' is not a number"):

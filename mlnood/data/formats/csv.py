@@ -1,7 +1,7 @@
 """CSV and TSV files in UTF-8, as people and spreadsheets save them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TextIO
 
@@ -46,12 +46,16 @@ class Csv(TextFile):
                 heading = heading.removeprefix("# ")  # as numpy.savetxt writes
             if heading.strip():
                 self.add_column(heading, str(position))
-        self._has_decimal_commas = self._opens_with_decimal_commas()
-
-    def _opens_with_decimal_commas(self) -> bool:
         numeric = [int(key) for name, key in self.keys.items() if NUMERIC_NAME.fullmatch(name)]
+        self._has_decimal_commas = self._opens_with_decimal_commas(numeric)
+        # Other columns may hold numbers too, or text like "3,4". So they speak only for each other.
+        self._others_have_decimal_commas = self._has_decimal_commas or (
+            header.separator != "," and self._opens_with_decimal_commas(range(len(header.headings)))
+        )
+
+    def _opens_with_decimal_commas(self, positions: Sequence[int]) -> bool:
         for row in self._header.rows_below:
-            cells = (row[position] for position in numeric if position < len(row))
+            cells = (row[position] for position in positions if position < len(row))
             if any("," in cell and _SURE_DECIMAL_COMMA.fullmatch(cell) for cell in cells):
                 return True
         return False
@@ -144,16 +148,18 @@ class Csv(TextFile):
     def parse(self, name: str, column: pl.Series) -> pl.Series:
         """Numbers, if every cell is one. Otherwise text, in which the table finds the bad cell."""
         must_be_numbers = NUMERIC_NAME.fullmatch(name) is not None
+        has_commas = self._has_decimal_commas
         if not must_be_numbers:
+            has_commas = self._others_have_decimal_commas
             if column.str.contains(_LEADING_ZERO).any():  # an id
                 return column
             if (integers := _cast_every_cell(column, pl.Int64)) is not None:
                 return integers
-        elif self._has_decimal_commas:
+        if has_commas:
             self._refuse_thousands_points(name, column)
         if (numbers := _cast_every_cell(column, pl.Float64)) is not None:
             return numbers
-        respelt = self._respell_numbers(column)
+        respelt = self._respell_numbers(column, has_commas)
         if (numbers := _cast_every_cell(respelt, pl.Float64)) is not None:
             return numbers
         return respelt if must_be_numbers else column
@@ -167,10 +173,10 @@ class Csv(TextFile):
                 "use one decimal mark and no thousands separators"
             )
 
-    def _respell_numbers(self, column: pl.Series) -> pl.Series:
+    def _respell_numbers(self, column: pl.Series, has_commas: bool) -> pl.Series:
         """Without spaces around them, and with a plain minus sign and a decimal point."""
         column = column.str.strip_chars().str.replace_all("−", "-", literal=True)
-        may_have_commas = self._has_decimal_commas or self._header.separator == ";"
+        may_have_commas = has_commas or self._header.separator == ";"
         if may_have_commas and not column.str.contains(".", literal=True).any():
             return column.str.replace(_AROUND_DECIMAL_COMMA, "${1}.${2}")
         return column

@@ -49,8 +49,8 @@ class Excel(DataFile):
             if first is None:
                 return []
             if next(filled, None) is not None:
-                message = f"{self.shown_path} has several sheets; only '{first.name}' is read"
-                warnings.warn(message, stacklevel=2)
+                message = f"has several sheets; only the first, '{first.name}', is read"
+                warnings.warn(f"{self.shown_path} {message}", stacklevel=2)
             return first.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
 
     def new_reader(self) -> ColumnReader:
