@@ -38,8 +38,8 @@ from mlnood.memory import SAMPLE, rows_at_once
 from mlnood.mln import MLN
 
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
+ROUNDING = 5e-3  # nats by which single precision can move a fused score
 _FEWEST = 4  # rows; fewer cannot be held out, or give a p-value that matters
-_ROUNDING = 5e-3  # nats by which single precision can move a fused score
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Fitting:
             if self._learns_weights:
                 held_out.append(RULES)
         calibration = Calibration.of(door, table, raw, scores, held_out, times)
-        scorer = Scorer(parts, fusion, Ranks.of(scores, _ROUNDING, times))
+        scorer = Scorer(parts, fusion, Ranks.of(scores, ROUNDING, times))
         return Fitted(scorer, mln, self.gaps, calibration, seen, self.notes)
 
     @property
@@ -271,7 +271,7 @@ def calibrate(fitted: Fitted, table: Table) -> Fitted:
         table, prints = table.take(~learned), prints[~learned]
     raw = door.raw_scores(scorer.parts, table, "calibrating")
     scores, times = scorer.fusion(raw)[1], times_given(prints)
-    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, _ROUNDING, times))
+    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, ROUNDING, times))
     calibration = Calibration.of(door, table, raw, scores, [], times)
     return replace(fitted, scorer=recalibrated, calibration=calibration)
 

@@ -14,6 +14,7 @@ from mlnood.testtime.batch import checked, pooled
 from mlnood.testtime.graph import Graph
 
 WALK_STEPS = 3
+_PROTECTED_ROWS, _PROTECTED_SHARE = 40, 0.04  # of the highest scorers, whichever is fewer
 FEWEST_ROWS = 16  # below this, a graph says nothing
 
 
@@ -39,9 +40,9 @@ def refine(features: Any, scores: Any, reference: tuple[Any, Any] | None = None)
         smoothed = smoothed * _reference_discount(graph, own, smoothed, batch_rows)
     smoothed_weight = _neighbour_agreement(graph, ranks)
     # A row's own score always counts a little, and more where its neighbours are few and far.
-    own_weight = 1 - smoothed_weight + max(0.02, 128 / all_rows)
+    own_weight = 1 - smoothed_weight + 128 / all_rows
     refined = smoothed_weight * smoothed + own_weight * own
-    return refined[:batch_rows]
+    return _keeping_the_highest(refined, ranks)[:batch_rows]
 
 
 def _mid_ranks(scores: Tensor) -> Tensor:
@@ -55,6 +56,20 @@ def _sharpened_surprisals(ranks: Tensor) -> Tensor:
     """Surprisal within the batch, raised to a power so that the tail leads an average."""
     surprisals = -torch.log1p(-ranks)
     return surprisals**1.5
+
+
+def _keeping_the_highest(refined: Tensor, ranks: Tensor) -> Tensor:
+    """Lifts each of the highest scorers back to about the place that it had.
+
+    Such a row may be an outlier that only the score can see, as a recoloured sign is among ordinary
+    ones. Further down, a row may fall ever more freely.
+    """
+    rows = len(refined)
+    places = rows * (1 - ranks) - 0.5  # from 0 at the top
+    protected = min(_PROTECTED_ROWS, _PROTECTED_SHARE * rows)
+    lowest_places = places * (1 + (places / protected) ** 4)
+    falling = refined.sort(descending=True).values
+    return refined.maximum(falling[lowest_places.round().clamp(max=rows - 1).long()])
 
 
 def _walk_average(graph: Graph, values: Tensor) -> Tensor:

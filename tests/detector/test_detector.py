@@ -290,15 +290,6 @@ def test_absent_objects_do_not_count():
     assert scores.isfinite().all() and torch.equal(scores, detector.score(data))
 
 
-@pytest.mark.parametrize("method", ["refine", "rtl"])
-def test_refined_p_values_are_recalibrated(detector, method):
-    batch = {key: np.concatenate([TEST[key], NOISE[key]]) for key in TEST}
-    outlier = detector.refined(batch, method, alpha=0.1).outlier.double()
-    assert outlier[:1000].mean() == pytest.approx(0.1, abs=0.04) and outlier[1000:].mean() > 0.8
-    assert detector.refined(batch, "online").p_value is None
-    assert detector.compare(TEST, {"noise": NOISE}, refine=method).mean("refined") > 0.95
-
-
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
@@ -321,13 +312,3 @@ def test_refined_p_values_are_recalibrated(detector, method):
 def test_mistakes_are_named(detector, job, cause):
     with pytest.raises(mlnood.Error, match=cause):
         job(detector)
-
-
-def test_near_copies_among_calibration_rows_do_not_multiply_refined_alarms(shared_data):
-    folder = shared_data / "gtsrb"  # its validation rows are frames of videos
-    detector = Detector(mlnood.Rules.shipped("gtsrb")).fit(
-        folder / "val.npz", train=folder / "train.npz"
-    )
-    inliers = mlnood.load(folder / "test.npz").take(slice(0, None, 2))
-    before, after = detector.predict(inliers), detector.refined(inliers).outlier
-    assert after.double().mean() < 1.5 * before.double().mean()

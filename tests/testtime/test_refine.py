@@ -136,3 +136,11 @@ def test_real_networks(shared_data, folder, name, outliers, gain):
     z, logits = (np.r_[known[k][:3000], novel[k][:outliers]] for k in ("features", "class_logits"))
     energy = -torch.tensor(logits).double().logsumexp(1)
     assert area(refine(z, energy), 3000) >= area(energy, 3000) + gain
+
+
+def test_the_highest_scorers_keep_their_places_even_where_smoothing_pays():
+    z, s = batch(1000, 200)
+    s[:5] = 10 + np.arange(5)  # outliers that only the score can see
+    refined = refine(z, s)
+    assert (refined[:5] >= refined.topk(10).values[-1]).all()  # beside the five who held them
+    assert area(refined[5:], 995) > 99
