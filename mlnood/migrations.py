@@ -20,11 +20,16 @@ def _detector_with_fusion_rule(old: State) -> State:
     reading, missing, method = fusion["settings"]
     layout, bases, mln, tails = (fusion[key] for key in ("layout", "bases", "mln", "tails"))
     target = None if layout["target"] is None else layout["concepts"][layout["target"]][0]
+    plain = {"given": False, "open": False, "flags": None}
+    concepts = [
+        {"name": name, "values": values, "domains": domains} | plain
+        for name, values, domains in layout["concepts"]
+    ]
     is_strict = mln is not None and reading == "strict"
     learners = [name for name, base in bases if base["fitted"]]
     scores = calibration["scores"]
     return {
-        "layout": layout,
+        "layout": layout | {"concepts": concepts, "spreads": []},
         "bases": bases,
         "mln": mln,
         "reading": reading,

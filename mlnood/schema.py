@@ -1,12 +1,13 @@
-"""Concepts and domains: the vocabulary that rules declare and data supplies.
+"""Concepts, numbers and domains: the vocabulary that rules declare and data supplies.
 
 Names are case-folded, since neither rules nor column names distinguish case.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 Value = str | int
 BOOLEAN = (False, True)
+OTHER = "other"  # the value of an open concept that stands for all those not listed
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,28 @@ class Concept:
     values: tuple[Value, ...] = BOOLEAN
     domains: tuple[Domain, ...] = ()
     boolean: bool = field(init=False, repr=False)  # a field, because (0, 1) == (False, True)
+    _: KW_ONLY
+    given: bool = False  # always observed: conditioned on, and never modelled
+    open: bool = False  # if so, `values` holds OTHER, and the data may hold any value
+    # For one of many Boolean concepts that a single matrix feeds: its name, and its columns' names.
+    flags: Domain | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "boolean", isinstance(self.values[0], bool))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """One axis for each argument."""
+        return tuple(len(domain.objects) for domain in self.domains)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A real value for each tuple of objects, measured or predicted."""
+
+    name: str
+    domains: tuple[Domain, ...] = ()
+    given: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from mlnood.display import listing
 from mlnood.errors import DataError, SettingError
 from mlnood.linalg import product
 from mlnood.memory import SMALL, rows_at_once
-from mlnood.schema import Concept, Domain
+from mlnood.schema import OTHER, Concept, Domain, Number
 
 
 class Needs(Flag):
@@ -42,6 +43,7 @@ class Layout:
     target: Concept | None
     width: int | None  # of the features
     head: tuple[Tensor, Tensor] | None  # weight and bias
+    spreads: dict[str, float] = field(default_factory=dict)  # of the quantities that rules compare
 
     @classmethod
     def of(
@@ -69,12 +71,14 @@ class Layout:
         needs: Needs,
         *,
         domains: Sequence[Domain] | None = None,
+        numbers: Iterable[Number] = (),
         scores: Iterable[str] = (),
         missing: bool = False,
     ) -> Evidence:
         """Check what `needs` names, and the columns `<name>_score`.
 
-        Rules read every concept, and the masks of their `domains`: give those if there are rules.
+        Rules read every concept, their `numbers` and the masks of their `domains`: give those two
+        if there are rules.
         """
         features = self._features(table) if Needs.FEATURES in needs else None
         concepts = self._needed_concepts(table, needs) if domains is None else self.concepts
@@ -82,7 +86,7 @@ class Layout:
             domains = [domain for concept in concepts for domain in concept.domains]
         from_head = not missing and self.target in concepts and self._only_from_head(table)
         stored = [concept for concept in concepts if not from_head or concept != self.target]
-        evidence = Evidence.read(table, stored, domains, missing)
+        evidence = Evidence.read(table, stored, domains, missing, numbers)
         if from_head:
             outputs = evidence.outputs | self._head_output(table)
             evidence.outputs = {concept.name: outputs[concept.name] for concept in concepts}
@@ -90,7 +94,7 @@ class Layout:
         evidence.features = features
         evidence.scores = {name: table.score(name).detach() for name in scores}
         if Needs.LABELS in needs and self.target and self.has_classes:
-            evidence.labels = table.labels(self.target)
+            evidence.labels = _true_classes(table, self.target)
         if Needs.TABLE in needs:
             evidence.table = table
         return evidence
@@ -189,36 +193,73 @@ class Layout:
     def chunk_rows(self) -> int:
         """Rows to score at a time: enough to share the overhead, few enough to stay in cache."""
         outputs = sum(math.prod(c.shape) * len(c.values) for c in self.concepts)
-        return rows_at_once(outputs + (self.width or 0) + 16, SMALL, at_least=512)
+        cells = outputs + len(self.spreads) + (self.width or 0)
+        return rows_at_once(cells + 16, SMALL, at_least=512)
 
     def state(self) -> dict[str, Any]:
         return {
-            "concepts": [
-                [c.name, list(c.values), [[d.name, list(d.objects)] for d in c.domains]]
-                for c in self.concepts
-            ],
+            "concepts": [_concept_state(concept) for concept in self.concepts],
             "predicted": [self.concepts.index(concept) for concept in self.predicted],
             "target": self.target and self.concepts.index(self.target),
             "width": self.width,
             "head": self.head and list(self.head),
+            "spreads": list(self.spreads.items()),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Layout":
-        concepts = tuple(
-            Concept(name, tuple(values), tuple(Domain(d, tuple(objects)) for d, objects in domains))
-            for name, values, domains in state["concepts"]
-        )
+        concepts = _concepts_from(state["concepts"])
         target = None if state["target"] is None else concepts[state["target"]]
         predicted = tuple(concepts[index] for index in state["predicted"])
-        return cls(
-            concepts, predicted, target, state["width"], state["head"] and tuple(state["head"])
+        head = state["head"] and tuple(state["head"])
+        spreads = {name: float(spread) for name, spread in state["spreads"]}
+        return cls(concepts, predicted, target, state["width"], head, spreads)
+
+
+def _concept_state(concept: Concept) -> dict[str, Any]:
+    return {
+        "name": concept.name,
+        "values": list(concept.values),
+        "domains": [[domain.name, list(domain.objects)] for domain in concept.domains],
+        "given": concept.given,
+        "open": concept.open,
+        "flags": concept.flags and concept.flags.name,
+    }
+
+
+def _concepts_from(states: list[dict[str, Any]]) -> tuple[Concept, ...]:
+    flags = {
+        name: Domain(name, tuple(state["name"] for state in states if state["flags"] == name))
+        for name in {state["flags"] for state in states} - {None}
+    }
+    return tuple(
+        Concept(
+            str(state["name"]),
+            tuple(state["values"]),
+            tuple(Domain(name, tuple(objects)) for name, objects in state["domains"]),
+            given=state["given"] is True,
+            open=state["open"] is True and OTHER in state["values"],
+            flags=flags.get(state["flags"]),
         )
+        for state in states
+    )
+
+
+def _true_classes(table: Table, target: Concept) -> Tensor | None:
+    """None if the labels are words and the outputs only numbered, for then nothing pairs them."""
+    try:
+        return table.labels(target)
+    except DataError:
+        are_words = isinstance(table.get(f"{target.name}_labels"), np.ndarray)
+        if are_words and target.values == tuple(range(len(target.values))):
+            return None
+        raise
 
 
 def _with_most_values(concepts: Sequence[Concept]) -> list[Concept]:
-    most = max((len(concept.values) for concept in concepts), default=0)
-    return [concept for concept in concepts if len(concept.values) == most]
+    modelled = [concept for concept in concepts if not concept.given]
+    most = max((len(concept.values) for concept in modelled), default=0)
+    return [concept for concept in modelled if len(concept.values) == most]
 
 
 def _choose_target(concepts: Sequence[Concept], name: str | None) -> Concept | None:

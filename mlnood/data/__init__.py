@@ -5,6 +5,7 @@ table                  a data set: its rows, its chunks and its checked arrays
 store                  what every kind of table supplies, and how a bad cell is reported
 concept_columns        which columns hold a concept
 output                 one concept's array, and the checks that it must pass
+numbers                which columns hold a number, and their checks
 implied                the concepts that a table's columns imply
 layout, lengths        what the columns' names mean, and how many rows they have
 arrays, series         any column as a tensor; `array_checks` finds the bad cell in one

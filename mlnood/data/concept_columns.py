@@ -1,43 +1,93 @@
 """Finding the columns that hold a concept, and reading them as an `Output`."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from mlnood.data.array_checks import ArrayError
-from mlnood.data.layout import Location, flat_columns
-from mlnood.data.output import Kind, Output, observed, predicted
+from mlnood.data.layout import Location, flat_columns, loose_spelling
+from mlnood.data.output import Kind, Output, observed, predicted, with_other
 from mlnood.data.store import CPU, ColumnStore
 from mlnood.display import listing
 from mlnood.errors import DataError, did_you_mean
-from mlnood.schema import Concept
+from mlnood.schema import OTHER, Concept, Domain
 
 # In order of preference, if a concept has several.
 _SUFFIXES: dict[Kind, str] = {"logits": "_logits", "probs": "_probs", "values": ""}
 
 
 def has_output(store: ColumnStore, concept: Concept) -> bool:
+    return _has_own_column(store, concept) or _only_in_matrix(store, concept)
+
+
+def read_output(store: ColumnStore, concept: Concept, missing: bool) -> Output:
+    return read_outputs(store, [concept], missing)[concept.name]
+
+
+def read_outputs(
+    store: ColumnStore, concepts: Iterable[Concept], missing: bool
+) -> dict[str, Output]:
+    """A matrix that feeds many flags is read once. A given concept is never missing."""
+    outputs: dict[str, Output] = {}
+    flags: dict[str, Output] = {}
+    for concept in concepts:
+        if concept.flags and _only_in_matrix(store, concept):
+            if concept.name not in flags:
+                flags |= _columns_of(_read_own(store, _matrix(concept.flags), missing))
+            outputs[concept.name] = replace(flags[concept.name], concept=concept)
+        else:
+            outputs[concept.name] = _read_own(store, concept, missing and not concept.given)
+    return outputs
+
+
+def read_labels(store: ColumnStore, concept: Concept) -> Tensor | None:
+    location = locate(store, f"{concept.name}_labels", concept, "values")
+    if location is not None:
+        return _checked(store, location, concept, "values", missing=False).values()
+    if concept.flags and (matrix := read_labels(store, _matrix(concept.flags))) is not None:
+        return matrix[:, concept.flags.objects.index(concept.name)]
+    return None
+
+
+def _has_own_column(store: ColumnStore, concept: Concept) -> bool:
     for kind, suffix in _SUFFIXES.items():
-        if _locate(store, concept.name + suffix, concept, kind) is not None:
+        if locate(store, concept.name + suffix, concept, kind) is not None:
             return True
     return False
 
 
-def read_output(store: ColumnStore, concept: Concept, missing: bool) -> Output:
+def _read_own(store: ColumnStore, concept: Concept, missing: bool) -> Output:
     for kind, suffix in _SUFFIXES.items():
-        location = _locate(store, concept.name + suffix, concept, kind)
+        location = locate(store, concept.name + suffix, concept, kind)
         if location is not None:
             return _checked(store, location, concept, kind, missing)
     if not missing:
-        raise _no_column(store, concept.name)
+        raise _no_column(store, concept.flags.name if concept.flags else concept.name)
     empty_cells = torch.full((store.rows, *concept.shape), torch.nan, device=store.device)
     return observed(concept, empty_cells, absent_cells(store, concept), missing)
 
 
-def read_labels(store: ColumnStore, concept: Concept) -> Tensor | None:
-    location = _locate(store, f"{concept.name}_labels", concept, "values")
-    if location is None:
-        return None
-    return _checked(store, location, concept, "values", missing=False).values()
+def _matrix(flags: Domain) -> Concept:
+    """Flags are laid out as one Boolean concept whose objects are their names."""
+    return Concept(flags.name, domains=(flags,))
+
+
+def _only_in_matrix(store: ColumnStore, concept: Concept) -> bool:
+    if concept.flags is None or _has_own_column(store, concept):
+        return False
+    stems = (concept.flags.name + suffix for suffix in _SUFFIXES.values())
+    return any(stem in store.column_names or store.endings(stem) for stem in stems)
+
+
+def _columns_of(matrix: Output) -> dict[str, Output]:
+    columns = {}
+    for index, name in enumerate(matrix.concept.domains[0].objects):
+        gaps = None if matrix.missing is None else matrix.missing[:, index]
+        missing = gaps if gaps is not None and gaps.any() else None
+        columns[str(name)] = Output(matrix.concept, matrix.kind, matrix.tensor[:, index], missing)
+    return columns
 
 
 def absent_cells(store: ColumnStore, concept: Concept) -> Tensor | None:
@@ -54,7 +104,7 @@ def absent_cells(store: ColumnStore, concept: Concept) -> Tensor | None:
     return absent
 
 
-def _locate(store: ColumnStore, stem: str, concept: Concept, kind: Kind) -> Location | None:
+def locate(store: ColumnStore, stem: str, concept: Concept, kind: Kind) -> Location | None:
     """The column named `stem`, or else the flat columns that start so."""
     if stem in store.column_names:
         return Location((stem,))
@@ -65,10 +115,22 @@ def _locate(store: ColumnStore, stem: str, concept: Concept, kind: Kind) -> Loca
         return None
     if kind == "values" and not concept.domains:  # one value has no axis to flatten
         return None
+    if concept.open and not concept.domains and (named := _listed_first(stem, concept, endings)):
+        return named
     try:
         return flat_columns(stem, concept, kind != "values", tuple(endings))
     except DataError as error:
         raise store.error(str(error)) from None
+
+
+def _listed_first(stem: str, concept: Concept, endings: Sequence[str]) -> Location | None:
+    """An open concept's flat columns: one for each listed value, and then any others."""
+    by_spelling = {loose_spelling(ending): ending for ending in endings}
+    listed = [by_spelling.get(loose_spelling(value)) for value in concept.values if value != OTHER]
+    if None in listed:
+        return None
+    in_order = dict.fromkeys([*listed, *endings])
+    return Location(tuple(f"{stem}_{ending}" for ending in in_order), (len(in_order),), named=True)
 
 
 def _checked(
@@ -80,6 +142,8 @@ def _checked(
         if kind == "values":
             output = observed(concept, array, absent, missing)
         else:
+            if concept.open:
+                array = with_other(concept, kind, array, location.named)
             output = predicted(concept, kind, array, absent, missing)
     except ArrayError as error:
         raise store.blame(error, location) from None
@@ -92,6 +156,9 @@ def _checked(
 
 def _no_column(store: ColumnStore, name: str) -> DataError:
     hint = did_you_mean(f"{name}_logits", store) or did_you_mean(name, store)
+    for bare in "probs", "logits":
+        if bare in store.column_names:
+            hint = f"; rename '{bare}' to '{name}_{bare}'"
     return store.error(
         f"no column for concept '{name}': expected '{name}_logits', '{name}_probs' or "
         f"'{name}', but found {listing(store)}{hint}"

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.data.concept_columns import read_outputs
+from mlnood.data.numbers import Measurement, read_number
 from mlnood.data.output import Output
 from mlnood.data.table import Table
 from mlnood.errors import DataError
-from mlnood.schema import Concept, Domain
+from mlnood.schema import Concept, Domain, Number
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Evidence:
     labels: Tensor | None = None  # the target's true values
     scores: dict[str, Tensor] = field(default_factory=dict)  # of the user's own detectors
     table: Table | None = None  # the rows as they came, if the user's own code is to read them
+    numbers: dict[str, Measurement] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -33,11 +36,13 @@ class Evidence:
         concepts: Iterable[Concept],
         domains: Iterable[Domain],
         missing: bool = False,
+        numbers: Iterable[Number] = (),
     ) -> "Evidence":
-        """Check a table's outputs and masks. With `missing`, cells may be empty."""
-        outputs = {concept.name: table.output(concept, missing) for concept in concepts}
+        """Check a table's outputs, masks and numbers. With `missing`, cells may be empty."""
+        outputs = read_outputs(table, concepts, missing)
         masks = {each.name: table.output(each.mask) for each in domains if table.has(each.mask)}
-        return cls(table.rows, table.device, outputs, masks)
+        measured = {number.name: read_number(table, number, missing) for number in numbers}
+        return cls(table.rows, table.device, outputs, masks, numbers=measured)
 
     @classmethod
     def of(cls, outputs: Sequence[Output]) -> "Evidence":
@@ -67,7 +72,8 @@ class Evidence:
             name: Output(output.concept, "values", output.values(), output.missing)
             for name, output in self.outputs.items()
         }
-        return replace(self, outputs=outputs)
+        numbers = {name: replace(each, std=None) for name, each in self.numbers.items()}
+        return replace(self, outputs=outputs, numbers=numbers)
 
     def take(self, rows: slice | Tensor | np.ndarray) -> "Evidence":
         """Some rows, by a slice, indices or a Boolean mask."""
@@ -88,6 +94,7 @@ class Evidence:
             None if self.labels is None else self.labels[rows],
             {name: column[rows] for name, column in self.scores.items()},
             None if self.table is None else self.table.take(rows),
+            {name: each[rows] for name, each in self.numbers.items()},
         )
 
     def sample(self, rows: int) -> "Evidence":
@@ -112,6 +119,7 @@ class Evidence:
             moved(self.features),
             moved(self.labels),
             {name: column.cpu() for name, column in self.scores.items()},
+            numbers={name: each.cpu() for name, each in self.numbers.items()},
         )
 
     @staticmethod
@@ -130,6 +138,10 @@ class Evidence:
             _concat_if_all([part.features for part in parts]),
             _concat_if_all([part.labels for part in parts]),
             {name: torch.cat([part.scores[name] for part in parts]) for name in first.scores},
+            numbers={
+                name: Measurement.concat([part.numbers[name] for part in parts])
+                for name in first.numbers
+            },
         )
 
 

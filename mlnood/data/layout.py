@@ -38,6 +38,7 @@ class Location(NamedTuple):
 
     names: tuple[str, ...]
     flat_shape: tuple[int, ...] | None = None  # of each row, if the columns are flat
+    named: bool = False  # for an open concept: the listed values' columns, and then all others
 
     def describe(self, cell: Sequence[int]) -> str:
         """For a message, the columns that hold this index into a row. It may leave axes out."""

@@ -18,7 +18,7 @@ from mlnood.data.arrays import BLANKS, as_array, as_numbers, text
 from mlnood.data.layout import index_of
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
-from mlnood.schema import Concept, Value
+from mlnood.schema import OTHER, Concept, Value
 
 Kind = Literal["logits", "probs", "values"]
 
@@ -100,7 +100,7 @@ def predicted(
     shape, values = concept.shape, len(concept.values)
     has_value_axis = x.shape[1:] == (*shape, values)  # a Boolean may do without
     if not has_value_axis:
-        x = _with_row_shape(x, shape if concept.boolean else (*shape, values), concept)
+        x = with_row_shape(x, shape if concept.boolean else (*shape, values), concept)
     empty = None
     if missing:
         empty = x.isnan().all(-1) if has_value_axis else x.isnan()
@@ -116,6 +116,26 @@ def predicted(
         x = _log_odds(x, kind)
         kind = "logits"
     return Output(concept, kind, x, _missing_cells(empty, absent))
+
+
+def with_other(concept: Concept, kind: Kind, column: Any, named: bool) -> Tensor:
+    """An open concept's logits or probabilities, with one for OTHER if they lack it.
+
+    `named` columns come with the listed values first, and all that follow those count as OTHER.
+    """
+    x, listed = as_numbers(column), len(concept.values) - 1
+    if not named and x.shape[1:] != (*concept.shape, listed):
+        return x
+    x, rest = x[..., :listed].to(torch.result_type(x, 0.0)), x[..., listed:]
+    if kind == "logits":
+        other = rest.to(x.dtype).logsumexp(-1, keepdim=True)
+        other = other.where(~x.isnan().all(-1, keepdim=True), torch.nan)  # an empty row stays so
+    elif rest.shape[-1]:
+        other = rest.sum(-1, keepdim=True)
+    else:
+        other = (1 - x.sum(-1, keepdim=True)).clamp(min=0)
+    place = concept.values.index(OTHER)
+    return torch.cat([x[..., :place], other, x[..., place:]], -1)
 
 
 def _check_infinite_logits(logits: Tensor, has_value_axis: bool) -> None:
@@ -166,7 +186,7 @@ def _check_sums(probs: Tensor) -> None:
 
 def observed(concept: Concept, column: Any, absent: Tensor | None, missing: bool) -> Output:
     """Check observed values, and turn them into indices."""
-    x = _with_row_shape(as_array(column), concept.shape, concept)
+    x = with_row_shape(as_array(column), concept.shape, concept)
     codes = range(2) if concept.boolean else _codes(concept.values)
     if isinstance(x, np.ndarray):
         x = _words_to_indices(x, concept, absent)
@@ -209,7 +229,11 @@ def _codes_to_indices(x: Tensor, codes: Sequence[int | None], concept: Concept) 
     known = [torch.inf if code is None else code for code in codes]
     ascending, order = torch.tensor(known, dtype=x.dtype, device=x.device).sort()
     positions = torch.searchsorted(ascending, x.contiguous()).clamp_(max=len(codes) - 1)
-    refuse_cells((ascending[positions] != x) | x.isinf(), x, cause)
+    unlisted = (ascending[positions] != x) | x.isinf()
+    if concept.open:
+        refuse_cells(x.isnan(), x, cause)
+        return order[positions].masked_fill_(unlisted, concept.values.index(OTHER))
+    refuse_cells(unlisted, x, cause)
     return order[positions]
 
 
@@ -228,6 +252,8 @@ def _words_to_indices(column: np.ndarray, concept: Concept, absent: Tensor | Non
             index = tuple(unknown.nonzero()[0].tolist())
             word = text(column[index])[:60]
             hint = did_you_mean(word.casefold(), map(str, concept.values))
+            if not hint and not concept.boolean:
+                hint = "; to accept any value, end the concept's list with '...'"
             raise ArrayError(_not_a_value(repr(word), concept) + hint, index)
     return x if absent is None else x.to(absent.device)
 
@@ -239,7 +265,9 @@ def _word_to_index(word: str, concept: Concept) -> float:
         return index
     if concept.boolean and word in ("-1", "-1.0"):
         return -1
-    return np.nan if word.casefold() in BLANKS else np.inf
+    if word.casefold() in BLANKS:
+        return np.nan
+    return concept.values.index(OTHER) if concept.open else np.inf
 
 
 def _not_a_value(word: str, concept: Concept) -> str:
@@ -248,7 +276,7 @@ def _not_a_value(word: str, concept: Concept) -> str:
     return f"{word} is not a value of {concept.name} ({listing(concept.values)})"
 
 
-def _with_row_shape(x: Any, shape: tuple[int, ...], concept: Concept) -> Any:
+def with_row_shape(x: Any, shape: tuple[int, ...], concept: Concept) -> Any:
     """The array, whose rows must have this shape; a last axis of size one is dropped."""
     found = tuple(x.shape[1:])
     if found == shape:

@@ -16,6 +16,7 @@ from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import fitting, refinement
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
 from mlnood.detector.decisions import Decision
+from mlnood.detector.door import layout_for
 from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitted import Fitted
@@ -95,14 +96,14 @@ class Detector:
         table, known = as_table(data), named_sets(outliers)
         if known and (self.method == "paper" or self.reading == "strict"):
             raise SettingError("the paper's method and the strict reading take no outliers")
-        concepts = None if self._mln is None else self._mln.rules.concepts
+        gaps = accepts_gaps(self.missing)
         job = fitting.Fitting(
-            layout=Layout.of(table, concepts, self.target, head),
+            layout=layout_for(table, self._mln, self.target, head, gaps),
             bases=self._bases,
             mln=self._mln if self.rules else None,
             reading=self.reading or ("hard" if self.method == "paper" else "expected"),
             method=self.method,
-            gaps=accepts_gaps(self.missing),
+            gaps=gaps,
         )
         self._fitted = job.run(table, None if train is None else as_table(train), known)
         return self

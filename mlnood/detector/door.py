@@ -1,17 +1,24 @@
 """Where a table's rows are checked, once, on their way to a detector's parts."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from mlnood.baselines import Base, Layout, Needs
 from mlnood.baselines.base import to_learn, to_score
-from mlnood.data import Evidence, Table
+from mlnood.data import Evidence, Output, Table
+from mlnood.data.evidence import sample_rows
+from mlnood.data.numbers import Measurement
 from mlnood.detector.scored import RawScores
 from mlnood.detector.scorer import Parts
 from mlnood.devices import placed
 from mlnood.errors import DataError
 from mlnood.memory import blocks
+from mlnood.mln import MLN
+
+_SPREAD_ROWS = 10_000  # enough to tell how widely a quantity varies
 
 
 class Door:
@@ -23,6 +30,7 @@ class Door:
         self.gaps, self.names = gaps, parts.names
         self.needs = to_score(bases)
         self.domains = parts.compiled.rules.domains if parts.compiled else None
+        self.numbers = parts.compiled.rules.numbers if parts.compiled else ()
         self.score_columns = [name for base in bases for name in base.score_columns]
 
     def read(self, table: Table, also: Needs = Needs.NOTHING) -> Evidence:
@@ -30,6 +38,7 @@ class Door:
             table,
             self.needs | also,
             domains=self.domains,
+            numbers=self.numbers,
             scores=self.score_columns,
             missing=self.gaps,
         )
@@ -37,6 +46,23 @@ class Door:
     def read_to_learn(self, table: Table, bases: Iterable[Base]) -> Evidence:
         """Only what these bases learn from: training rows need not have the rules' concepts."""
         return self.layout.read(table, to_learn(bases), missing=self.gaps)
+
+    def blank_row(self) -> Evidence:
+        """A row of the right shapes that says nothing."""
+        layout = self.layout
+        outputs = {}
+        for concept in layout.concepts:
+            values = () if concept.boolean else (len(concept.values),)
+            logits = torch.zeros(1, *concept.shape, *values)
+            outputs[concept.name] = Output(concept, "logits", logits)
+        return Evidence(
+            1,
+            torch.device("cpu"),
+            outputs,
+            features=torch.ones(1, layout.width or 1),
+            scores={name: torch.zeros(1) for name in self.score_columns},
+            numbers={n.name: Measurement(n, torch.zeros(1, *n.shape)) for n in self.numbers},
+        )
 
     def check_scores(self, raw: RawScores, table: Table) -> None:
         """Without gaps in the rows, only a fault in a user's own detector can give NaN."""
@@ -53,6 +79,22 @@ class Door:
             return raw.cpu()
 
         return RawScores.concat(list(table.map(of_chunk, self.layout.chunk_rows, label)))
+
+
+def layout_for(table: Table, mln: MLN | None, target: str | None, head: Any, gaps: bool) -> Layout:
+    """What a table's columns mean under the rules, and how widely their quantities vary."""
+    if mln is None:
+        return Layout.of(table, None, target, head)
+    rules = mln.rules
+    layout = Layout.of(table, rules.concepts, target, head)
+    if not rules.numbers or not len(rules):
+        return layout
+    if table.rows > _SPREAD_ROWS:
+        table = table.take(sample_rows(table.rows, _SPREAD_ROWS))
+    evidence = layout.read(
+        table, Needs.NOTHING, domains=rules.domains, numbers=rules.numbers, missing=gaps
+    )
+    return replace(layout, spreads=mln.compiled.spreads(evidence))
 
 
 def in_chunks(parts: Parts, evidence: Evidence) -> RawScores:

@@ -147,7 +147,8 @@ def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
         return _Chunk(scored, scored.raw.conflict, [(None, None)] * chunk.rows)
     evidence, weights = fitted.door.read(chunk), parts.weights.numpy()
     with torch.no_grad():
-        _, conflict, _ = parts.compiled.score_with_conflict(evidence, weights, "expected")
+        spreads = parts.layout.spreads
+        _, conflict, _ = parts.compiled.score_with_conflict(evidence, weights, "expected", spreads)
     as_read = parts.compiled.explain(evidence, weights, parts.reading)
     as_seen = as_read
     if parts.reading != "hard":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlnood import baselines
 from mlnood.baselines import Layout
-from mlnood.data import Evidence, Output, Table
+from mlnood.data import Evidence, Table
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.door import Door
 from mlnood.detector.fusion import Fusion
@@ -90,15 +90,7 @@ class Fitted:
     def _use_everything_once(self) -> None:
         """So that a misshapen saved state fails while it is being opened, and not later."""
         layout, kept = self.door.layout, self.calibration
-        outputs = {}
-        for concept in layout.concepts:
-            values = () if concept.boolean else (len(concept.values),)
-            outputs[concept.name] = Output(
-                concept, "logits", torch.zeros(1, *concept.shape, *values)
-            )
-        row = Evidence(1, torch.device("cpu"), outputs, features=torch.ones(1, layout.width or 1))
-        row.scores = {name: torch.zeros(1) for name in self.door.score_columns}
-        self.scorer(row).flagged(0.5)
+        self.scorer(self.door.blank_row()).flagged(0.5)
 
         rows = len(kept.scores)
         (self.scorer.fuse(kept.raw).scores + kept.scores + kept.times_given).view(rows)

@@ -56,6 +56,10 @@ class Parts(nn.Module):
         return self.compiled is not None
 
     @property
+    def reads_numbers(self) -> bool:
+        return self.has_rules and bool(self.layout.spreads)
+
+    @property
     def has_hard_rules(self) -> bool:
         return self.weights is not None and bool(self.weights.isinf().any())
 
@@ -79,7 +83,8 @@ class Parts(nn.Module):
             if self.compiled is not None and self.weights is not None:
                 arguments = evidence, self.weights.numpy(force=True), self.reading
                 if with_conflict:
-                    reading, conflict, hard_broken = self.compiled.score_with_conflict(*arguments)
+                    found = self.compiled.score_with_conflict(*arguments, self.layout.spreads)
+                    reading, conflict, hard_broken = found
                     forbidden = hard_broken >= SURE
                 else:
                     reading = self.compiled.score(*arguments)

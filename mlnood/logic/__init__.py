@@ -3,8 +3,10 @@
 parser      text -> syntax tree (`syntax`), by grammars/rules.lark
 resolve     syntax tree -> sympy formula (`formula`), over declared names (`vocabulary`, `scope`)
 ground      formula -> one shape (`shapes`) for each binding of its variables
-diagrams    shape -> decision diagram (`program`)
-reader      all of these in turn, for a file and its includes, giving `Rules`
+quantities  arithmetic on numbers -> a quantity and its thresholds, split into `cases` if need be
+diagrams    shape -> decision diagram
+assembly    the groundings of all rules -> one `program`, which `conditioning` can cut down
+reader      all of these in turn, for a file, its includes and its `name_files`, giving `Rules`
 printing    formula -> text, for rules that were derived or discovered
 
 For people who write rules there are `hints`, `lint`, `redundancy`, `satisfy`, `layout`, `alchemy`.

@@ -27,10 +27,6 @@ _ABSORBING = {operator.and_: 0, operator.or_: 1, operator.xor: None, operator.mu
 _DIAGRAMS: WeakValueDictionary[object, Diagram] = WeakValueDictionary()
 
 
-class TooLarge(Exception):
-    """A diagram would take more steps to build than the limit allows."""
-
-
 def compile_shape(shape: Shape) -> tuple[tuple[int, ...], Diagram]:
     """The numbers of the atoms that matter, and the diagram that reads them in that order."""
     forest = Forest()
@@ -55,7 +51,10 @@ class Forest:
     def spend(self, steps: int) -> None:
         self.steps += steps
         if self.steps > limits.DIAGRAM_STEPS:
-            raise TooLarge
+            raise limits.TooLarge(
+                f"needs a decision diagram past the limit of {limits.DIAGRAM_STEPS:,} steps; "
+                "split it, or write the atoms that belong together side by side"
+            )
 
     def leaf(self, value: int) -> int:
         if value not in self.unique:
@@ -223,7 +222,9 @@ class Forest:
 
 
 def _at_most_zero(low: int, high: int) -> int | None:
-    return 1 if high <= 0 else 0 if low > 0 else None
+    if high <= 0:
+        return 1
+    return 0 if low > 0 else None
 
 
 def _within(values: frozenset[int], least: int, most: int, low: int, high: int) -> int | None:

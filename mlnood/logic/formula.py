@@ -1,9 +1,10 @@
-"""A rule's formula: a sympy expression over the declared concepts.
+"""A rule's formula: a sympy expression over the declared concepts and numbers.
 
     rain                 Symbol("rain")
     friends(p, anna)     Call(Symbol("friends"), p, Constant("anna")), where p is a Variable
     color = red          Eq(Symbol("color"), Constant("red"))
     digit(0) in {1, 3}   In(Call(Symbol("digit"), 0), 1, 3)
+    speed / 3.6 > 20     Gt(Mul(Symbol("speed"), Pow(Rational(18, 5), -1)), 20)
     count(s(p) for p)    Total(Indicator(Call(Symbol("s"), p)), p)
 
 The connectives, comparisons and arithmetic are sympy's own, so `subs`, `satisfiable` and the rest
@@ -13,6 +14,7 @@ sympy's own normal form, in which `true` and `false` are folded away.
 
 from collections import Counter
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -21,7 +23,7 @@ from sympy import Basic, Expr, Integer, Symbol
 from sympy.logic.boolalg import Boolean
 
 from mlnood.logic import syntax as s
-from mlnood.schema import Concept, Domain, Value
+from mlnood.schema import Concept, Domain, Number, Value
 
 Formula = Any  # a sympy expression that is true or false
 Term = Any  # any sympy expression: a formula, a number, a concept's value or an object
@@ -95,7 +97,21 @@ class Mul(AsWritten, sympy.Mul): ...
 class Mod(AsWritten, sympy.Mod): ...
 
 
+class Pow(AsWritten, sympy.Pow):
+    """Only ever to the power -1: a divisor among the factors of a product."""
+
+
+class Abs(AsWritten, sympy.Abs): ...
+
+
+class Min(AsWritten, sympy.Min): ...
+
+
+class Max(AsWritten, sympy.Max): ...
+
+
 COMPARISONS = {"=": Eq, "!=": Ne, "<": Lt, "<=": Le, ">": Gt, ">=": Ge}
+FUNCTIONS = {"abs": Abs, "min": Min, "max": Max}
 _OPPOSITES = {Eq: Ne, Ne: Eq, Lt: Ge, Ge: Lt, Gt: Le, Le: Gt}
 
 
@@ -129,7 +145,7 @@ class Variable(Annotated, sympy.Dummy):
 
 
 class Call(Expr, Boolean):
-    """A concept's symbol, followed by objects or variables."""
+    """A concept's or a number's symbol, followed by objects or variables."""
 
     is_commutative = True
 
@@ -142,6 +158,13 @@ class In(Annotated, Boolean):
     """Whether the first operand equals one of the constants that follow it."""
 
     choices: s.Choices  # how those were written, perhaps as a range or a name
+
+
+class Lookup(Annotated, Expr):
+    """What a table gives for the first operand. The second is the table's name."""
+
+    is_commutative = True
+    table: dict[Value, Value]
 
 
 class Indicator(Expr):
@@ -200,8 +223,23 @@ def value_in(term: Term) -> Value | None:
     return bool(term) if term is sympy.true or term is sympy.false else None
 
 
-def atom(concept: Concept, *arguments: Term) -> Term:
-    """A concept, applied to its objects or variables if it takes any."""
+def decimal(number: float) -> Term:
+    """A real constant, exactly as its shortest decimal says: 0.1 is one tenth."""
+    return sympy.Rational(*Fraction(repr(float(number))).as_integer_ratio())
+
+
+def fraction_in(term: Term) -> Fraction:
+    """The value of a sympy number. A `Float` counts as its shortest decimal."""
+    exact = term if term.is_Rational else decimal(float(term))
+    return Fraction(exact.p, exact.q)
+
+
+def reciprocal(term: Term) -> Term:
+    return Pow(term, constant(-1))
+
+
+def atom(concept: Concept | Number, *arguments: Term) -> Term:
+    """A concept or a number, applied to its objects or variables if it takes any."""
     return Call(_symbol(concept.name), *arguments) if arguments else _symbol(concept.name)
 
 
@@ -245,6 +283,7 @@ def walk(term: Term) -> Iterator[Term]:
 
 
 def concepts_read(formula: Formula) -> set[str]:
+    """The names of the concepts and numbers that it reads."""
     return {term.name for term in walk(formula) if type(term) is Symbol}
 
 

@@ -1,20 +1,26 @@
 """Plain words for syntax errors: what the writer probably meant, and how to write it."""
 
+import re
 from collections.abc import Collection
 
 from lark import Token
 
 from mlnood.errors import did_you_mean
+from mlnood.logic.source import Mistake
 from mlnood.logic.syntax import KEYWORDS
 
 OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
 CLOSERS = set(OPENERS.values())
 _WORDS = {"NAME", "STRING", "NUMBER"}
 _STATEMENTS = ["concept", "domain", "define", "include", "each", "forall", "exists", "not"]
+_STATEMENTS += ["number", "given", "flags"]
 _OTHER_SPELLINGS = {"implies": "->", "then": "->", "iff": "<->", "v": "or", "is": "=", "mod": "%"}
+# Quoted text and comments come first, so that nothing inside them is taken for a bare name.
+_BARE_NAME = re.compile(r"""'[^']*'|"[^"]*"|#.*|(?P<name>\w+(?:[-/.]\w+)+)""")
+_DECIMAL = re.compile(r"\d+\.\d+")
 _STRAYS = dict.fromkeys("\"'“”„‘’", "this quote is never closed") | {
     ";": "write one statement on each line, and commas between the values of a list",
-    "/": "there is no division, and a comment starts with '#'",
+    "/": "a comment starts with '#'",
     "\\": "LaTeX is not read; write ->, and, or, not, forall, or the symbols themselves",
 }
 
@@ -55,6 +61,8 @@ def _opening(words: list[Token], index: int) -> tuple[Token, str] | None:
     for word in words[: index + 1]:
         if word.type == "MODULO" and word.column == 1:
             return word, "a comment starts with '#'"
+    if first.lower() == "given" and second == "_CONCEPT":
+        return words[1], "'given' takes the place of 'concept', as in 'given weather: {dry, wet}'"
     if index == 1 and first.type == "NUMBER" and second == "COLON":
         return first, "a name that reads as a number needs quotes"
     if index == 1 and first.type == "NUMBER" and second:
@@ -71,6 +79,8 @@ def _unfinished(words: list[Token]) -> str:
         return "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
     if kinds[0] == "_DOMAIN":
         return "a domain lists its objects, as in 'domain person: {anna, bob}'"
+    if kinds[0] == "_FLAGS":
+        return "flags list their concepts, as in 'flags attributes: {young, smiling}'"
     if kinds[0] == "_DEFINE" and "EQ" not in kinds:
         return "a definition reads 'define NAME = FORMULA'"
     return f"something must follow '{words[-1]}'"
@@ -99,8 +109,10 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
     if last == "LBRACE" and kind == "RBRACE":
         return "a list needs at least one value"
     if "RBRACE" in expected and kinds[:index].count("LBRACE") > kinds[:index].count("RBRACE"):
-        return "values are separated by commas, and one with spaces or signs in it needs quotes"
-    if kinds[0] in ("_CONCEPT", "_DOMAIN"):
+        return "values are separated by commas, and one with spaces or signs needs double quotes"
+    if "_REAL" in kinds and kind in ("COLON", "EQ", "IN"):
+        return "a number takes any value; bound it with a rule, such as '0 <= speed <= 130'"
+    if kinds[0] in ("_CONCEPT", "_DOMAIN", "_GIVEN", "_REAL", "_FLAGS"):
         return _declaration(words, index)
     if kind == "LBRACE" and last in ("EQ", "NE"):
         return "test for one of several values with 'in' or 'not in'"
@@ -116,19 +128,31 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
     if last in _WORDS | CLOSERS:
         return f"'{culprit}' cannot follow '{words[index - 1]}'"
     if "LPAR" in expected:
-        quoted = ", which as a name needs quotes" * (culprit.lower() in KEYWORDS)
+        quoted = ", which as a name needs quotes" if culprit.lower() in KEYWORDS else ""
         return f"a formula or value is missing before '{culprit}'{quoted}"
     return f"{'a name' if 'NAME' in expected else 'a number'} is missing before '{culprit}'"
 
 
 def _declaration(words: list[Token], index: int) -> str:
+    if words[1].type == "_REAL":  # after `given`
+        words, index = words[1:], index - 1
     kind, kinds = words[index].type, [word.type for word in words[:index]]
     if index == 1 and kind == "NUMBER":
         return "a name that reads as a number needs quotes"
     if index == 2 and kind == "COMMA":
         return "declare one name on each line"
-    if index == 2 and kind in ("NAME", "MINUS"):
-        return "a name with spaces or signs in it needs quotes"
+    if index == 2 and kind in ("NAME", "MINUS", "DIVIDE", "DOT"):
+        return "a name with spaces or signs in it needs double quotes"
     if "COLON" not in kinds and kind in ("EQ", "LBRACE", "NUMBER", "IN"):
         return "put ':' before the values, as in 'concept color: {red, blue}'"
     return "values are a list in braces, such as {red, blue}, or a range, such as 0..9"
+
+
+def unquoted_name(mistake: Mistake, known: Collection[object]) -> Mistake:
+    """If a known name such as `marital-status` stands unquoted on its line, that is the mistake."""
+    source = mistake.source
+    for match in _BARE_NAME.finditer(source.text, *source.line_span(mistake.at)):
+        if (name := match["name"]) and name.casefold() in known and not _DECIMAL.fullmatch(name):
+            message = f'this name needs double quotes, or it is read as arithmetic: "{name}"'
+            return Mistake(source, match.start(), message)
+    return mistake

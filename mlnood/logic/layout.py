@@ -29,7 +29,8 @@ def tidy(source: Source) -> str:
         for word, (space, text) in zip(words, _spell(words), strict=True):
             line = source.line(word.start_pos or 0) - 1
             flush = line == first or (word.type in CLOSERS and word is words[-1])
-            code[line] += (space if code[line] else "" if flush else _INDENT) + text
+            indent = "" if flush else _INDENT
+            code[line] += (space if code[line] else indent) + text
     comments = [""] * len(code)
     for token in stream:
         if token.type == "COMMENT":
@@ -61,6 +62,8 @@ def _spell(words: list[Token]) -> list[tuple[str, str]]:
             text = text.lower().replace("−", "-")
         elif kind == "STRING" and '"' not in word[1:-1] and not word[:-1].endswith("\\"):
             text = f'"{word[1:-1]}"'
+        elif kind == "ELLIPSIS":
+            text = "..."
         elif kind == "DOT":
             text = ":"
         is_call = kind == "LPAR" and after_operand

@@ -13,6 +13,10 @@ DEFINED_TERMS = 50_000  # that the definitions in one formula stand for
 FORMULA_SIZE = 500_000  # terms of one grounding, with definitions and quantifiers expanded
 PROGRAM_SIZE = 30_000_000  # terms of all groundings together
 DIAGRAM_STEPS = 1_000_000  # transitions visited while building one decision diagram
+QUANTITIES = 200_000  # that rules compare with thresholds
+THRESHOLDS = 2_000  # on one quantity
+CASES = 4_096  # combinations of the whole numbers that one comparison of real numbers reads
+RULE_CASES = 200_000  # the same, in all groundings of one rule
 EVIDENCE = 100_000_000  # cells of a data set imported from Alchemy
 ERRORS = 50  # reported in one run
 
@@ -21,3 +25,7 @@ SOLVER_CONFLICTS = 50_000  # dead ends that the SAT solver may meet
 CONFLICT_SIZE = 1_000  # rules of one conflict that are tested for being spare
 SMALL_ATOMS, SMALL_WORLDS = 6, 50_000  # of a grounding that is compared with every other
 NEIGHBOURS = 16  # earlier rules over the same atoms that a larger one is compared with
+
+
+class TooLarge(Exception):
+    """A rule is past a limit. Whoever knows which puts its name before the message."""

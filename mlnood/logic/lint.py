@@ -52,7 +52,9 @@ def _unused_concepts(rules: Rules) -> Iterator[Finding]:
     if not len(rules):  # declarations alone are a start, not a mistake
         return
     used = {name for rule in rules for name in concepts_read(rule.formula)}
-    for concept in rules.concepts:
-        if concept.name not in used:
-            message = f"no rule reads the concept '{concept.name}'"
-            yield Finding(rules.declared_at(concept.name), "unused", message)
+    # Flags are declared because a matrix has their columns, so most of them go unread.
+    declared = {concept.name: "concept" for concept in rules.concepts if not concept.flags}
+    declared |= {number.name: "number" for number in rules.numbers}
+    for name, kind in declared.items():
+        if name not in used:
+            yield Finding(rules.declared_at(name), "unused", f"no rule reads the {kind} '{name}'")

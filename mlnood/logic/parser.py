@@ -22,9 +22,12 @@ Diagnose = Callable[[list[Token], Token, Collection[str]], tuple[int, str]]
 
 BINARY = {"IFF": "<->", "IMPLIES": "->", "OR": "or", "XOR": "xor", "AND": "and", "IN": "in"}
 BINARY |= {"EQ": "=", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "NOT_IN": "not in"}
-BINARY |= {"PLUS": "+", "MINUS": "-", "TIMES": "*", "MODULO": "%"}
+BINARY |= {"PLUS": "+", "MINUS": "-", "TIMES": "*", "DIVIDE": "/", "MODULO": "%"}
 SPELLING = BINARY | {"NOT": "not", "FORALL": "forall", "EXISTS": "exists"}
 _DECLARATIONS = {"_CONCEPT", "_DOMAIN", "_DEFINE"}
+_OPENING_WORDS = {"given": "_GIVEN", "number": "_REAL", "flags": "_FLAGS"}
+_ALL_DECLARATIONS = {*_DECLARATIONS, *_OPENING_WORDS.values()}
+_NAMES = {"NAME", "STRING"}
 _SPACE = re.compile(r"\s")
 _CONTINUES = {*BINARY, "AT", "COLON", "COMMA"}
 
@@ -89,6 +92,8 @@ class Builder(Transformer):
         name, body, *groups, condition = children
         if name.text not in ("count", "sum"):
             hint = did_you_mean(name.text, ["count", "sum"])
+            if name.text in ("min", "max"):
+                hint = "; for the least or greatest of many, compare each under forall or exists"
             raise Invalid(name.at, f"'for' belongs in count(...) or sum(...){hint}")
         binders = tuple(binder for group in groups for binder in group)
         return s.Quantified(name.text, binders, body, condition, name.at)
@@ -100,13 +105,23 @@ class Builder(Transformer):
         return s.Span(*children)
 
     def listing(self, children: list[Any]) -> s.Listing:
-        first = children[0]
-        return s.Listing(tuple(children), (first.first if isinstance(first, s.Span) else first).at)
+        is_open = isinstance(children[-1], Token)
+        items = children[:-1] if is_open else children
+        for dots in items or children:
+            if isinstance(dots, Token):
+                message = "'...' comes last, after at least one value; a range is written 1..7"
+                raise Invalid(dots.start_pos, message)
+        first = items[0].first if isinstance(items[0], s.Span) else items[0]
+        return s.Listing(tuple(items), first.at, is_open)
+
+    def column(self, children: list[Any]) -> s.Column:
+        heading, path = children
+        return s.Column(heading, _path(path), path.start_pos)
 
     def names(self, children: list[Any]) -> tuple[Any, ...]:
         return tuple(children)
 
-    binders = names
+    binders = pairs = pair = names
 
     def title(self, children: list[Any]) -> Any:
         return children[0]
@@ -144,6 +159,25 @@ class Builder(Transformer):
     def concept(self, children: list[Any]) -> s.ConceptLine:
         return s.ConceptLine(children[0], children[1] or (), children[2])
 
+    def given(self, children: list[Any]) -> s.ConceptLine:
+        return self.concept(children)._replace(given=True)
+
+    def real(self, children: list[Any]) -> s.NumberLine:
+        return s.NumberLine(children[0], children[1] or ())
+
+    def given_real(self, children: list[Any]) -> s.NumberLine:
+        return self.real(children)._replace(given=True)
+
+    def flags(self, children: list[Any]) -> s.FlagsLine:
+        return s.FlagsLine(*children)
+
+    def lookup(self, children: list[Any]) -> s.LookupLine:
+        name, parameters, _, pairs = children
+        if len(parameters or ()) != 1:
+            example = "define group_of(class) = {tabby: cat, beagle: dog}"
+            raise Invalid(name.at, f"a definition by a table has one parameter, as in '{example}'")
+        return s.LookupLine(name, parameters[0], pairs)
+
     def domain(self, children: list[Any]) -> s.DomainLine:
         return s.DomainLine(children[0], children[-1])
 
@@ -151,7 +185,11 @@ class Builder(Transformer):
         return s.DefineLine(children[0], children[1] or (), children[-1])
 
     def include(self, children: list[Any]) -> s.IncludeLine:
-        return s.IncludeLine(children[0][1:-1].replace("\\", "/"), children[0].start_pos)
+        return s.IncludeLine(_path(children[0]), children[0].start_pos)
+
+
+def _path(token: Token) -> str:
+    return token[1:-1].replace("\\", "/")
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -216,7 +254,7 @@ def split(source: Source, stream: list[Token]) -> Iterator[list[Token]]:
             new_line = new_line or kind == "NEWLINE"
             continue
         if new_line and statement and not depth and not _joins(source, statement[-1], token):
-            yield statement
+            yield with_keywords(statement)
             statement = []
         new_line = False
         statement.append(token)
@@ -225,7 +263,29 @@ def split(source: Source, stream: list[Token]) -> Iterator[list[Token]]:
         elif kind in CLOSERS and depth:
             depth -= 1
     if statement:
-        yield statement
+        yield with_keywords(statement)
+
+
+def with_keywords(words: list[Token]) -> list[Token]:
+    """Mark the words that are keywords only in their place, where a name would be a mistake."""
+
+    def mark(index: int, kind: str) -> None:
+        words[index] = words[index].update(kind)
+
+    def opens(index: int) -> str | None:
+        has_name = len(words) > index + 1 and words[index + 1].type in _NAMES
+        return _OPENING_WORDS.get(words[index].lower()) if has_name else None
+
+    if opener := opens(0):
+        mark(0, opener)
+        if opener == "_GIVEN" and opens(1) == "_REAL":
+            mark(1, "_REAL")
+    names_a_file = len(words) > 4 and words[-2].lower() == "from" and words[-1].type == "STRING"
+    if names_a_file and words[0].type in _ALL_DECLARATIONS:
+        before = words[-4] if words[-3].type in _NAMES else words[-3]
+        if before.type in ("COLON", "EQ"):
+            mark(-2, "_FROM")
+    return words
 
 
 def _joins(source: Source, last: Token, first: Token) -> bool:
@@ -256,7 +316,8 @@ def parse(source: Source, mistakes: Mistakes) -> list[s.Statement]:
                 statements.append(RULES.statement(source, words))
             except Mistake:
                 # A misspelt keyword leaves a name undeclared too.
-                if words[0].type in {*_DECLARATIONS, "NAME"} and words[1:]:
-                    statements.append(s.BrokenLine(s.Name(s.fold(words[1].strip('"')), 0)))
+                if words[0].type in {*_ALL_DECLARATIONS, "NAME"} and words[1:]:
+                    name = words[2] if words[1].type == "_REAL" else words[1]
+                    statements.append(s.BrokenLine(s.Name(s.fold(name.strip('"')), 0)))
                 raise
     return statements

@@ -1,6 +1,6 @@
 """A formula in the rule language, for rules that were derived or discovered and not written."""
 
-from sympy import Symbol
+from sympy import Integer, Symbol
 
 from mlnood.logic import formula as f
 from mlnood.logic import syntax as s
@@ -12,9 +12,9 @@ _OPERATORS = {kind: sign for sign, kind in f.COMPARISONS.items()} | {
     f.Xor: "xor",
     f.Implies: "->",
     f.Equivalent: "<->",
-    f.Mul: "*",
     f.Mod: "%",
 }
+_FUNCTION_NAMES = {kind: name for name, kind in f.FUNCTIONS.items()}
 
 
 def show_formula(formula: f.Formula) -> str:
@@ -46,10 +46,7 @@ class _Printer:
             case Symbol():  # a concept, a value or an object
                 return s.Name(term.name, _NOWHERE, quoted=term.name in self._variables)
             case f.Call():
-                concept, *arguments = term.args
-                return s.Call(
-                    s.Name(concept.name, _NOWHERE), tuple(map(self.tree, arguments)), _NOWHERE
-                )
+                return self._call(term.args[0].name, term.args[1:])
             case f.Not() if type(term.args[0]) is f.In:
                 return self._membership(term.args[0], negated=True)
             case f.Not():
@@ -68,13 +65,30 @@ class _Printer:
                 return self._sum(term.args)
             case f.Mul() if _is_minus(term):
                 return s.Unary("-", self.tree(term.args[1]), _NOWHERE)
+            case f.Mul():
+                return self._product(term.args)
+            case f.Lookup():
+                return self._call(term.args[1].name, term.args[:1])
+        if type(term) in _FUNCTION_NAMES:
+            return self._call(_FUNCTION_NAMES[type(term)], term.args)
         if type(term) in _OPERATORS:
             operators = (_OPERATORS[type(term)],) * (len(term.args) - 1)
             return s.Chain(operators, tuple(map(self.tree, term.args)), _NOWHERE)
         value = f.value_in(term)
         if isinstance(value, bool):
             return s.Name(str(value).lower(), _NOWHERE)
-        return s.Number(int(term), _NOWHERE)
+        return s.Number(int(term) if isinstance(term, Integer) else float(term), _NOWHERE)
+
+    def _call(self, name: str, arguments: tuple[f.Term, ...]) -> s.Node:
+        return s.Call(s.Name(name, _NOWHERE), tuple(map(self.tree, arguments)), _NOWHERE)
+
+    def _product(self, factors: tuple[f.Term, ...]) -> s.Node:
+        operators, operands = [], [self.tree(factors[0])]
+        for factor in factors[1:]:
+            divides = type(factor) is f.Pow
+            operators.append("/" if divides else "*")
+            operands.append(self.tree(factor.args[0] if divides else factor))
+        return s.Chain(tuple(operators), tuple(operands), _NOWHERE)
 
     def _sum(self, terms: tuple[f.Term, ...]) -> s.Node:
         operators, operands = [], [self.tree(terms[0])]
@@ -92,7 +106,9 @@ class _Printer:
 
 
 def _is_minus(term: f.Term) -> bool:
-    return type(term) is f.Mul and len(term.args) == 2 and f.value_in(term.args[0]) == -1
+    if type(term) is not f.Mul or len(term.args) != 2:
+        return False
+    return f.value_in(term.args[0]) == -1 and type(term.args[1]) is not f.Pow
 
 
 def _quantified(kind: str, variables: tuple[f.Variable, ...], body: s.Node) -> s.Node:

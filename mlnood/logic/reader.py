@@ -12,8 +12,11 @@ from mlnood.errors import FileError
 from mlnood.files import PathLike, shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
+from mlnood.logic.assembly import Assembly
 from mlnood.logic.formula import head_and_body
 from mlnood.logic.ground import Grounder, count_terms
+from mlnood.logic.hints import unquoted_name
+from mlnood.logic.name_files import NameFiles
 from mlnood.logic.parser import parse
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule, Written
@@ -68,12 +71,17 @@ def read(
                         raise Mistake(origin, line.name.at, message)
                     budget.admit(rule, to_come)
                     rules.append(rule)
+    if mistakes.found:
+        known = {*vocabulary.names(), *vocabulary.constants}
+        mistakes.reword(lambda mistake: unquoted_name(mistake, known))
     mistakes.report()
     grounder = Grounder(vocabulary)
     for index in range(len(earlier), len(rules)):
         with mistakes:
             rules[index].ground(grounder, index)
         mistakes.report()  # at once, since each diagram that is too large takes a while to refuse
+    if vocabulary.numbers:  # the limits on thresholds are for all rules together
+        Assembly.of(vocabulary, rules, grounder)
     return vocabulary, rules
 
 
@@ -109,9 +117,10 @@ def _statements(
     seen: set[Path],
 ) -> Iterator[tuple[Source, s.Statement]]:
     """Statements in order, with those of an included file in its place, once."""
+    name_files = NameFiles(source, folder, seen)
     for line in parse(source, mistakes):
         if not isinstance(line, s.IncludeLine):
-            yield source, line
+            yield source, name_files.filled_in(line, mistakes)
             continue
         try:
             path = _included(line.path, folder, trail)
@@ -144,7 +153,8 @@ def _declare(
 ) -> None:
     """Kind by kind, so that a name may be used above its declaration."""
     vocabulary.broken.update(line.name.text for _, line in lines if isinstance(line, s.BrokenLine))
-    for kind in s.DomainLine, s.ConceptLine, s.DefineLine:
+    concepts = s.ConceptLine, s.FlagsLine
+    for kind in s.DomainLine, s.LookupLine, s.NumberLine, concepts, s.DefineLine:
         for source, line in lines:
             if isinstance(line, kind):
                 with mistakes:
@@ -168,16 +178,7 @@ def _expand(
         if choices is None:
             advice = f"'each {variable.text} in CONCEPT:'"
             raise Mistake(source, variable.at, f"say what it ranges over, as in {advice}")
-        # A letter from a list is quoted, or else a misspelt one would become a free variable.
-        listed = isinstance(choices, s.Listing)
-        ranges.append(
-            [
-                s.Number(v, 0)
-                if isinstance(v, int)
-                else s.Name(v, 0, listed and _is_stray(v, vocabulary))
-                for v in vocabulary.choices(source, choices)
-            ]
-        )
+        ranges.append(_template_values(source, choices, vocabulary))
         if (copies := copies * len(ranges[-1])) > limits.RULES:
             break
     if earlier + copies > limits.RULES:
@@ -190,6 +191,24 @@ def _expand(
         suffix = ", ".join(str(value[0]) for value in values)
         tree = s.substitute(line.formula, dict(zip(variables, values, strict=True)))
         yield f"{line.name.text}[{suffix}]" if line.name else None, tree, copies - done
+
+
+def _template_values(
+    source: Source, choices: s.Choices, vocabulary: Vocabulary
+) -> list[s.Name | s.Number]:
+    is_list = isinstance(choices, s.Listing)
+    if isinstance(choices, s.Listing) and not choices.open:
+        numbers = [item for item in choices.items if isinstance(item, s.Number)]
+        has_decimals = any(isinstance(number.value, float) for number in numbers)
+        if has_decimals and len(numbers) == len(choices.items):  # thresholds, which no concept has
+            return [*numbers]
+    # A letter from a list is quoted, or else a misspelt one would become a free variable.
+    return [
+        s.Number(value, 0)
+        if isinstance(value, int)
+        else s.Name(value, 0, quoted=is_list and _is_stray(value, vocabulary))
+        for value in vocabulary.choices(source, choices)
+    ]
 
 
 def _is_stray(name: str, vocabulary: Vocabulary) -> bool:

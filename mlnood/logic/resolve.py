@@ -50,9 +50,10 @@ class Resolver:
         return not isinstance(term, Expr)
 
     def _is_computed(self, term: Term) -> bool:
-        """Whether it is more than one concept, variable or constant."""
+        """Whether it is more than one concept, table, variable or whole constant."""
         term = f.written_out(term)
-        return bool(term.args) and type(term) is not f.Call
+        has_operands = bool(term.args) and type(term) not in (f.Call, f.Lookup)
+        return has_operands or self.vocabulary.is_real(term)
 
     def _formula(self, node: s.Node, scope: Scope) -> Formula:
         term = self._term(node, scope)
@@ -103,6 +104,8 @@ class Resolver:
                 term = f.Not(self._formula(operand, scope))
             case s.Call(name, arguments):
                 term = self._call(name, arguments, scope)
+            case s.Number(float(number)):
+                term = f.decimal(number)
             case s.Number():
                 term = f.constant(value_of(scope.source, node))
             case s.Unary(_, operand):
@@ -121,7 +124,7 @@ class Resolver:
             return self._term(node, scope)
         known = self.vocabulary
         if not scope.bound(node):
-            if node.text in known.concepts or node.text in known.defines:
+            if known.declares(node.text):
                 return self._call(node, (), scope)
             if node.text in ("true", "false"):
                 return f.constant(node.text == "true")
@@ -141,9 +144,9 @@ class Resolver:
             if name.text in concept.values:
                 advice = f"write '{s.quote(concept.name)} = {s.show(name)}'"
                 return scope.error(name, f"'{name.text}' is a value, not a concept; {advice}")
-        advice = f"declare it with 'concept {s.show(name)}'"
+        advice = f"declare it with 'concept {s.show(name)}' or 'number {s.show(name)}'"
         objects = (item for domain in known.domains.values() for item in domain.objects)
-        names = [*known.concepts, *known.defines, *(x for x in objects if isinstance(x, str))]
+        names = [*known.names(), *(x for x in objects if isinstance(x, str))]
         return known.unknown(scope.source, name, "name", set(names) - {name.text}, advice)
 
     def _call(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
@@ -152,11 +155,16 @@ class Resolver:
         if concept and not concept.domains and not arguments:  # by far the commonest case
             self._count(concept.values, name, scope)
             return f.atom(concept)
-        if concept:
-            wanted = [domain.name for domain in concept.domains]
+        declared = concept or known.numbers.get(name.text)
+        if declared:
+            wanted = [domain.name for domain in declared.domains]
+        elif name.text in known.lookups:
+            return self._lookup(name, arguments, scope)
         elif name.text in known.defines and name.text not in known.broken:
             source, line = known.defines[name.text]
             wanted = [parameter.text for parameter in line.parameters]
+        elif name.text in f.FUNCTIONS and name.text not in known.broken:
+            return self._function(name, arguments, scope)
         elif name.text in ("count", "sum"):
             raise scope.error(name, f"write {name.text}(... for p in DOMAIN), or add with '+'")
         else:
@@ -169,9 +177,10 @@ class Resolver:
             raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(given)}")
         if concept:
             self._count(concept.values, name, scope)
-            pairs = zip(given, concept.domains, strict=True)
+        if declared:
+            pairs = zip(given, declared.domains, strict=True)
             objects = [self.variables.argument(*item, domain) for item, domain in pairs]
-            return f.atom(concept, *objects)
+            return f.atom(declared, *objects)
         if name.text in scope.defines:
             cycle = " -> ".join([*scope.defines, name.text])
             raise scope.error(name, f"'{name.text}' is defined in terms of itself: {cycle}")
@@ -182,6 +191,30 @@ class Resolver:
         defined = f.DefinedTruth(body) if self._is_truth(body) else f.DefinedTerm(body)
         defined.written = s.Call(name, arguments, name.at) if arguments else name
         return defined
+
+    def _function(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
+        if (name.text == "abs") != (len(arguments) == 1):
+            takes = "one argument" if name.text == "abs" else "two or more arguments"
+            raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(arguments)}")
+        return f.FUNCTIONS[name.text](*(self._number(argument, scope) for argument in arguments))
+
+    def _lookup(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
+        lookup = self.vocabulary.lookups[name.text]
+        subject = self._term(arguments[0], scope) if len(arguments) == 1 else None
+        if subject is None or self._is_computed(subject) or self._is_truth(subject):
+            example = f"{s.show(name)}({s.quote(lookup.parameter)})"
+            message = f"'{name.text}' takes one concept, variable or value, as in '{example}'"
+            raise scope.error(name, message)
+
+        def check() -> None:
+            keys = self.variables.values_of(subject) or [f.value_in(f.written_out(subject))]
+            if unlisted := [key for key in keys if key not in lookup.table]:
+                raise scope.error(name, f"'{name.text}' gives no result for {listing(unlisted)}")
+
+        self.variables.eventually(check, subject)
+        term = f.Lookup(subject, f.constant(name.text))
+        term.table = lookup.table
+        return term
 
     def _bind(
         self, binders: tuple[s.Binder, ...], scope: Scope
@@ -241,8 +274,10 @@ class Resolver:
         for operator, operand in zip(operators, operands[1:], strict=True):
             term = self._number(operand, scope)
             if operator != "%":
-                terms.append(_minus(term) if operator == "-" else term)
+                terms.append(_INVERSES[operator](term) if operator in _INVERSES else term)
                 continue
+            if any(map(self.vocabulary.is_real, terms)):
+                raise scope.error(node, "'%' needs whole numbers, with no '/', abs, min or max")
             modulus = f.value_in(f.written_out(term))
             if type(modulus) is not int or modulus < 1 or operators.count("%") > 1:
                 raise scope.error(operand, "'%' takes one whole number above 0 on its right")
@@ -295,31 +330,34 @@ class Resolver:
                 raise scope.error(node, outside(value, "one of the other side's values", known))
 
     def _concept(self, node: s.Node, scope: Scope) -> Concept | None:
-        """The concept with values that `node` reads, if that is all it does."""
+        """The concept with values that `node` reads, if that is all it does. A table is one too."""
         name = node.name if isinstance(node, s.Call) else node
         if not isinstance(name, s.Name) or scope.bound(node):
             return None
+        if lookup := self.vocabulary.lookups.get(name.text):
+            return Concept(lookup.name, lookup.results)
         concept = self.vocabulary.concepts.get(name.text)
         return None if concept is None or concept.boolean else concept
 
     def _means_more(self, node: s.Name | s.Number, scope: Scope) -> bool:
-        """Whether `node` can be a concept, a definition or a variable over some domain."""
+        """Whether `node` can be something declared, or a variable over some domain."""
         if isinstance(node, s.Number):
             return False
         known = self.vocabulary
-        if any(node.text in names for names in (known.concepts, known.defines, known.broken)):
+        if known.declares(node.text) or node.text in known.broken:
             return True
         return bool(known.domains and s.VARIABLE.fullmatch(node.text) and not scope.defines)
 
     def _member(self, node: s.Member, scope: Scope) -> Term:
         term = self._term(node.operand, scope)
+        if self.vocabulary.is_real(term):
+            advice = "compare it instead, as in '18 <= age <= 65'"
+            raise scope.error(node, f"'in' cannot test a real number; {advice}")
         values = self._choices(node.choices, scope)
 
         def check() -> None:
-            possible, what = (
-                dict.fromkeys(self.variables.values_of(term)),
-                s.show(node.operand)[:60],
-            )
+            possible = dict.fromkeys(self.variables.values_of(term))
+            what = s.show(node.operand)[:60]
             for item in node.choices.items if isinstance(node.choices, s.Listing) else ():
                 if isinstance(item, s.Span):
                     self._as_number(term, node.operand, scope)
@@ -338,6 +376,9 @@ class Resolver:
 
 def _minus(term: Term) -> Term:
     return f.Mul(f.constant(-1), term)
+
+
+_INVERSES = {"-": _minus, "/": f.reciprocal}
 
 
 def _connect(operator: str, operands: list[Formula]) -> Formula:

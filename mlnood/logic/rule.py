@@ -8,9 +8,8 @@ from typing import NamedTuple
 from mlnood.errors import RuleError
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.diagrams import TooLarge
 from mlnood.logic.formula import Formula, head_and_body, negated
-from mlnood.logic.ground import Grounder, count_bindings
+from mlnood.logic.ground import Draft, Grounder, count_bindings
 from mlnood.logic.printing import show_formula
 from mlnood.logic.program import Grounding
 from mlnood.logic.source import Mistake, Source
@@ -32,7 +31,7 @@ class Rule:
     weight: float | None = None  # None is to be learned; infinity is hard
     prior: s.Prior | None = None
     written: Written | None = None  # None for a rule that was derived or discovered
-    _groundings: dict[object, tuple[Grounding, ...]] = field(default_factory=dict)
+    _drafts: dict[object, Draft] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
@@ -59,21 +58,19 @@ class Rule:
         """The opposite formula, inside any leading forall: with weight -w, the same model."""
         return show_formula(negated(self.formula))
 
-    def ground(self, grounder: Grounder, index: int) -> tuple[Grounding, ...]:
+    def ground(self, grounder: Grounder, index: int) -> Draft:
         """This rule's groundings as rule number `index`. Its copies share the work."""
         masks = tuple((name, grounder.first_atom[m.name]) for name, m in grounder.masks.items())
-        if masks not in self._groundings:
+        if masks not in self._drafts:
             try:
-                self._groundings[masks] = grounder.ground(self.formula, index)
-            except TooLarge:
-                raise self.error(
-                    f"needs a decision diagram past the limit of {limits.DIAGRAM_STEPS:,} steps; "
-                    "split it, or write the atoms that belong together side by side"
-                ) from None
-        groundings = self._groundings[masks]
-        if groundings[0].rule == index:
-            return groundings
-        return tuple([Grounding(index, *grounding[1:]) for grounding in groundings])
+                self._drafts[masks] = grounder.ground(self.formula, index)
+            except limits.TooLarge as error:
+                raise self.error(str(error)) from None
+        draft = self._drafts[masks]
+        if draft.groundings[0].rule == index:
+            return draft
+        renumbered = [Grounding(index, *grounding[1:]) for grounding in draft.groundings]
+        return Draft(tuple(renumbered), draft.scales)
 
     def error(self, complaint: str) -> RuleError:
         return self.error_here(f"the rule '{self.label[:80]}' {complaint}")

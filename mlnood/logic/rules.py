@@ -1,7 +1,7 @@
 """`Rules`: declarations and weighted formulas, read once and then never changed."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
@@ -12,6 +12,7 @@ from mlnood.errors import RuleError, SettingError, did_you_mean
 from mlnood.files import PathLike, shipped
 from mlnood.logic import satisfy
 from mlnood.logic import syntax as s
+from mlnood.logic.assembly import Assembly
 from mlnood.logic.formula import ForAll, head_and_body
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
@@ -21,7 +22,7 @@ from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule, Written
 from mlnood.logic.source import Mistakes, Source
 from mlnood.logic.vocabulary import Vocabulary
-from mlnood.schema import Concept, Domain
+from mlnood.schema import Concept, Domain, Number
 
 
 class Rules(Tabular):
@@ -70,7 +71,12 @@ class Rules(Tabular):
 
     @property
     def concepts(self) -> tuple[Concept, ...]:
+        """In the order of their declarations, the given ones included."""
         return tuple(self._vocabulary.concepts.values())
+
+    @property
+    def numbers(self) -> tuple[Number, ...]:
+        return tuple(self._vocabulary.numbers.values())
 
     @property
     def domains(self) -> tuple[Domain, ...]:
@@ -88,8 +94,8 @@ class Rules(Tabular):
         return known[key]
 
     def declared_at(self, name: str) -> str:
-        """The "file:line" of a concept's declaration."""
-        return self._vocabulary.places[self.concept(name).name]
+        """The "file:line" of a concept's or a number's declaration."""
+        return self._vocabulary.places.get(name) or self._vocabulary.places[self.concept(name).name]
 
     def ground(self, masked: frozenset[str] = frozenset()) -> Program:
         """The compiled rules. Objects of the `masked` domains may be absent from an input."""
@@ -98,9 +104,8 @@ class Rules(Tabular):
             for name in masked:
                 check_choice("domain", name, self._vocabulary.domains)
             grounder = Grounder(self._vocabulary, masked)
-            groundings = tuple(g for i, rule in enumerate(self) for g in rule.ground(grounder, i))
-            masks = tuple(grounder.masks.values())
-            self._programs[masked] = Program(self.concepts, masks, groundings, len(self))
+            assembly = Assembly.of(self._vocabulary, self._rules, grounder)
+            self._programs[masked] = assembly.program()
         return self._programs[masked]
 
     def query(self, text: str) -> Grounding:
@@ -116,7 +121,11 @@ class Rules(Tabular):
         variables, body = head_and_body(formula)
         rule = Rule(ForAll(body, *variables), written=Written(source, tree))
         Budget(self._vocabulary).admit(rule)
-        return rule.ground(Grounder(self._vocabulary), -1)[0]
+        grounder = Grounder(self._vocabulary)
+        draft = rule.ground(grounder, -1)
+        if not draft.scales and not any(concept.given for concept in self.concepts):
+            return draft.groundings[0]
+        return Assembly.of(self._vocabulary, self._rules, grounder).query(rule, draft)
 
     def select(self, indices: Iterable[int]) -> "Rules":
         """These rules, in this order, with all of the declarations."""
@@ -173,12 +182,11 @@ class Rules(Tabular):
 
     def conflict(self) -> list[Rule]:
         """Hard rules that cannot all hold, none of them spare; empty if there are none."""
-        hard = [(index, rule) for index, rule in enumerate(self) if rule.hard]
+        hard = [rule for rule in self if rule.hard]
         if not hard:
             return []
-        grounder = Grounder(self._vocabulary)
-        found = satisfy.conflict([rule.ground(grounder, index) for index, rule in hard])
-        return [hard[position][1] for position in found]
+        assembly = Assembly.of(self._vocabulary, hard, Grounder(self._vocabulary))
+        return [hard[position] for position in satisfy.conflict(assembly.by_rule())]
 
     def __len__(self) -> int:
         return len(self._rules)
@@ -217,12 +225,20 @@ class Rules(Tabular):
         ]
 
     def notes(self) -> list[str]:
-        concepts = self.concepts
-        digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in concepts)
+        concepts, numbers = self.concepts, self.numbers
+        modelled = [concept for concept in concepts if not concept.given]
+        digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in modelled)
+        declared = _named(concepts, "concept")
+        if numbers:
+            digits += sum(math.log10(len(each.cuts) + 1) for each in self.ground().quantities)
+            declared += f" and {_named(numbers, 'number')}"
         worlds = f"{round(10**digits):,}" if digits < 9 else f"about 1e{digits:.0f}"
-        names = f" ({listing(concept.name for concept in concepts)})" if concepts else ""
-        rules = counted(len(self), "rule")
-        return [f"{rules} over {counted(len(concepts), 'concept')}{names}; worlds: {worlds}"]
+        return [f"{counted(len(self), 'rule')} over {declared}; worlds: {worlds}"]
+
+
+def _named(declared: Sequence[Concept | Number], noun: str) -> str:
+    names = f" ({listing(each.name for each in declared)})" if declared else ""
+    return counted(len(declared), noun) + names
 
 
 def conflict_message(rules: list[Rule]) -> str:

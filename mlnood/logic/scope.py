@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
 from mlnood.logic import syntax as s
-from mlnood.logic.formula import Term, Variable, constant, written_out
+from mlnood.logic.formula import Lookup, Term, Variable, constant, written_out
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, value_of
 from mlnood.schema import Domain, Value
@@ -57,10 +57,12 @@ class Variables:
         return self.free.get(node.text)
 
     def values_of(self, term: Term) -> tuple[Value, ...]:
-        """What a concept or a variable can be; nothing for any other term."""
+        """What a concept, a table or a variable can be; nothing for any other term."""
         term = written_out(term)
         if concept := self.vocabulary.concept_of(term):
             return concept.values
+        if type(term) is Lookup:
+            return self.vocabulary.lookups[term.args[1].name].results
         return term.values if isinstance(term, Variable) else ()
 
     def argument(self, node: s.Node, scope: Scope, domain: Domain) -> Term:

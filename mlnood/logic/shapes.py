@@ -6,12 +6,13 @@ objects have equal shapes. A shape is a constant, or one of these tuples, which 
     ("atom", number, table)        table[index of the atom's value]
     ("and" | "or" | "xor" | "+" | "*", *shapes), ("not", shape)
     ("<=0", shape), ("in", shape, values), ("%", shape, modulus)
+    ("above", number, cut)         whether a quantity lies above a cut; see `with_intervals`
 
 A truth value counts as 0 or 1. A join stops asking for operands once its result is settled.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -98,6 +99,13 @@ def membership(shape: Shape, members: frozenset[Any]) -> Shape:
     return "in", shape, members
 
 
+def looked_up(shape: Shape, table: Mapping[Value, Value]) -> Shape:
+    """`shape` is a constant or an atom."""
+    if type(shape) is not tuple:
+        return table[shape]
+    return "atom", shape[1], tuple([table[value] for value in shape[2]])
+
+
 def equal(left: Shape, right: Shape) -> Shape:
     if type(right) is not tuple:
         return membership(left, frozenset([right]))
@@ -116,6 +124,32 @@ def at_most(left: Shape, right: Shape) -> Shape:
 
 def less(left: Shape, right: Shape) -> Shape:
     return at_most(sum_of([left, 1]), right)  # both are whole numbers
+
+
+def cuts_in(shape: Shape) -> dict[int, tuple[Any, ...]]:
+    """For the number of each quantity that a shape reads, its cuts in rising order."""
+    found: dict[int, set[Any]] = {}
+    waiting = [shape]
+    while waiting:
+        part = waiting.pop()
+        if type(part) is not tuple or part[0] == "atom":
+            continue
+        if part[0] == "above":
+            found.setdefault(part[1], set()).add(part[2])
+        else:
+            waiting += part[1:]
+    return {number: tuple(sorted(cuts)) for number, cuts in found.items()}
+
+
+def with_intervals(shape: Shape, cuts: Mapping[int, tuple[Any, ...]]) -> Shape:
+    """With each quantity as an atom, whose value counts the cuts that it lies above."""
+    if type(shape) is not tuple or shape[0] == "atom":
+        return shape
+    if shape[0] != "above":
+        return shape[0], *(with_intervals(part, cuts) for part in shape[1:])
+    _, number, cut = shape
+    below = cuts[number].index(cut) + 1
+    return "atom", number, (False,) * below + (True,) * (len(cuts[number]) + 1 - below)
 
 
 def _difference(left: Shape, right: Shape) -> Shape:

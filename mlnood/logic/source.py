@@ -1,6 +1,7 @@
 """Rule text, places in it, and messages that point at those places."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -41,17 +42,21 @@ class Source:
     def line(self, at: int) -> int:
         return bisect_right(self._starts, at)
 
+    def line_span(self, at: int) -> tuple[int, int]:
+        """Where the line that holds `at` starts and ends."""
+        line = self.line(at)
+        return self._starts[line - 1], self._starts[line] - 1
+
     def where(self, at: int) -> str:
         return f"{self.name}:{self.line(at)}"
 
     def point(self, at: int, message: str) -> str:
         """`message` with its file, line and column, then that line and a caret."""
-        line = self.line(at)
-        start, end = self._starts[line - 1], self._starts[line] - 1
+        start, end = self.line_span(at)
         before = printable(self.text[max(start, at - _MARGIN) : at].replace("\t", " "))
         after = printable(self.text[at : min(end, at + _MARGIN)])
         width = sum(1 + (east_asian_width(c) in "WF") for c in before if not combining(c))
-        place = f"{self.name}:{line}:{at - start + 1}"
+        place = f"{self.where(at)}:{at - start + 1}"
         return f"{place}: {printable(message)}\n    {before}{after}\n    {' ' * width}^"
 
 
@@ -81,6 +86,10 @@ class Mistakes:
             if len(self.found) > limits.ERRORS:
                 self.report()
         return isinstance(error, Mistake)
+
+    def reword(self, better: Callable[[Mistake], Mistake]) -> None:
+        reworded = map(better, self.found.values())
+        self.found = {(mistake.source.name, mistake.at): mistake for mistake in reworded}
 
     def report(self) -> None:
         if not self.found:

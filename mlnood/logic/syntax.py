@@ -35,6 +35,15 @@ class Span(NamedTuple):
 class Listing(NamedTuple):
     items: tuple[Name | Number | Span, ...]
     at: int
+    open: bool = False  # whether it ends in `...`
+
+
+class Column(NamedTuple):
+    """Names that stand in a file. The reader puts them in its place before anything is declared."""
+
+    heading: Name | None
+    path: str
+    at: int
 
 
 Choices = Name | Listing  # a name is a domain, or a concept standing for its values
@@ -101,6 +110,26 @@ class ConceptLine(NamedTuple):
     name: Name
     domains: tuple[Name, ...]
     values: Choices | None
+    given: bool = False
+
+
+class NumberLine(NamedTuple):
+    name: Name
+    domains: tuple[Name, ...]
+    given: bool = False
+
+
+class FlagsLine(NamedTuple):
+    name: Name
+    concepts: Choices
+
+
+class LookupLine(NamedTuple):
+    """A definition by a table, which gives a result for each value of its one parameter."""
+
+    name: Name
+    parameter: Name
+    pairs: tuple[tuple[Name | Number, Name | Number], ...]
 
 
 class DefineLine(NamedTuple):
@@ -129,10 +158,10 @@ class BrokenLine(NamedTuple):
     name: Name
 
 
-Declaration = DomainLine | ConceptLine | DefineLine
+Declaration = DomainLine | ConceptLine | NumberLine | FlagsLine | DefineLine | LookupLine
 Statement = Declaration | IncludeLine | RuleLine | BrokenLine
 
-_LEVELS = ["<->", "->", "or", "xor", "and", "not", "= != < <= > >=", "+ -", "* %"]
+_LEVELS = ["<->", "->", "or", "xor", "and", "not", "= != < <= > >=", "+ -", "* / %"]
 PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS, 1) for op in ops.split()}
 _TIGHTEST = len(_LEVELS) + 1
 

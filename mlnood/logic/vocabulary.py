@@ -1,4 +1,4 @@
-"""What declarations declare: domains, concepts and definitions."""
+"""What declarations declare: domains, concepts, numbers and definitions."""
 
 import math
 import re
@@ -7,17 +7,32 @@ from copy import copy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from sympy import Symbol
+from sympy import Float, Rational, Symbol
 
 from mlnood.errors import did_you_mean
+from mlnood.logic import formula as f
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.formula import Call, Term
 from mlnood.logic.source import Mistake, Source
-from mlnood.schema import BOOLEAN, Concept, Domain, Value
+from mlnood.schema import BOOLEAN, OTHER, Concept, Domain, Number, Value
 
 _WHOLE = re.compile(rf"0|-?[1-9][0-9]{{0,{limits.DIGITS - 1}}}")
+_NOT_A_LIST = {
+    **dict.fromkeys(["bool", "boolean"], "a concept declared with no values is Boolean"),
+    **dict.fromkeys(["number", "real", "float"], "a real value is declared as 'number NAME'"),
+}
+_ALWAYS_REAL = {f.Abs, f.Min, f.Max, f.Pow, Float}
+
+
+class Lookup(NamedTuple):
+    """A definition by a table."""
+
+    name: str
+    parameter: str
+    table: dict[Value, Value]
+    results: tuple[Value, ...]  # the table's distinct values
 
 
 def value_of(source: Source, node: s.Name | s.Number) -> Value:
@@ -38,10 +53,32 @@ def show_values(values: tuple[Value, ...]) -> str:
 
 
 def show_concept(concept: Concept) -> str:
-    """The line that declares `concept`."""
-    domains = ", ".join(s.quote(domain.name) for domain in concept.domains)
-    values = "" if concept.boolean else f": {show_values(concept.values)}"
-    return f"concept {s.quote(concept.name)}{f'({domains})' if domains else ''}{values}"
+    """The line that declares `concept`, perhaps among other flags."""
+    if concept.flags:
+        return f"flags {s.quote(concept.flags.name)}: {show_values(concept.flags.objects)}"
+    head = f"{'given' if concept.given else 'concept'} {_with_domains(concept)}"
+    if concept.boolean:
+        return head
+    if not concept.open:
+        return f"{head}: {show_values(concept.values)}"
+    *listed, last = concept.values
+    if last != OTHER or not listed:
+        listed.append(last)
+    return f"{head}: {{{', '.join(map(s.quote, listed))}, ...}}"
+
+
+def show_number(number: Number) -> str:
+    return f"{'given number' if number.given else 'number'} {_with_domains(number)}"
+
+
+def _with_domains(declared: Concept | Number) -> str:
+    domains = ", ".join(s.quote(domain.name) for domain in declared.domains)
+    return f"{s.quote(declared.name)}({domains})" if domains else s.quote(declared.name)
+
+
+def show_lookup(lookup: Lookup) -> str:
+    pairs = ", ".join(f"{s.quote(key)}: {s.quote(result)}" for key, result in lookup.table.items())
+    return f"define {s.quote(lookup.name)}({s.quote(lookup.parameter)}) = {{{pairs}}}"
 
 
 def show_domain(domain: Domain) -> str:
@@ -59,31 +96,63 @@ class Vocabulary:
 
     domains: dict[str, Domain] = field(default_factory=dict)
     concepts: dict[str, Concept] = field(default_factory=dict)
+    numbers: dict[str, Number] = field(default_factory=dict)
+    flags: dict[str, Domain] = field(default_factory=dict)  # each with the names of its concepts
+    lookups: dict[str, Lookup] = field(default_factory=dict)
     defines: dict[str, tuple[Source, s.DefineLine]] = field(default_factory=dict)
     positions: dict[str, dict[Value, int]] = field(default_factory=dict)  # of a domain's objects
     first_atom: dict[str, int] = field(default_factory=dict)  # of each concept
     constants: set[Value] = field(default_factory=set)  # every object and value
     declarations: list[tuple[Source, s.Declaration]] = field(default_factory=list)  # in order
     broken: set[str] = field(default_factory=set)  # names whose declarations have mistakes
-    places: dict[str, str] = field(default_factory=dict)  # "file:line" of each concept
+    places: dict[str, str] = field(default_factory=dict)  # "file:line" of each concept and number
     files: tuple[Path, ...] = ()  # that were read
-    atoms: int = 0
+    atoms: int = 0  # of the concepts
+    number_cells: int = 0
     value_count: int = 0  # of values and objects, over all declarations
 
     def copy(self) -> "Vocabulary":
         """One that can take further declarations, while this one stays as it is."""
         return Vocabulary(**{key: copy(value) for key, value in vars(self).items()})
 
-    def concept_of(self, term: Term) -> Concept | None:
+    def declares(self, name: str) -> bool:
+        """Whether it is a concept, a number or a definition. Those share one set of names."""
+        kinds = self.concepts, self.numbers, self.defines, self.lookups
+        return any(name in kind for kind in kinds)
+
+    def names(self) -> list[str]:
+        return [*self.concepts, *self.numbers, *self.defines, *self.lookups]
+
+    def concept_of(self, term: f.Term) -> Concept | None:
         """The concept that a term reads, if that is all it does."""
-        if type(term) is Call:
-            return self.concepts[term.args[0].name]
-        return self.concepts[term.name] if type(term) is Symbol else None
+        if type(term) is f.Call:
+            return self.concepts.get(term.args[0].name)
+        return self.concepts.get(term.name) if type(term) is Symbol else None
+
+    def number_of(self, term: f.Term) -> Number | None:
+        """The number that a term reads, if that is all it does."""
+        if type(term) is f.Call:
+            return self.numbers.get(term.args[0].name)
+        return self.numbers.get(term.name) if type(term) is Symbol else None
+
+    def is_real(self, term: f.Term) -> bool:
+        """Whether it takes arithmetic on real numbers, and not just on whole ones."""
+        kind = type(term)
+        if kind in (f.Add, f.Mul, f.DefinedTerm, f.Total):
+            return any(map(self.is_real, term.args))
+        if isinstance(term, Rational):
+            return term.q != 1
+        return kind in _ALWAYS_REAL or self.number_of(term) is not None
 
     def lines(self) -> list[str]:
+        concepts = self.concepts.values()
+        # The first of some flags stands for them all.
+        leading = (c for c in concepts if not c.flags or c.flags.objects[0] == c.name)
         return [
             *map(show_domain, self.domains.values()),
-            *map(show_concept, self.concepts.values()),
+            *map(show_concept, leading),
+            *map(show_number, self.numbers.values()),
+            *map(show_lookup, self.lookups.values()),
             *(show_define(line) for _, line in self.defines.values()),
         ]
 
@@ -94,6 +163,12 @@ class Vocabulary:
                 self._domain(source, line)
             elif isinstance(line, s.ConceptLine):
                 self._concept(source, line)
+            elif isinstance(line, s.NumberLine):
+                self._number(source, line)
+            elif isinstance(line, s.FlagsLine):
+                self._flags(source, line)
+            elif isinstance(line, s.LookupLine):
+                self._lookup(source, line)
             elif self._is_new(source, line.name, show_define(line)):
                 check_variables(source, line.parameters)
                 self.defines[line.name.text] = source, line
@@ -111,38 +186,99 @@ class Vocabulary:
         self.constants.update(domain.objects)
 
     def _concept(self, source: Source, line: s.ConceptLine) -> None:
-        name = line.name
+        domains, choices = self._argument_domains(source, line), line.values
+        is_open = False
+        if isinstance(choices, s.Listing):
+            is_open, choices = choices.open, choices._replace(open=False)
+        elif choices and choices.text in self.concepts and choices.text not in self.domains:
+            is_open = self.concepts[choices.text].open
+        values = self._counted_choices(source, choices) if choices else BOOLEAN
+        if is_open and OTHER not in values:
+            values = (*values, OTHER)
+        concept = Concept(line.name.text, values, domains, given=line.given, open=is_open)
+        if self._is_new(source, line.name, show_concept(concept)):
+            self._add_concept(source, line.name, concept)
+
+    def _add_concept(self, source: Source, name: s.Name, concept: Concept) -> None:
+        self._make_room(source, name, concept)
+        self.concepts[name.text], self.first_atom[name.text] = concept, self.atoms
+        self.atoms += math.prod(concept.shape)
+        self.constants.update(() if concept.boolean else concept.values)
+
+    def _number(self, source: Source, line: s.NumberLine) -> None:
+        number = Number(line.name.text, self._argument_domains(source, line), line.given)
+        if self._is_new(source, line.name, show_number(number)):
+            self._make_room(source, line.name, number)
+            self.numbers[number.name] = number
+            self.number_cells += math.prod(number.shape)
+
+    def _flags(self, source: Source, line: s.FlagsLine) -> None:
+        group = Domain(line.name.text, self._counted_choices(source, line.concepts))
+        if self.flags.get(group.name) == group:
+            return
+        if group.name in self.flags or group.name in self.domains or self.declares(group.name):
+            raise Mistake(source, line.name.at, f"'{group.name}' is already declared")
+        for name in group.objects:
+            if not isinstance(name, str):
+                raise Mistake(source, line.concepts.at, f"a flag needs a name, and {name} is none")
+            if self.declares(name) or name == group.name:
+                raise Mistake(source, line.concepts.at, f"the flag '{name}' is already declared")
+        self.flags[group.name] = group
+        for name in map(str, group.objects):
+            self._add_concept(source, s.Name(name, line.name.at), Concept(name, flags=group))
+
+    def _lookup(self, source: Source, line: s.LookupLine) -> None:
+        table: dict[Value, Value] = {}
+        for key_node, result_node in line.pairs:
+            key, result = value_of(source, key_node), value_of(source, result_node)
+            if table.setdefault(key, result) != result:
+                message = f"'{key}' is given two results: '{table[key]}' and '{result}'"
+                raise Mistake(source, key_node.at, message)
+        results = tuple(dict.fromkeys(table.values()))
+        lookup = Lookup(line.name.text, line.parameter.text, table, results)
+        if self._is_new(source, line.name, show_lookup(lookup)):
+            self._count_values(source, line.name.at, len(table))
+            self.lookups[lookup.name] = lookup
+            self.constants.update(table, results)
+
+    def _argument_domains(
+        self, source: Source, line: s.ConceptLine | s.NumberLine
+    ) -> tuple[Domain, ...]:
         for domain in line.domains:
             if domain.text not in self.domains:
                 advice = f"declare it with 'domain {s.show(domain)}: {{...}}'"
                 raise self.unknown(source, domain, "domain", self.domains, advice)
-        domains = tuple(self.domains[domain.text] for domain in line.domains)
-        values = self._counted_choices(source, line.values) if line.values else BOOLEAN
-        concept = Concept(name.text, values, domains)
+        return tuple(self.domains[domain.text] for domain in line.domains)
+
+    def _make_room(self, source: Source, name: s.Name, declared: Concept | Number) -> None:
         if name.text.endswith("_mask") and name.text.removesuffix("_mask") in self.domains:
             message = f"'{name.text}' is the column that says which objects are present"
             raise Mistake(source, name.at, f"{message}; give this concept another name")
-        if not self._is_new(source, name, show_concept(concept)):
-            return
-        if self.atoms + math.prod(concept.shape) > limits.ATOMS:
+        if self.atoms + self.number_cells + math.prod(declared.shape) > limits.ATOMS:
             message = f"with '{name.text}' a world has more atoms than the limit"
             raise Mistake(source, name.at, f"{message} of {limits.ATOMS:,}")
-        self.concepts[name.text], self.first_atom[name.text] = concept, self.atoms
         self.places[name.text] = source.where(name.at)
-        self.atoms += math.prod(concept.shape)
-        self.constants.update(() if concept.boolean else values)
 
     def _counted_choices(self, source: Source, node: s.Choices) -> tuple[Value, ...]:
         values = self.choices(source, node)
-        self.value_count += len(values)
+        self._count_values(source, node.at, len(values))
+        return values
+
+    def _count_values(self, source: Source, at: int, count: int) -> None:
+        self.value_count += count
         if self.value_count > limits.ALL_VALUES:
             message = f"the declarations list more values than the limit of {limits.ALL_VALUES:,}"
-            raise Mistake(source, node.at, message)
-        return values
+            raise Mistake(source, at, message)
 
     def _is_new(self, source: Source, name: s.Name, declaration: str) -> bool:
         if name.text in self.concepts:
             earlier = show_concept(self.concepts[name.text])
+        elif name.text in self.numbers:
+            earlier = show_number(self.numbers[name.text])
+        elif name.text in self.lookups:
+            earlier = show_lookup(self.lookups[name.text])
+        elif name.text in self.flags:
+            earlier = f"flags {s.show(name)}"
         elif name.text in self.defines:
             earlier = show_define(self.defines[name.text][1])
         else:
@@ -152,20 +288,11 @@ class Vocabulary:
         return False
 
     def choices(self, source: Source, node: s.Choices) -> tuple[Value, ...]:
-        """The members of a list or range, a domain's objects, or a concept's values."""
+        """The members of a list or range, or of what a name stands for."""
         if isinstance(node, s.Name):
-            if node.text in self.domains:
-                return self.domains[node.text].objects
-            if node.text not in self.concepts:
-                advice = "a list of values goes in braces, as in {red, blue}"
-                if node.text in ("bool", "boolean"):
-                    advice = "a concept declared with no values is Boolean"
-                raise self.unknown(source, node, "domain", [*self.domains, *self.concepts], advice)
-            if self.concepts[node.text].boolean:
-                raise Mistake(
-                    source, node.at, f"'{node.text}' is Boolean: it has no list of values"
-                )
-            return self.concepts[node.text].values
+            return self._named_choices(source, node)
+        if node.open:
+            raise Mistake(source, node.at, "only the values of a concept can end in '...'")
         found: dict[Value, None] = {}
         for item in node.items:
             values: range | list[Value]
@@ -185,6 +312,23 @@ class Vocabulary:
                     raise Mistake(source, at, f"'{value}' is listed twice (names ignore case)")
                 found[value] = None
         return tuple(found)
+
+    def _named_choices(self, source: Source, name: s.Name) -> tuple[Value, ...]:
+        """A domain's objects, the names of some flags, a table's results or a concept's values."""
+        if domain := self.domains.get(name.text) or self.flags.get(name.text):
+            return domain.objects
+        if name.text in self.lookups:
+            return self.lookups[name.text].results
+        if name.text in self.numbers:
+            raise Mistake(source, name.at, f"'{name.text}' is a number: it has no list of values")
+        if name.text not in self.concepts:
+            advice = _NOT_A_LIST.get(name.text, "a list goes in braces, as in {red, blue}")
+            if name.text.endswith((".txt", ".csv", ".tsv")):
+                advice = f"to read names from a file, write: from {s.show(name)}"
+            raise self.unknown(source, name, "domain", [*self.domains, *self.concepts], advice)
+        if self.concepts[name.text].boolean:
+            raise Mistake(source, name.at, f"'{name.text}' is Boolean: it has no list of values")
+        return self.concepts[name.text].values
 
     def unknown(
         self, source: Source, name: s.Name, what: str, known: Iterable[str], advice: str

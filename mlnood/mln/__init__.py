@@ -3,9 +3,11 @@
 circuit, factors                  two tensor forms of the rules' decision diagrams
 ordering, elimination, unrolled   exact sums, maxima and samples over worlds
 network, atoms                    a ground program, and evidence lined up with its atoms
+arithmetic, intervals, overshoot  numbers: a quantity's value, its interval, and how far past a cut
 engines, missing, queries         best worlds, and probabilities given some facts
 readings, explain                 scores, and the reasons for them
 counts, likelihood, pseudo        the likelihood of the weights
+conditions                        the given facts and masks that it is conditioned on
 newton, fit                       its maximum
 compiled                          all of these behind one interface, for the other parts
 model                             the MLN, which is the user's door to that
@@ -13,7 +15,7 @@ model                             the MLN, which is the user's door to that
 
 from mlnood.mln.compiled import CompiledRules
 from mlnood.mln.counts import Counts
-from mlnood.mln.explain import Repair, RuleExplanation, Term
+from mlnood.mln.explain import Repair, RuleExplanation, RuleExplanations, Term
 from mlnood.mln.fit import FitResult
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.model import MLN
@@ -28,5 +30,6 @@ __all__ = [
     "Likelihood",
     "Repair",
     "RuleExplanation",
+    "RuleExplanations",
     "Term",
 ]

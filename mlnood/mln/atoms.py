@@ -1,4 +1,4 @@
-"""Evidence lined up with a program's atoms: concept by concept, then mask by mask.
+"""Evidence lined up with a program's atoms: as `GroundNetwork.line_up` orders them.
 
 Results have their rows last. q is the networks' distribution, in which atoms are independent.
 """
@@ -66,7 +66,7 @@ def least_cost(evidence: Evidence, world: Tensor) -> Tensor:
     """
     total = torch.zeros(evidence.rows, dtype=torch.float64, device=evidence.device)
     first = 0
-    for output in evidence.outputs.values():
+    for output in _modelled(evidence):
         atoms = prod(output.concept.shape)
         if output.kind != "values":
             best = world[first : first + atoms].T[..., None]
@@ -79,9 +79,9 @@ def least_cost(evidence: Evidence, world: Tensor) -> Tensor:
 
 
 def log_ratios(evidence: Evidence) -> Tensor:
-    """log q of each value, less that of the best value of its atom, (values, rows)."""
-    blocks = []
-    for output in evidence.outputs.values():
+    """log q of each value, less that of the best value of its atom, (modelled values, rows)."""
+    blocks = [torch.empty(0, evidence.rows, dtype=torch.float64, device=evidence.device)]
+    for output in _modelled(evidence):
         logits = _logits(output).double()
         ratios = (logits - logits.amax(2, keepdim=True)).clamp_min_(-IMPOSSIBLE)
         blocks.append(_zero_where_unknown(evidence, output, ratios).flatten(1).T)
@@ -104,6 +104,10 @@ def _all(evidence: Evidence) -> list[Output]:
     return [*evidence.outputs.values(), *evidence.masks.values()]
 
 
+def _modelled(evidence: Evidence) -> list[Output]:
+    return [output for output in evidence.outputs.values() if not output.concept.given]
+
+
 def _logits(output: Output) -> Tensor:
     return output.logits().detach().reshape(len(output), -1, len(output.concept.values))
 
@@ -122,11 +126,13 @@ def _form(output: Output) -> object:
     concept = output.concept
     if concept.domains or output.missing is not None:
         return concept.name
-    return output.kind, output.tensor.dtype, concept.boolean, len(concept.values)
+    return output.kind, output.tensor.dtype, concept.boolean, len(concept.values), concept.given
 
 
 def _stack(run: list[Output]) -> Output:
     first = run[0]
     places = Domain("", tuple(range(len(run))))
-    concept = Concept(first.concept.name, first.concept.values, (places,))
+    concept = Concept(
+        first.concept.name, first.concept.values, (places,), given=first.concept.given
+    )
     return Output(concept, first.kind, torch.stack([each.tensor for each in run]).transpose(0, 1))

@@ -1,6 +1,8 @@
 """Compiled rules: all that other parts ask of rules, on checked evidence and plain weights."""
 
 import operator
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, reduce
 from math import prod
 from typing import Any
@@ -12,16 +14,15 @@ from torch import Tensor
 from mlnood.checks import check_choice
 from mlnood.data import Evidence, Table
 from mlnood.data.arrays import joined
-from mlnood.errors import DataError, RuleError, SettingError
+from mlnood.errors import DataError, RuleError, SettingError, TooWideError
 from mlnood.logic import Rules
-from mlnood.memory import CHUNK, rows_at_once, working_blocks
+from mlnood.memory import CHUNK, rows_at_once
 from mlnood.mln import atoms
-from mlnood.mln.arrays import constant
+from mlnood.mln.conditions import log_normalisers, worth_planning
 from mlnood.mln.counts import Counts, Subject, count
 from mlnood.mln.explain import RuleExplanation, explain
-from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.fit import FitResult, maximise
-from mlnood.mln.likelihood import Likelihood, exact_likelihood
+from mlnood.mln.likelihood import Likelihood, WithGivenRules, exact_likelihood
 from mlnood.mln.missing import conditional
 from mlnood.mln.network import GroundNetwork
 from mlnood.mln.readings import WeightedNetwork
@@ -39,8 +40,8 @@ class CompiledRules:
     def __init__(self, rules: Rules) -> None:
         if not isinstance(rules, Rules):
             raise SettingError("rules must come from Rules.load(path) or Rules.parse(text)")
-        if not rules.concepts:
-            raise RuleError("the rules declare no concept")
+        if not rules.concepts and not (rules.numbers and rules.ground().atoms):
+            raise RuleError("the rules declare no concept, and compare no number")
         self.rules = rules
         self.hard = np.array([rule.hard for rule in rules], bool)
         self._networks: dict[frozenset[str], GroundNetwork] = {}
@@ -58,12 +59,15 @@ class CompiledRules:
     # The door
 
     def read(self, table: Table, missing: bool = False) -> Evidence:
-        return Evidence.read(table, self.rules.concepts, self.rules.domains, missing)
+        rules = self.rules
+        return Evidence.read(table, rules.concepts, rules.domains, missing, rules.numbers)
 
     def chunk_rows(self, table: Table) -> int:
         """How many of a table's rows to read at a time."""
-        values = max(int(self.network().first_value[-1]), 64)
-        return rows_at_once(values, CHUNK, at_least=1024, device=table.device)
+        rules = self.rules
+        cells = sum(prod(concept.shape) * len(concept.values) for concept in rules.concepts)
+        cells += sum(4 * prod(number.shape) for number in rules.numbers)
+        return rows_at_once(max(cells, 64), CHUNK, at_least=1024, device=table.device)
 
     def count_table(self, table: Table, method: str = "auto", missing: bool = False) -> Counts:
         """`count`, streamed."""
@@ -77,16 +81,39 @@ class CompiledRules:
 
     def score(self, evidence: Evidence, weights: np.ndarray, reading: str) -> Tensor:
         """(rows,), in float64."""
-        weighted = self._with_weights(evidence, weights)
-        only_energies = reading == "hard" and atoms.missing_atoms(evidence) is None
-        blocks = weighted.blocks(evidence, only_energies)
-        return joined((weighted.score(block, reading) for block in blocks), evidence.rows, 0)
+        scores = self._with_weights(evidence, weights).scores(evidence, reading)
+        return joined(scores, evidence.rows, 0)
 
-    def score_with_conflict(self, evidence: Evidence, weights: np.ndarray, reading: str) -> Tensor:
-        """(3, rows): the score, the conflict, and the largest P(false) of a hard grounding."""
+    def score_with_conflict(
+        self,
+        evidence: Evidence,
+        weights: np.ndarray,
+        reading: str,
+        spreads: Mapping[str, float] | None = None,
+    ) -> Tensor:
+        """(3, rows): the score, the conflict, and the largest P(false) of a hard grounding.
+
+        With the `spreads` of the quantities, the conflict grows with the distance past a threshold.
+        """
         weighted = self._with_weights(evidence, weights)
-        found = (weighted.score_with_conflict(each, reading) for each in weighted.blocks(evidence))
-        return joined(found, evidence.rows, 1)
+        blocks = weighted.blocks(evidence, "expected")
+        found = (weighted.expected_with_conflict(block, spreads) for block in blocks)
+        all_rows = joined(found, evidence.rows, 1)
+        if reading != "expected":
+            all_rows[0] = self.score(evidence, weights, reading)
+        return all_rows
+
+    def spreads(self, evidence: Evidence) -> dict[str, float]:
+        """For each quantity, the mean distance of its finite values from their median."""
+        network = self.network(evidence.masked)
+        quantities = network.program.quantity_at.values()
+        if not quantities:
+            return {}
+        sample = evidence.sample(rows_at_once(len(quantities), CHUNK))
+        values = network.measure(sample).value.cpu().nan_to_num(torch.nan, torch.nan, torch.nan)
+        distances = (values - values.nanmedian(1, keepdim=True).values).abs()
+        spreads = distances.nanmean(1).nan_to_num(0).tolist()
+        return {each.name: spread or 1.0 for each, spread in zip(quantities, spreads, strict=True)}
 
     def violations(
         self, evidence: Evidence, reading: str, weights: np.ndarray | None = None
@@ -97,13 +124,13 @@ class CompiledRules:
         def by_rule(block: Evidence) -> Tensor:
             return weighted.network.by_rule(weighted.false_groundings(block, reading)).T.double()
 
-        return joined(map(by_rule, weighted.blocks(evidence)), evidence.rows, 0)
+        return joined(map(by_rule, weighted.blocks(evidence, reading)), evidence.rows, 0)
 
     def explain(
         self, evidence: Evidence, weights: np.ndarray, reading: str
     ) -> list[RuleExplanation]:
         weighted = self._with_weights(evidence, weights)
-        blocks = weighted.blocks(evidence)
+        blocks = weighted.blocks(evidence, reading)
         return [row for block in blocks for row in explain(self.rules, weighted, block, reading)]
 
     # Inference
@@ -115,50 +142,56 @@ class CompiledRules:
     def marginals(self, evidence: Evidence, weights: np.ndarray) -> Tensor:
         """P(value | the row's other atoms) for each missing atom, (values of all atoms, rows)."""
         weighted = self._with_weights(evidence, weights)
+        evidence = weighted.network.line_up(evidence, doubt=False)
         world, missing = atoms.most_probable_world(evidence), atoms.missing_atoms(evidence)
         if missing is None:
             missing = torch.zeros_like(world, dtype=torch.bool)
         return conditional(weighted.network, weighted.weights, world, missing).marginals
 
     def log_normalisers(self, evidence: Evidence, draws: np.ndarray) -> Tensor:
-        """log Σ exp(−Σ w v) over the worlds with each row's objects, (rows, draws), on the CPU."""
+        """What each row's log-likelihood has less than −Σ w v, (rows, draws), on the CPU.
+
+        That is log Σ exp(−Σ w v) over the worlds with the row's given facts and objects.
+        """
         network = self.network(evidence.masked)
-        plan = network.elimination.require_exact("the likelihood")
-        weights = constant(draws.clip(max=IMPOSSIBLE).T[network.rule_of])
-
-        def log_sums(world: Tensor | None) -> Tensor:
-            found = []
-            for some in working_blocks(len(draws), plan.cells + plan.factors.cost):
-                columns = None if world is None else world.expand(-1, some.stop - some.start)
-                found.append(plan.log_sum(weights[:, some], columns))
-            return torch.cat(found)
-
-        if not evidence.masks:
-            return log_sums(None).expand(evidence.rows, -1)
-        worlds = atoms.most_probable_world(evidence).cpu()
-        worlds[: network.modelled] = 0  # only the masks are read
-        patterns, pattern_of = worlds.unique(dim=1, return_inverse=True)
-        return torch.stack([log_sums(pattern) for pattern in patterns.split(1, 1)])[pattern_of]
+        patterns, pattern_of = np.empty((0, 1), np.int64), np.zeros(evidence.rows, np.int64)
+        if len(network.conditions):
+            blocks = network.blocks(evidence, len(network.sizes), doubt=False)
+            worlds = [atoms.most_probable_world(each).cpu()[network.conditions] for each in blocks]
+            patterns, pattern_of = np.unique(torch.cat(worlds, 1), axis=1, return_inverse=True)
+        return log_normalisers(network, patterns, draws)[pattern_of.ravel()]
 
     # Learning
 
     def count(self, evidence: Evidence, method: str = "auto") -> Counts:
         network = self.network(evidence.masked)
         keep_worlds = self._uses_pseudo_likelihood(network, method)
-        return count(network, self._subject, atoms.stacked(evidence), self.hard, keep_worlds)
+        return count(network, self._subject, evidence, self.hard, keep_worlds)
 
     def likelihood(self, counts: Counts, method: str = "auto") -> Likelihood:
         counts.check_made_for(self._subject)
         if not counts.rows:
             raise DataError("nothing to fit: every row breaks a hard rule or lacks a concept")
         network = self.network(counts.masked)
+        inner = self._modelled_likelihood(network, counts, method)
+        if network.given_rules.any():
+            return WithGivenRules(inner, network, self.hard)
+        return inner
+
+    def _modelled_likelihood(
+        self, network: GroundNetwork, counts: Counts, method: str
+    ) -> Likelihood:
+        hard = self.hard & ~network.given_rules
         if not self._uses_pseudo_likelihood(network, method):
-            return exact_likelihood(network, counts, self.hard)
+            return exact_likelihood(network, counts, hard)
+        if method == "auto" and worth_planning(network, len(counts.patterns)):
+            with suppress(TooWideError):
+                return exact_likelihood(network, counts, hard)
         if counts.worlds is None:
             raise SettingError("pseudo-likelihood needs counts from count(data, method='pseudo')")
         from mlnood.mln.pseudo import PseudoLikelihood  # which loads scipy.sparse
 
-        return PseudoLikelihood(network, counts, self.hard)
+        return PseudoLikelihood(network, counts, hard)
 
     def fit(self, counts: Counts, method: str = "auto") -> FitResult:
         return maximise(self.rules, self.likelihood(counts, method))

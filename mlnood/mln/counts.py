@@ -9,7 +9,6 @@ import torch
 from mlnood.data import Evidence
 from mlnood.data.evidence import check_same_masks
 from mlnood.errors import SettingError
-from mlnood.memory import working_blocks
 from mlnood.mln import atoms
 from mlnood.mln.arrays import constant
 from mlnood.mln.network import GroundNetwork
@@ -25,7 +24,7 @@ class Counts:
     excluded: int  # rows that lack a concept, or that break a hard rule and so have likelihood zero
     false: np.ndarray  # false groundings of each rule, over all rows
     masked: frozenset[str]  # the domains whose objects may be absent
-    masks: Counter[bytes]  # rows with each pattern of present objects
+    patterns: Counter[bytes]  # rows with each pattern of given facts and present objects
     worlds: Counter[bytes] | None  # rows with each world; only pseudo-likelihood needs them
 
     def check_made_for(self, subject: Subject) -> None:
@@ -48,7 +47,7 @@ class Counts:
             self.excluded + other.excluded,
             self.false + other.false,
             self.masked,
-            self.masks + other.masks,
+            self.patterns + other.patterns,
             worlds,
         )
 
@@ -64,9 +63,9 @@ def count(
     forbidden = constant(np.flatnonzero(hard[network.rule_of]), evidence.device)
     total = torch.zeros(len(network.rule_of), 1, dtype=torch.float64, device=evidence.device)
     rows = 0
-    masks, worlds = Counter[bytes](), Counter[bytes]()
-    for part in working_blocks(evidence.rows, network.circuit.cost, evidence.device):
-        block = evidence.take(part)
+    patterns, worlds = Counter[bytes](), Counter[bytes]()
+    conditions = constant(network.conditions, evidence.device)
+    for block in network.blocks(evidence, network.circuit.cost, doubt=False):
         world, missing = atoms.most_probable_world(block), atoms.missing_atoms(block)
         if missing is not None:
             world = world[:, ~missing.any(0)]
@@ -78,7 +77,7 @@ def count(
             world, false = world[:, possible], false[:, possible]
         rows += world.shape[1]
         total += false.sum(1, keepdim=True)
-        masks.update(_tally(network, world[network.modelled :]))
+        patterns.update(_tally(network, world[conditions]))
         if keep_worlds:
             worlds.update(_tally(network, world))
     return Counts(
@@ -87,7 +86,7 @@ def count(
         evidence.rows - rows,
         network.by_rule(total)[:, 0].cpu().numpy(),
         evidence.masked,
-        masks,
+        patterns,
         worlds if keep_worlds else None,
     )
 
@@ -96,7 +95,7 @@ def _tally(network: GroundNetwork, world: torch.Tensor) -> Counter[bytes]:
     """How often each column of `world` occurs, under its bytes."""
     if not world.shape[1]:
         return Counter()
-    if not len(world):  # with no masks, every row has the same, empty pattern
+    if not len(world):  # with no conditions, every row has the same, empty pattern
         return Counter({b"": world.shape[1]})
     rows = np.ascontiguousarray(world.T.cpu().numpy(), _storage(network))
     return Counter(rows.view(f"V{rows.strides[0]}")[:, 0].tolist())

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mlnood.data import Evidence
 from mlnood.display import Records, Tabular
 from mlnood.logic import Rules
-from mlnood.logic.program import Atom, Diagram, Grounding
+from mlnood.logic.program import Diagram, Grounding
 from mlnood.mln import atoms
+from mlnood.mln.network import GroundNetwork
 from mlnood.mln.readings import WeightedNetwork
+from mlnood.mln.wording import Numbers, confidence, fact
 from mlnood.schema import Value
 
 _SHOWN = 3  # groundings in a rule's reason
@@ -68,6 +71,16 @@ class _Worlds(NamedTuple):
     repair_cost: np.ndarray
 
 
+class _Batch(NamedTuple):
+    """What the explanations of some rows share."""
+
+    rules: Rules
+    weighted: WeightedNetwork
+    reading: str
+    worlds: _Worlds
+    numbers: Numbers
+
+
 @torch.no_grad()
 def explain(
     rules: Rules, weighted: WeightedNetwork, evidence: Evidence, reading: str
@@ -80,7 +93,7 @@ def explain(
         repair_cost = atoms.least_cost(evidence, seen) - network.total_in(repaired, log_ratios)
     else:
         false = weighted.false_groundings(evidence, reading)
-        repair_cost = torch.zeros_like(log_ratios[0])
+        repair_cost = log_ratios.new_zeros(evidence.rows)
     missing = atoms.missing_atoms(evidence)
     if missing is None:
         missing = torch.zeros_like(seen, dtype=torch.bool)
@@ -93,6 +106,7 @@ def explain(
     stuck = (repaired == seen).all(0) & false_seen[weighted.weights > 0].any(0).bool()
     if stuck.any():
         faint_evidence = 1e-5 * log_ratios[:, stuck].clamp_min(-1e3)
+        _prefer_near_intervals(network, seen[:, stuck], faint_evidence)
         repaired[:, stuck] = weighted.repair(seen[:, stuck], faint_evidence)
 
     tensors = {
@@ -107,7 +121,16 @@ def explain(
         "repair_cost": repair_cost,
     }
     worlds = _Worlds(**{name: tensor.numpy(force=True) for name, tensor in tensors.items()})
-    return [RuleExplanation(rules, weighted, reading, worlds, row) for row in range(evidence.rows)]
+    batch = _Batch(rules, weighted, reading, worlds, Numbers(network, evidence))
+    return [RuleExplanation(batch, row) for row in range(evidence.rows)]
+
+
+def _prefer_near_intervals(network: GroundNetwork, seen: Tensor, log_ratios: Tensor) -> None:
+    """Of the intervals that would do equally well, a repair takes the nearest."""
+    for atom in range(network.modelled - len(network.program.quantities), network.modelled):
+        values = network.values_of(atom)
+        steps = (torch.arange(len(values), device=seen.device)[:, None] - seen[atom]).abs()
+        log_ratios[values.start : values.stop] -= 1e-8 * steps
 
 
 class RuleExplanation(Tabular):
@@ -116,15 +139,13 @@ class RuleExplanation(Tabular):
     The words are composed only when they are asked for, so explaining many rows stays cheap.
     """
 
-    def __init__(
-        self, rules: Rules, weighted: WeightedNetwork, reading: str, batch: _Worlds, row: int
-    ) -> None:
-        self.reading = reading
-        self._rules, self._weighted, self._batch, self._row = rules, weighted, batch, row
+    def __init__(self, batch: _Batch, row: int) -> None:
+        self._rules, self._weighted, self.reading, self._worlds, self._numbers = batch
+        self._row = row
 
     @cached_property
     def _found(self) -> _Worlds:
-        return _Worlds(*(array[..., self._row] for array in self._batch))
+        return _Worlds(*(array[..., self._row] for array in self._worlds))
 
     @cached_property
     def violations(self) -> np.ndarray:
@@ -188,14 +209,20 @@ class RuleExplanation(Tabular):
         else:
             values = found.counted[atoms].tolist()
         layers = _culprits(grounding.diagram, values) if len(atoms) > 4 else range(len(atoms))
-        facts = [
-            _fact(network.program.atoms[atoms[at]], values[at])
-            + (" (missing)" if found.missing[atoms[at]] else _confidence(probs[at], values[at]))
-            for at in layers
-            if atoms[at] < network.modelled
-        ]
+        facts = []
+        for layer in layers:
+            atom, value = atoms[layer], values[layer]
+            if atom >= network.program.unmasked:
+                continue
+            if found.missing[atom]:
+                facts.append(f"{fact(network.program, atom, value)} (missing)")
+            elif atom in network.program.quantity_at:
+                facts.append(self._numbers.breach(self._row, grounding, layer, value, probs[layer]))
+            else:
+                facts.append(fact(network.program, atom, value) + confidence(probs[layer], value))
+        reason = ", ".join(facts) or "never true"
         binding = ", ".join(f"{variable} = {each}" for variable, each in grounding.binding)
-        return f"for {binding}: " * bool(binding) + (", ".join(facts) or "never true")
+        return f"for {binding}: {reason}" if binding else reason
 
     @cached_property
     def repair(self) -> Repair:
@@ -217,16 +244,24 @@ class RuleExplanation(Tabular):
         ]
         mended = np.flatnonzero(positive & (found.false_seen > found.false_repaired))
         read = (atom for index in mended for atom in network.program.groundings[index].atoms)
-        context = [a for a in dict.fromkeys(read) if a not in changed and a < network.modelled]
-
-        def facts(which: list[int], world: np.ndarray) -> str:
-            words = [_fact(atoms[atom], world[atom]) for atom in which[:_SPELT]]
-            return " and ".join(words + [f"{len(which) - _SPELT} more"] * (len(which) > _SPELT))
-
-        but = f"{facts(context, found.seen)}, but " if 0 < len(context) <= 3 else ""
+        unchanged = (atom for atom in dict.fromkeys(read) if atom not in changed)
+        context = [atom for atom in unchanged if atom < network.program.unmasked]
+        but = f"{self._as_seen(context)}, but " if 0 < len(context) <= 3 else ""
+        instead = _spelt([fact(network.program, atom, found.repaired[atom]) for atom in changed])
         outcome = "satisfy the rules" if satisfies and len(mended) else "fit the rules better"
-        sentence = f"{but}{facts(changed, found.seen)}: {facts(changed, found.repaired)}"
-        return Repair(changes, satisfies, f"{sentence} would {outcome}.")
+        sentence = f"{but}{self._as_seen(changed)}: {instead} would {outcome}."
+        return Repair(changes, satisfies, sentence)
+
+    def _as_seen(self, atoms: list[int]) -> str:
+        program, found = self._weighted.network.program, self._found
+        return _spelt(
+            [
+                self._numbers.value(self._row, atom)
+                if atom in program.quantity_at and not found.missing[atom]
+                else fact(program, atom, found.seen[atom])
+                for atom in atoms
+            ]
+        )
 
     def records(self) -> Records:
         """The terms that matter, then the rest in one line, so that the column still adds up."""
@@ -244,7 +279,7 @@ class RuleExplanation(Tabular):
         return records
 
     def notes(self) -> list[str]:
-        search = " (found by local search)" * self.approximate
+        search = " (found by local search)" if self.approximate else ""
         return [f"Repair{search}: {self.repair}"] if self.repair else []
 
     def to_dict(self) -> dict[str, Any]:
@@ -258,17 +293,23 @@ class RuleExplanation(Tabular):
         }
 
 
-def _fact(atom: Atom, value: int) -> str:
-    if atom.concept.boolean:
-        return str(atom) if value else f"not {atom}"
-    return f"{atom} = {atom.concept.values[value]}"
+class RuleExplanations(Tabular, list[RuleExplanation]):
+    """A list with one for each row, which is also one table."""
+
+    def records(self) -> Records:
+        return [{"row": row, **line} for row, each in enumerate(self) for line in each.records()]
+
+    def notes(self) -> list[str]:
+        return [f"Row {row}. {note}" for row, each in enumerate(self) for note in each.notes()]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": [each.to_dict() for each in self]}
 
 
-def _confidence(probs: np.ndarray, value: int) -> str:
-    """The networks' probability for a value; nothing for one that was observed."""
-    if probs[value] and np.count_nonzero(probs) == 1:
-        return ""
-    return f" ({probs[value]:.0%})" if probs[value] >= 0.01 else f" ({100 * probs[value]:.1g}%)"
+def _spelt(facts: list[str]) -> str:
+    if len(facts) > _SPELT:
+        facts = [*facts[:_SPELT], f"{len(facts) - _SPELT} more"]
+    return " and ".join(facts)
 
 
 def _likeliest_failure(diagram: Diagram, probs: list[np.ndarray]) -> list[int]:

@@ -17,10 +17,10 @@ from mlnood.logic import Rules
 from mlnood.mln.arrays import constant
 from mlnood.mln.compiled import CompiledRules
 from mlnood.mln.counts import Counts
-from mlnood.mln.explain import RuleExplanation
+from mlnood.mln.explain import RuleExplanation, RuleExplanations
 from mlnood.mln.fit import FitResult
 from mlnood.mln.likelihood import Likelihood
-from mlnood.mln.queries import Restriction
+from mlnood.mln.queries import Restriction, given_facts
 from mlnood.mln.readings import READINGS
 from mlnood.schema import Concept
 
@@ -45,7 +45,10 @@ class MLN:
 
     def __repr__(self) -> str:
         state = "weighted" if self.weighted else "not fitted"
-        return f"<MLN of {len(self.rules)} rules over {len(self.rules.concepts)} concepts, {state}>"
+        declared = f"{len(self.rules.concepts)} concepts"
+        if self.rules.numbers:
+            declared += f" and {len(self.rules.numbers)} numbers"
+        return f"<MLN of {len(self.rules)} rules over {declared}, {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, and compiles afresh: what is compiled may be on a GPU."""
@@ -135,7 +138,7 @@ class MLN:
 
     def explain(
         self, data: Any, reading: str = "expected", missing: str = "error"
-    ) -> list[RuleExplanation]:
+    ) -> RuleExplanations:
         """For each row: the rules' exact terms, the values behind them, and a repair."""
         check_choice("reading", reading, READINGS)
         compiled, table, gaps = self.compiled, as_table(data), accepts_gaps(missing)
@@ -145,7 +148,7 @@ class MLN:
             return compiled.explain(compiled.read(chunk, gaps), weights, reading)
 
         chunks = table.map(explain_chunk, compiled.chunk_rows(table), "explaining")
-        return [row for chunk in chunks for row in chunk]
+        return RuleExplanations(row for chunk in chunks for row in chunk)
 
     @property
     def map_is_exact(self) -> bool:
@@ -168,22 +171,25 @@ class MLN:
     def log_partition(self) -> float:
         """log Z, over the worlds that the hard rules allow."""
         weights = self.weights.numpy()
-        soft = np.isfinite(weights)
+        soft = np.isfinite(weights) & ~self.compiled.network().given_rules
         if_all_held = weights[soft] @ self.rules.ground().groundings_per_rule[soft]
-        return float(if_all_held + self._restriction(None, (), "log Z").log_sum(weights))
+        return float(if_all_held + self._restriction(None, None, None, "log Z").log_sum(weights))
 
     def probability(self, query: str, given: str | None = None) -> float:
         """P(query | given), for formulas in the rule language."""
         question = f"the probability of '{query}'"
-        formulas = (query,) if given is None else (query, given)
-        with_query = self._restriction(formulas, formulas, question).log_sum(self.weights.numpy())
-        _, without_query = self._given(formulas, given, question)
+        _, without_query = self._given(query, given, question)
+        with_query = self._restriction(query, query, given, question).log_sum(self.weights.numpy())
         return min(1.0, exp(with_query - without_query))
 
     def marginals(self, given: str | None = None) -> dict[str, Tensor]:
-        """Each concept's distribution, (*objects, values); for a Boolean, P(true), (*objects)."""
+        """Each concept's distribution, (*objects, values); for a Boolean, P(true), (*objects).
+
+        A quantity's is over its intervals, from the lowest. What is given has none.
+        """
         restriction, _ = self._given(None, given, "the marginals")
-        concepts = self.rules.concepts
+        program = self.rules.ground()
+        concepts = [*program.concepts, *(quantity.concept for quantity in program.quantities)]
         sizes = [prod(concept.shape) * len(concept.values) for concept in concepts]
         blocks = restriction.marginals(self.weights.numpy()).split(sizes)
         marginals = {}
@@ -193,22 +199,31 @@ class MLN:
         return marginals
 
     def sample(self, n: int, seed: int = 0, given: str | None = None) -> dict[str, Any]:
-        """`n` exact, independent worlds, as a data set of observed values."""
+        """`n` exact, independent worlds, as a data set of observed values.
+
+        Of a quantity the model knows only the interval, which comes as text in `<name>_interval`.
+        """
         check_count("the number of worlds", n)
-        restriction, _ = self._given(None, given, "samples")
+        restriction, _ = self._given(None, given, "a sample")
         world = restriction.sample(self.weights.numpy(), n, torch.Generator().manual_seed(seed))
-        concepts = self.rules.concepts
-        blocks = world.split([prod(concept.shape) for concept in concepts])
-        return {
-            concept.name: _as_column(concept, block.T.reshape(n, *concept.shape).long())
-            for concept, block in zip(concepts, blocks, strict=True)
-        }
+        program, columns, first = self.rules.ground(), {}, 0
+        while first < len(world):
+            concept = program.atoms[first].concept
+            atoms = range(first, first + prod(concept.shape))
+            indices = world[atoms.start : atoms.stop].T.reshape(n, *concept.shape).long()
+            is_known = first < program.modelled or all(atom in restriction.facts for atom in atoms)
+            if is_known and first in program.quantity_at:
+                columns[f"{concept.name}_interval"] = np.array(concept.values)[indices.numpy()]
+            elif is_known:
+                columns[concept.name] = _as_column(concept, indices)
+            first = atoms.stop
+        return columns
 
     def _given(
-        self, about: tuple[str, ...] | None, given: str | None, question: str
+        self, about: str | None, given: str | None, question: str
     ) -> tuple[Restriction, float]:
         """The worlds in which `given` holds, and the log of their total weight."""
-        restriction = self._restriction(about, () if given is None else (given,), question)
+        restriction = self._restriction(about, None, given, question)
         log_sum = restriction.log_sum(self.weights.numpy())
         if log_sum == -np.inf:
             what = "the hard rules" if given is None else f"'{given}' and the hard rules"
@@ -216,19 +231,27 @@ class MLN:
         return restriction, log_sum
 
     def _restriction(
-        self, about: tuple[str, ...] | None, required: tuple[str, ...], question: str
+        self, about: str | None, query: str | None, given: str | None, question: str
     ) -> Restriction:
-        """A kept plan for the worlds where `required` hold, on the atoms of `about` (or all)."""
-        found = self._restrictions.get((about, required))
+        """A kept plan for the worlds where `query` and `given` hold, on the atoms that matter to
+        `about`, or else on all of them.
+        """
+        for text in about, given:
+            if not isinstance(text, str | None):
+                example = "such as 'color = red and not wet'"
+                raise SettingError(f"expected a formula, {example}, not a {type(text).__name__}")
+        found = self._restrictions.get((about, query, given))
         if found is None:
             network = self.compiled.network()
-            parsed = {text: self.rules.query(text) for text in about or required}
+            parsed = {text: self.rules.query(text) for text in (about, given) if text is not None}
             read = [atom for formula in parsed.values() for atom in formula.atoms]
             atoms = range(network.modelled) if about is None else read
-            found = Restriction(network, [parsed[text] for text in required], atoms, question)
+            required = [parsed[text] for text in (query, given) if text is not None]
+            facts = {} if given is None else given_facts(network, parsed[given])
+            found = Restriction(network, required, atoms, question, facts)
             if len(self._restrictions) >= _KEPT_PLANS:
                 self._restrictions.clear()
-            self._restrictions[about, required] = found
+            self._restrictions[about, query, given] = found
         return found
 
     # Saving

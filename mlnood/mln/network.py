@@ -1,16 +1,23 @@
 """A ground program together with what is compiled from it, each part on first use."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.data import Evidence
 from mlnood.logic.program import Program
+from mlnood.memory import CHUNK, blocks, rows_at_once, working_blocks
 from mlnood.mln.arrays import constant, starts
+from mlnood.mln.atoms import stacked
 from mlnood.mln.circuit import Circuit
 from mlnood.mln.elimination import Elimination
 from mlnood.mln.factors import Factors
+from mlnood.mln.intervals import Family, Measured, families
+from mlnood.mln.overshoot import Overshoots
 
 MAX_CELLS_PER_ROW = 1 << 22  # the `map` reading runs a whole elimination for each row
 
@@ -23,8 +30,64 @@ class GroundNetwork:
         self.sizes = program.sizes
         self.first_value = starts(self.sizes)  # of each atom's values, among those of all atoms
         self.rule_of = np.array([grounding.rule for grounding in program.groundings], np.int64)
-        # Masks come last and are always observed; the atoms before them are the modelled ones.
-        self.modelled = len(self.sizes) - sum(mask.shape[0] for mask in program.masks)
+        self.modelled = program.modelled  # the atoms after these are always observed
+        self.has_given = program.unmasked > program.modelled
+
+    def line_up(self, evidence: Evidence, doubt: bool = True) -> Evidence:
+        """The same rows with outputs in the order of the atoms, the quantities' among them.
+
+        Without `doubt`, each number is taken at its value, whatever its `_std` is.
+        """
+        program = self.program
+        if not self.has_given and not program.quantities:
+            return evidence
+        intervals = [family.output(evidence, doubt) for family in self._families]
+        outputs = [evidence.outputs[concept.name] for concept in program.concepts]
+        outputs += [output for output in intervals if not output.concept.given]
+        outputs += [evidence.outputs[concept.name] for concept in program.given]
+        outputs += [output for output in intervals if output.concept.given]
+        return replace(evidence, outputs={output.concept.name: output for output in outputs})
+
+    def blocks(self, evidence: Evidence, cost: int, doubt: bool = True) -> Iterator[Evidence]:
+        """Lined up, as many rows at a time as are quick to work on at `cost` numbers a row."""
+        at_once = evidence.rows or 1
+        if self._families:  # their intervals may take far more room than the numbers do
+            at_once = rows_at_once(int(self.first_value[-1]), CHUNK, device=evidence.device)
+        for chunk in blocks(evidence.rows, at_once):
+            lined_up = stacked(self.line_up(evidence.take(chunk), doubt))
+            for rows in working_blocks(lined_up.rows, cost, evidence.device):
+                yield lined_up.take(rows)
+
+    def measure(self, evidence: Evidence) -> Measured:
+        """Every quantity, in the order of `program.quantity_at`: (quantities, rows)."""
+        by_family = [family.measure(evidence) for family in self._families]
+        return Measured(*(torch.cat([x.T for x in part]) for part in zip(*by_family, strict=True)))
+
+    @cached_property
+    def _families(self) -> list[Family]:
+        return families(list(self.program.quantity_at.values()))
+
+    @cached_property
+    def overshoots(self) -> Overshoots:
+        return Overshoots(self.program)
+
+    @cached_property
+    def given_rules(self) -> np.ndarray:
+        """For each rule, whether it reads something that is given and nothing that is modelled."""
+        reads_given, reads_modelled = np.zeros((2, self.program.rules), bool)
+        for rule, _, atoms, _ in self.program.groundings if self.has_given else ():
+            if atoms:
+                reads_modelled[rule] |= min(atoms) < self.modelled
+                reads_given[rule] |= min(atoms) < self.program.unmasked
+        return reads_given & ~reads_modelled
+
+    @cached_property
+    def conditions(self) -> np.ndarray:
+        """The atoms that Z depends on: the masks, and what other than `given_rules` read."""
+        groundings = self.program.groundings if self.has_given else ()
+        read = {a for each in groundings if not self.given_rules[each.rule] for a in each.atoms}
+        given = [atom for atom in range(self.modelled, self.program.unmasked) if atom in read]
+        return np.array([*given, *range(self.program.unmasked, len(self.sizes))], np.int64)
 
     @cached_property
     def circuit(self) -> Circuit:

@@ -114,8 +114,8 @@ def _changes(
     entries = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
     for diagram, table in uses.items():
         rules, atoms = table[:, 0], table[:, 1:].T
-        for layer, change in _flips(diagram, worlds[atoms]):
-            change[atoms[layer] >= network.modelled] = 0  # masks are given, not modelled
+        for layer, change in flips(diagram, worlds[atoms]):
+            change[atoms[layer] >= network.modelled] = 0  # those are observed, and not modelled
             use, world, value = np.nonzero(change)
             option = (network.first_value[atoms[layer, use]] + value) * count + world
             entries.append(
@@ -134,7 +134,7 @@ def _sum_by_atom(first_value: bytes, worlds: int) -> sparse.csr_array:
     return sparse.kron(in_one_world, sparse.eye_array(worlds), format="csr")
 
 
-def _flips(diagram: Diagram, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def flips(diagram: Diagram, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """For each layer, how falsity changes if its atom alone takes each value.
 
     `values` is (layers, groundings, rows); each change is (groundings, rows, values).

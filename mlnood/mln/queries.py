@@ -1,12 +1,15 @@
 """Exact probabilities under the MLN. A query visits only the components that it touches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.display import listing
+from mlnood.errors import SettingError
+from mlnood.logic.conditioning import conditioned
 from mlnood.logic.program import Diagram, Grounding
 from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.elimination import Elimination
@@ -24,14 +27,30 @@ class Restriction:
         formulas: Sequence[Grounding],
         atoms: Iterable[int],
         question: str,
+        facts: Mapping[int, int],
     ) -> None:
+        """`facts` has the values of given atoms: of all those that the answer depends on."""
+        self.facts = facts
         required = [part for formula in formulas for part in _conjuncts(formula)]
         groundings = [*network.program.groundings, *required]
+        if facts:
+            groundings = conditioned(groundings, facts)
         # Linking neighbours is enough to find components, and stays linear for long formulas.
-        links = (each.atoms[i : i + 2] for each in groundings for i in range(len(each.atoms)))
+        reads = [[atom for atom in each.atoms if atom < network.modelled] for each in groundings]
+        links = (read[i : i + 2] for read in reads for i in range(len(read)))
         graph, wanted = interaction_graph(range(network.modelled), links), set(atoms)
         free = {atom for part in components(graph) if not wanted.isdisjoint(part) for atom in part}
-        kept = [each for each in groundings if not each.atoms or each.atoms[0] in free]
+        kept = [
+            each
+            for each in groundings
+            if each.rule < 0 or not each.atoms or not free.isdisjoint(each.atoms)
+        ]
+        if unknown := sorted({atom for each in kept for atom in each.atoms} - free):
+            names = listing(network.program.atoms[atom] for atom in unknown)
+            raise SettingError(
+                f"the model gives no probability to what is given, and {names} must be known "
+                f"for {question}: pass given= a formula that fixes the value of each"
+            )
         self.plan = Elimination(kept, network.sizes, free).require_exact(question)
         self._rule_of = np.array([each.rule for each in kept], np.int64)
 
@@ -49,6 +68,8 @@ class Restriction:
     def marginals(self, weights: np.ndarray) -> Tensor:
         """The probability of each value of each atom, end to end."""
         sizes = [self.plan.factors.sizes[atom] for atom in self.plan.free]
+        if not sizes:
+            return torch.empty(0, dtype=torch.float64)
         unary = torch.zeros(sum(sizes), 1, dtype=torch.float64, requires_grad=True)
         total = self.plan.log_sum(self._weights(weights), unary=unary.split(sizes))
         return torch.autograd.grad(total, unary)[0][:, 0]
@@ -57,7 +78,20 @@ class Restriction:
         """Worlds, (atoms, count), in the smallest type that holds them."""
         dtype = torch.uint8 if max(self.plan.factors.sizes) <= 256 else torch.int32
         draws = self.plan.sample(self._weights(weights), count, generator)
-        return torch.cat([worlds.to(dtype) for worlds in draws], 1)
+        worlds = torch.cat([some.to(dtype) for some in draws], 1)
+        for atom, value in self.facts.items():
+            worlds[atom] = value
+        return worlds
+
+
+def given_facts(network: GroundNetwork, formula: Grounding) -> dict[int, int]:
+    """The given atoms to which a formula leaves only one value."""
+    facts, live = {}, can_reach(formula.diagram, True)
+    for index, (atom, layer) in enumerate(zip(formula.atoms, formula.diagram.layers, strict=True)):
+        [values] = live[index + 1][layer].any(0).nonzero()
+        if atom >= network.modelled and len(values) == 1:
+            facts[atom] = int(values[0])
+    return facts
 
 
 def _conjuncts(formula: Grounding) -> Iterator[Grounding]:

@@ -5,6 +5,7 @@ all of them in expectation (`expected`), or the best trade of rules against evid
 The sum for one world is its *energy*.
 """
 
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from mlnood.data import Evidence
-from mlnood.memory import working_blocks
 from mlnood.mln import atoms
 from mlnood.mln.arrays import constant, starts, strides
 from mlnood.mln.elimination import MAX_CELLS
@@ -23,6 +23,7 @@ from mlnood.mln.missing import expected_false
 from mlnood.mln.network import GroundNetwork
 
 READINGS = ("expected", "hard", "map", "strict")
+_WITH_DOUBT = ("expected", "map")
 _FIRMEST = 10  # nats of conflict from one grounding; single precision could not tell more
 
 
@@ -31,6 +32,20 @@ def finite_weights(weights: np.ndarray, groundings_per_rule: np.ndarray) -> np.n
     hard = np.isinf(weights)
     heavy = 1 + np.abs(np.where(hard, 0, weights)) @ groundings_per_rule
     return np.where(hard, heavy[..., None], weights)
+
+
+def _reads_one_world(evidence: Evidence, reading: str) -> bool:
+    """Whether the score is the energy of the most probable world."""
+    outputs = [*evidence.outputs.values(), *evidence.masks.values()]
+    numbers = evidence.numbers.values()
+    if any(output.missing is not None for output in outputs):
+        return False
+    if any(number.missing is not None for number in numbers):
+        return False
+    if reading != "expected":
+        return reading == "hard"
+    is_observed = all(output.kind == "values" for output in outputs)
+    return is_observed and all(number.std is None for number in numbers)
 
 
 class _EnergyTables(NamedTuple):
@@ -70,39 +85,47 @@ class WeightedNetwork:
     def engine(self) -> Engine:
         return choose_engine(self.network)
 
-    def blocks(self, evidence: Evidence, only_energies: bool = False) -> list[Evidence]:
-        """As many rows at a time as are quick to work on. Looking up energies needs least room."""
-        cost = self.network.circuit.cost
-        if only_energies and self._tables:
-            cost = 4 * (len(self.network.sizes) + len(self.network.factors.scopes))
-        evidence = atoms.stacked(evidence)
-        return [evidence.take(rows) for rows in working_blocks(evidence.rows, cost, self.device)]
+    def blocks(self, evidence: Evidence, reading: str) -> Iterator[Evidence]:
+        """Lined up for a reading. The hard ones take each number at its value."""
+        return self.network.blocks(evidence, self.network.circuit.cost, reading in _WITH_DOUBT)
 
-    def score(self, evidence: Evidence, reading: str) -> Tensor:
-        """(rows,), in float64."""
+    def scores(self, evidence: Evidence, reading: str) -> Iterator[Tensor]:
+        """Block by block, each (rows,) and in float64."""
+        if not _reads_one_world(evidence, reading):
+            return (self._score(block, reading) for block in self.blocks(evidence, reading))
+        network = self.network
+        if self._tables:  # which need the least room
+            cost = 4 * (len(network.sizes) + len(network.factors.scopes))
+        else:
+            cost = network.circuit.cost
+        blocks = network.blocks(evidence, cost, doubt=False)
+        return (self._energy(atoms.most_probable_world(each, torch.float32)) for each in blocks)
+
+    def _score(self, block: Evidence, reading: str) -> Tensor:
         if reading == "map":
-            return self._map_score(evidence)
-        if reading == "hard" and atoms.missing_atoms(evidence) is None:
-            return self._energy(atoms.most_probable_world(evidence, torch.float32))
-        false = self.false_groundings(evidence, reading)
+            return self._map_score(block)
+        false = self.false_groundings(block, reading)
         if reading == "strict":  # a missing concept can leave a grounding only probably false
             return (false > 0.5).any(0).double()
         return self.weights @ false.double()
 
-    def score_with_conflict(self, evidence: Evidence, reading: str) -> Tensor:
-        """(3, rows): the score, the conflict, and the largest P(false) of a hard grounding.
+    def expected_with_conflict(
+        self, block: Evidence, spreads: Mapping[str, float] | None
+    ) -> Tensor:
+        """(3, rows): the expected reading, the conflict, and the top P(false) of a hard grounding.
 
         The conflict is −Σ log E[exp(−w v)] over the groundings. Like the expected reading it
         reaches a rule's weight where that is surely broken, but it gives little for mere doubt.
+        Given the `spreads` of the quantities, it goes on rising as they overshoot their thresholds.
         """
-        false = self.false_groundings(evidence, "expected")
-        if reading == "expected":
-            score = self.weights @ false.double()
-        else:
-            score = self.score(evidence, reading)
+        false = self.false_groundings(block, "expected")
+        score = self.weights @ false.double()
         hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
-        conflict = -(false * self._lost_if_false.to(false.dtype)).log1p_().sum(0)
-        return torch.stack([score, conflict.double(), hard_false.double()])
+        lost = false * self._lost_if_false.to(false.dtype)
+        conflict = -lost.log1p().sum(0).double()
+        if spreads is not None and self.network.program.quantity_at:
+            conflict += self.network.overshoots.total(-lost, self.network.measure(block), spreads)
+        return torch.stack([score, conflict, hard_false.double()])
 
     def false_groundings(self, evidence: Evidence, reading: str) -> Tensor:
         """How false each grounding is under the reading, (groundings, rows)."""

@@ -59,7 +59,7 @@ SLIPS = {
     "concept §20": "needs quotes",
     'concept §""': "cannot be empty",
     "concept c§, d": "one name on each line",
-    "concept no§-entry": "needs quotes",
+    "concept no§-entry": "needs double quotes",
     "concept c §= {x, y}": "put ':' before",
     "concept c: x§, y": "list in braces",
     "concept c: {§}": "at least one value",

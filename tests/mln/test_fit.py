@@ -188,3 +188,18 @@ def test_counts_are_refused_by_other_rules(other):
         with pytest.raises(Error, match="made for other rules"):
             mistake()
     assert MLN(declared.extend("named: a -> b @ 2\na")).fit(counts).fit_result.converged
+
+
+@pytest.mark.parametrize("method", ["exact", "pseudo"])
+def test_a_fit_that_runs_out_of_steps_says_so(method, monkeypatch):
+    rules = Rules.parse("concept a\nconcept b\na -> b")
+    data = {"a": [True, False] * 500, "b": [True] * 1000}
+    finished = MLN(rules).fit(data, method).fit_result
+    monkeypatch.setattr("mlnood.mln.newton.MAX_STEPS", 2)
+    stopped = MLN(rules).fit(data, method).fit_result
+    assert finished.converged
+    assert not stopped.converged
+    assert stopped.log_likelihood < finished.log_likelihood
+    assert "did NOT converge in 2 steps" in str(stopped)
+    assert stopped.to_dict()["converged"] is False
+    assert "did NOT converge" in repr(mlnood.Detector(rules).fit(data))
