@@ -71,10 +71,11 @@ def given_again(prints: Tensor, earlier: Tensor) -> Tensor:
     return matches if beyond_chance and times.min() <= math.sqrt(len(earlier)) else none
 
 
-def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor) -> np.ndarray:
-    """A number for each row, which its copies share. Groups are numbered by their content.
+def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor, near: bool) -> np.ndarray:
+    """A number for each row, which its copies share, and with `near` its near copies too.
 
-    A group's size is limited: a row that recurs more often is simply common, like a blank frame.
+    Groups are numbered by their content. Their size is limited: a row that recurs more often is
+    simply common, like a blank frame.
     """
     rows = evidence.rows
     order = prints.argsort(stable=True)
@@ -85,7 +86,7 @@ def groups_of_copies(evidence: Evidence, layout: Layout, prints: Tensor) -> np.n
     groups.join(np.c_[repeats, repeats + 1], np.full(rows, largest))
 
     views = Views(evidence, layout)
-    points = _points(views)
+    points = _points(views) if near else None
     if points is not None and rows > 2 * _NEIGHBOURS:
         points, classes = _narrowed(points.cpu()[order]), views.labels.cpu()[order]
         groups.join(_near_copies(points, _ALIKE), np.full(rows, largest))
@@ -142,8 +143,11 @@ def _near_copies(points: Tensor, least_cosine: float) -> np.ndarray:
     half_dimensions = max(directions.shape[1] - 1, 1) / 2
     by_chance = 1 - 2 * betaincinv(half_dimensions, half_dimensions, 0.1 / len(points))
     row, place = (cosines > max(least_cosine, by_chance)).nonzero().T
-    most_alike_first = cosines[row, place].argsort(descending=True, stable=True)
-    return torch.stack([row, nearest[row, place]], 1)[most_alike_first].numpy()
+    other = nearest[row, place].long()
+    # Two rows that have each other among their nearest make one pair, not two.
+    is_first = (row < other) | (nearest[other] != row[:, None]).all(1)
+    pairs, likeness = torch.stack([row, other], 1)[is_first], cosines[row, place][is_first]
+    return pairs[likeness.argsort(descending=True, stable=True)].numpy()
 
 
 class _Groups:
@@ -154,12 +158,15 @@ class _Groups:
 
     def join(self, links: np.ndarray, largest: np.ndarray) -> None:
         """Kruskal's algorithm, passing over a link whose group would be too large for its rows."""
-        limits = largest[links].max(1)
-        for (one, other), limit in zip(links.tolist(), limits.tolist(), strict=True):
+        leader, size = self.leader, self.size
+        limits = largest[links].max(1).tolist()
+        for one, other, limit in zip(*links.T.tolist(), limits, strict=True):
+            if leader[one] == leader[other]:  # as most links are, once the groups have formed
+                continue
             first, second = sorted((self._leader_of(one), self._leader_of(other)))
-            if first != second and self.size[first] + self.size[second] <= limit:
-                self.leader[second] = first
-                self.size[first] += self.size[second]
+            if first != second and size[first] + size[second] <= limit:
+                leader[second] = first
+                size[first] += size[second]
 
     def numbers(self) -> np.ndarray:
         leaders = [self._leader_of(row) for row in range(len(self.leader))]

@@ -163,7 +163,7 @@ class Detector:
 
     def score(self, data: Any) -> Tensor:
         """The fused score, (n,): higher is more out of distribution."""
-        return self._state.by_row(as_table(data), lambda scored: scored.scores)
+        return self._state.scores(as_table(data))
 
     def p_value(self, data: Any) -> Tensor:
         """The conformal p-value: the chance that an in-distribution row scores as high."""

@@ -53,6 +53,17 @@ class Fitted:
         chunks = table.map(lambda chunk: self.score_chunk(chunk).cpu(), rows, "scoring")
         return ScoredRows.concat(list(chunks))
 
+    def scores(self, table: Table) -> Tensor:
+        """The fused scores alone, which saves ranking them."""
+
+        def of_chunk(chunk: Table) -> Tensor:
+            scorer = placed(self.scorer, chunk.device)
+            raw = scorer.parts(self.door.read(chunk), scorer.reads_conflict)
+            self.door.check_scores(raw, chunk)
+            return scorer.fusion(raw)[1]
+
+        return table.join(of_chunk, self.door.layout.chunk_rows, "scoring")
+
     def by_row(self, table: Table, pick: Callable[[ScoredRows], Tensor]) -> Tensor:
         """Only what `pick` takes from each chunk, on the table's device."""
         rows = self.door.layout.chunk_rows

@@ -212,7 +212,8 @@ class _HeldRows:
             also |= Needs.FEATURES
         self.evidence = door.read(table, also)
         self.prints = fingerprints(self.evidence, layout)
-        groups = groups_of_copies(self.evidence, layout, self.prints)
+        # Weights and tails are too few numbers to remember a row's near copies; bases can.
+        groups = groups_of_copies(self.evidence, layout, self.prints, near=bool(learners))
         self.folds = deal(groups, self.prints) if table.rows >= _FEWEST else []
 
     def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:
