@@ -90,7 +90,7 @@ def _fisher_p_values(levels: Levels, shares: np.ndarray, independent_rows: float
     """For each level, the chance that the batch would hold so many of all the crossings."""
     from scipy.stats import hypergeom
 
-    old_rows, new_rows = (max(1, round(n)) for n in (levels.independent_rows, independent_rows))
+    old_rows, new_rows = levels.rows.round().clip(1), max(1, round(independent_rows))
     old = np.ceil(levels.share * old_rows - 1e-6)
     new = np.floor(shares * new_rows + 1e-6)
     return hypergeom.sf(new - 1, old_rows + new_rows, old + new, new_rows)

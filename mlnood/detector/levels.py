@@ -13,11 +13,14 @@ import numpy as np
 import torch
 
 from mlnood.detector.calibration import Calibration
-from mlnood.detector.scored import ScoredRows
+from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.tails import rounding_error
 
 SCORE = "score"  # the name under which the fused score stands beside the parts
 _SHARES = np.array([0.5, 0.2, 0.05, 0.01, 0.0])  # of the calibration rows beyond each level
+# Cross-fitted scores depend on each other, and come from ten fits of which only one is in use.
+# In simulation, counting a third of the rows covers that.
+_CROSS_FITTED_WORTH = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,29 @@ class Levels:
     sign: np.ndarray  # 1 if it is crossed upwards, and −1 if downwards
     height: np.ndarray  # times the sign
     share: np.ndarray  # of the calibration rows that cross it
-    independent_rows: float  # how many the calibration rows are worth
-    run_length: float  # how many consecutive ones are worth one
+    rows: np.ndarray  # how many independent rows that share is worth
+    independent_rows: float  # the same for a part that learned nothing from the calibration rows
+    run_length: float  # how many consecutive calibration rows are worth one
 
     @classmethod
     def of(cls, calibration: Calibration, part_names: list[str]) -> Self:
         names = [*part_names, SCORE]
         all_scores = torch.cat([calibration.raw.parts, calibration.scores[None]]).numpy()
+        independent_rows = calibration.independent_rows()
+        cross_fitted = set(calibration.held_out) - {RULES}
+        if cross_fitted:
+            cross_fitted.add(SCORE)
         levels = []
         for part, (name, scores) in enumerate(zip(names, all_scores, strict=True)):
+            rows = independent_rows * (_CROSS_FITTED_WORTH if name in cross_fitted else 1)
             # Held-out scores err on the high side, so new rows may well score lower than those.
             rises_only = name == SCORE or name in calibration.held_out
             for sign in (1,) if rises_only else (1, -1):
                 for height in _heights(sign * scores):
-                    levels.append((part, sign, height, np.mean(sign * scores > height)))
-        parts, signs, heights, shares = map(np.array, zip(*levels, strict=True))
-        worth = calibration.independent_rows(), calibration.run_length()
-        return cls(names, parts, signs, heights, shares, *worth)
+                    levels.append((part, sign, height, np.mean(sign * scores > height), rows))
+        parts, signs, heights, shares, worths = map(np.array, zip(*levels, strict=True))
+        run_length = calibration.run_length()
+        return cls(names, parts, signs, heights, shares, worths, independent_rows, run_length)
 
     def crossed(self, scored: ScoredRows) -> np.ndarray:
         """(levels, rows). A part with nothing to read crosses none."""

@@ -45,7 +45,7 @@ class Monitor(Tabular):
 
         # Half of alpha covers the calibration's own luck: these are Clopper and Pearson's bounds
         # on how often an in-distribution row crosses each level. The other half is the gambler's.
-        levels, rows = len(self._levels.share), self._levels.independent_rows
+        levels, rows = len(self._levels.share), self._levels.rows
         crossings = self._levels.share * rows
         bounds = betaincinv(crossings + 1, (rows - crossings).clip(1e-9), 1 - alpha / 2 / levels)
         self._log_win = np.log(1 - _STAKES + _STAKES / bounds)

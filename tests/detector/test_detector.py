@@ -300,7 +300,7 @@ def test_absent_objects_do_not_count():
         (lambda fitted: Detector(rules, target="colour").fit(VAL), "did you mean 'color'"),
         (lambda fitted: Detector(rules, "react").fit(VAL), "head"),
         (lambda fitted: Detector(rules, "msp").fit(OBSERVED), "no confidence"),
-        (lambda fitted: Detector().fit(OBSERVED), "needs logits"),
+        (lambda fitted: Detector().fit(OBSERVED), "needs a column such as"),
         (lambda fitted: Detector(rules, lambda d: d["lit_logits"].log()).fit(VAL), "is NaN"),
         (lambda fitted: fitted.score(without(TEST, "features")), "features"),
         (lambda fitted: fitted.predict(TEST, alpha=5), "between 0 and 1"),
