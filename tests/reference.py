@@ -6,6 +6,7 @@ the package, and nothing else: no name resolution, no sympy, no diagrams.
 
 import operator
 import re
+from fractions import Fraction
 from functools import partial, reduce
 from itertools import pairwise, product
 
@@ -19,6 +20,8 @@ COMPARISONS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": oper
 COMPARISONS |= {">": operator.gt, ">=": operator.ge}
 LEFT_TO_RIGHT = {"and": operator.and_, "or": operator.or_, "xor": operator.ne, "<->": operator.eq}
 LEFT_TO_RIGHT |= {"+": operator.add, "-": operator.sub, "*": operator.mul, "%": operator.mod}
+LEFT_TO_RIGHT["/"] = lambda above, below: Fraction(above) / below
+FUNCTIONS = {"abs": abs, "min": min, "max": max}
 
 
 def statements(text):
@@ -31,18 +34,30 @@ def statements(text):
 class Reference:
     """Rules from a text without includes. A world is one value index for each of `atoms`.
 
-    The atoms are in the order of `Program.atoms`, so the masks of `masked` domains come last.
+    The atoms are in the order of their declarations, and the masks of `masked` domains come last.
+    Numbers are no atoms: rules that read them are judged on `facts`, with a Fraction for each cell.
     """
 
     def __init__(self, text, masked=()):
         self.domains, self.concepts, self.defines, self.rules, self.weights = {}, {}, {}, [], []
+        self.numbers, self.lookups, self.given, self.open = {}, {}, set(), set()
         for line in statements(text):
             match line:
                 case s.DomainLine(name, objects):
                     self.domains[name.text] = self.choices(objects)
-                case s.ConceptLine(name, domains, values):
-                    values = self.choices(values) if values else [False, True]
+                case s.ConceptLine(name, domains, listed, given):
+                    values = self.choices(listed) if listed else [False, True]
+                    if getattr(listed, "open", False):
+                        self.open.add(name.text)
+                        values.append("other")
                     self.concepts[name.text] = [domain.text for domain in domains], values
+                    self.given |= {name.text} if given else set()
+                case s.FlagsLine(_, names):
+                    self.concepts |= {name: ([], [False, True]) for name in self.choices(names)}
+                case s.NumberLine(name, domains):
+                    self.numbers[name.text] = [domain.text for domain in domains], None
+                case s.LookupLine(name, _, pairs):
+                    self.lookups[name.text] = {key[0]: result[0] for key, result in pairs}
                 case s.DefineLine(name, parameters, body):
                     self.defines[name.text] = [parameter.text for parameter in parameters], body
                 case s.RuleLine(_, each, formula, weight):
@@ -53,6 +68,7 @@ class Reference:
         for domain in self.domains:
             if domain in masked:
                 self.concepts[f"{domain}_mask"] = [domain], [False, True]
+        self.declared = self.concepts | self.numbers
         self.atoms = [
             (name, objects)
             for name, (domains, _) in self.concepts.items()
@@ -76,6 +92,16 @@ class Reference:
     def violations(self, world):
         """The number of false groundings of each rule."""
         return [truths.count(False) for truths in self.truths(world)]
+
+    def violations_given(self, facts):
+        """The same for a value of each atom and each cell of a number, as data would hold it."""
+        known = {
+            (name, objects): "other"
+            if name in self.open and value not in self.concepts[name][1]
+            else value
+            for (name, objects), value in facts.items()
+        }
+        return [sum(not self.true(*each, known) for each in rule) for rule in self.groundings]
 
     def query(self, text):
         """A function from a world to whether every grounding of one formula holds in it."""
@@ -101,8 +127,8 @@ class Reference:
 
     def arguments(self, node):
         """Each (name or number, domain) that is an argument in `node` and not bound in it."""
-        if isinstance(node, s.Call) and node.name.text in self.concepts:
-            domains = self.concepts[node.name.text][0]
+        if isinstance(node, s.Call) and node.name.text in self.declared:
+            domains = self.declared[node.name.text][0]
             return [(x[0], domain) for x, domain in zip(node.arguments, domains, strict=False)]
         if isinstance(node, s.Call | s.Name) and (name := head(node)) in self.defines:
             parameters, body = self.defines[name]
@@ -138,16 +164,20 @@ class Reference:
         value = partial(self.value, scope=scope, facts=facts)
         match node:
             case s.Number(number):
-                return number
+                return Fraction(str(number)) if isinstance(number, float) else number
             case s.Name(name, _, False) if name in scope:
                 return scope[name]
             case s.Name() | s.Call() if head(node) in self.defines:
                 parameters, body = self.defines[head(node)]
                 given = dict(zip(parameters, map(value, s.children(node)), strict=False))
                 return self.value(body, given, facts)
-            case s.Name() | s.Call() if head(node) in self.concepts:
-                arity = len(self.concepts[head(node)][0])
+            case s.Name() | s.Call() if head(node) in self.declared:
+                arity = len(self.declared[head(node)][0])
                 return facts[head(node), tuple(map(value, s.children(node)[:arity]))]
+            case s.Call(name, [key]) if name.text in self.lookups:
+                return self.lookups[name.text][value(key)]
+            case s.Call(name, arguments):
+                return FUNCTIONS[name.text](*map(value, arguments))
             case s.Name(name):
                 return {"true": True, "false": False}.get(name, name)
             case s.Unary(sign, operand):
@@ -214,6 +244,23 @@ FIRST_ORDER = [
         "1 * holds(P, S);K",
     ),
 ]
+# Numbers, open values and given facts. D is a decimal, of the few that the data also holds.
+WITH_NUMBERS = [
+    (
+        "number u\nnumber v\ngiven number w\nconcept a\ngiven wet\nflags tags: {b, c}\n"
+        "concept color: {red, green, blue, ...}\nconcept level: 1..3\n"
+        "define heat(color) = {red: 2, green: 1, blue: 0, other: 0}\ndefine gap = abs(u - v)\n",
+        "a;wet;b;c;color = C;color = other;heat(color) = 2;u > D;u <= D;D < v;u = D;u != v;w >= D",
+        "u;u;v;w;gap;D;D;level;heat(color);1 * wet",
+    ),
+    (
+        "domain person: {anna, bob}\nnumber height(person)\nnumber bar\nconcept smokes(person)\n"
+        "given knows(person, person)\ngiven hat(person): {red, green, blue, ...}\n",
+        "smokes(P);knows(P, P);hat(P) = C;height(P) > D;height(P) <= height(P);bar < D",
+        "height(P);height(P);bar;D;1 * smokes(P)",
+    ),
+]
+DECIMALS = ["0", "0.1", "0.2", "0.3", "0.5", "1", "1.5", "-0.1"]
 OBJECTS = {"P": ("person", ["anna", "bob"], "pqr"), "S": ("slot", ["0", "1"], "stu")}
 
 
@@ -228,6 +275,8 @@ class Writer:
 
     def fill(self, template, bound):
         def one(match):
+            if match[0] == "D":
+                return self.random.choice(DECIMALS)
             if match[0] not in OBJECTS:
                 return self.random.choice(["red", "green", "blue"] if match[0] == "C" else "0123")
             _, names, letters = OBJECTS[match[0]]
@@ -250,6 +299,9 @@ class Writer:
         if kind == "arithmetic":
             first, second = self.number(depth - 1, bound), self.number(depth - 1, bound)
             forms = ["{} + {}", "{} - {}", "{} * {}", "-({}) * ({})", "(({} + {}) % 3)"]
+            if "D" in self.numbers:  # real ones; no divisor here can be zero
+                forms[-1:] = ["abs({} - {})", "min({}, {})", "max({}, {})", "({} + {}) / 4"]
+                forms.append("({}) / (abs({}) + 1)")
             return pick(forms).format(first, second)
         binder, inner = self.binder(bound)
         body = (self.formula if kind == "count" else self.number)(depth - 1, inner)
@@ -309,6 +361,10 @@ def propositional_rules(weights=("fixed",), most=4):
 def first_order_rules(weights=("fixed",), most=3):
     """Rule texts over at most 144 worlds, before masks."""
     return _texts(FIRST_ORDER, weights, most)
+
+
+def rules_with_numbers(weights=("fixed",), most=3):
+    return _texts(WITH_NUMBERS, weights, most)
 
 
 def rule_texts(weights=("fixed",), most=3):

@@ -175,8 +175,7 @@ class Fitting:
         highest_parts = raw.parts.maximum(rows.as_new.parts)
         scores = fusion(raw)[1].maximum(fusion(rows.as_new)[1])
         # One part's tail cannot change the order, and a GEV's three numbers hardly can.
-        alone = len(parts.names) == 1 and not parts.reads_numbers
-        steady = alone or (self.method == "paper" and len(scores) > 200)
+        steady = len(parts.names) == 1 or (self.method == "paper" and len(scores) > 200)
         for fold, unseen in rows.under_refitted_weights(parts, raw, self._learns_weights):
             refitted = fusion
             if not steady:

@@ -35,8 +35,13 @@ def fit_fusion(
     # Only a hard rule needs the veto, and it must outweigh even the strict reading's penalty.
     veto = _ABOVE_ANY_SURPRISAL * 2 * len(tails) if parts.has_hard_rules else 0.0
     plain_sum = Fusion(tails, [Hypothesis("the sum", [1.0] * len(tails))], veto, always_flag)
-    # One part needs no fusion, unless it is rules whose conflict tells how far numbers overshoot.
-    if method == "paper" or strict or (len(tails) == 1 and not parts.reads_numbers):
+    if method == "paper" or strict:
+        return plain_sum
+    if not parts.bases and parts.reads_numbers:
+        # The conflict tells how far numbers overshoot. A tail would drown that in its steps, since
+        # the reading of exact numbers takes few values.
+        return Fusion([Scaled()], [Hypothesis("the sum", [1.0], conflict=1.0)], veto)
+    if len(tails) == 1:
         return plain_sum
 
     conflict = _ConflictScale(inliers.conflict.numpy())

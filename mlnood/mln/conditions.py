@@ -40,7 +40,8 @@ def normalisers(network: GroundNetwork, patterns: np.ndarray) -> list[Normaliser
     if network.has_given and (count <= _FEW_PATTERNS or network.elimination.too_wide):
         return [_without_settled(network, patterns, index) for index in range(count)]
     plan = network.elimination.require_exact("the likelihood")
-    worlds = constant(with_conditions(network, patterns)) if len(patterns) else None
+    observes = network.modelled < len(network.sizes)
+    worlds = constant(with_conditions(network, patterns)) if observes else None
     return [Normaliser(plan, network.rule_of, slice(0, count), worlds)]
 
 
@@ -89,7 +90,8 @@ def trials(network: GroundNetwork, patterns: np.ndarray) -> np.ndarray:
     program, worlds = network.program, with_conditions(network, patterns)
     by_objects: Counter[tuple[int, tuple[int, ...]]] = Counter()
     for grounding in program.groundings:
-        if network.given_rules[grounding.rule] and grounding.atoms:
+        always_holds = not grounding.atoms and grounding.diagram.start
+        if network.given_rules[grounding.rule] and not always_holds:
             masks = [atom for atom in grounding.atoms if atom >= program.unmasked]
             needed = [mask for mask in masks if not conditioned([grounding], {mask: 0})]
             by_objects[grounding.rule, tuple(needed)] += 1

@@ -130,7 +130,8 @@ def _changes(
 def _sum_by_atom(first_value: bytes, worlds: int) -> sparse.csr_array:
     """The matrix that sums the options of each atom in each world."""
     first = np.frombuffer(first_value, np.int64).copy()
-    in_one_world = sparse.csr_array((np.ones(first[-1]), np.arange(first[-1]), first))
+    entries = np.ones(first[-1]), np.arange(first[-1]), first
+    in_one_world = sparse.csr_array(entries, shape=(len(first) - 1, first[-1]))
     return sparse.kron(in_one_world, sparse.eye_array(worlds), format="csr")
 
 

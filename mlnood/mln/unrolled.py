@@ -33,7 +33,7 @@ class UnrolledPlan:
         steps = [*plan.steps, Step(-1, (-1,), (1,), [(table, (1,)) for table in plan.totals])]
         depth, groups = [0] * inputs, defaultdict(list)
         for table, step in enumerate(steps, inputs):
-            depth.append(1 + max(depth[source] for source, _ in step.inputs))
+            depth.append(1 + max((depth[source] for source, _ in step.inputs), default=0))
             groups[depth[-1], step.shape[step.scope.index(step.variable)]].append((table, step))
 
         # `cells` turns the state into all the factors' and results' cells, end to end.

@@ -223,3 +223,13 @@ def test_a_live_detector_reads_its_target():
     inputs = TRAIN["features"]
     live = Live(BASES["energy"](), network, target="color").fit([(inputs, torch.zeros(600))])
     assert torch.allclose(live(inputs), -inputs[:, 5:8].logsumexp(1))
+
+
+def test_labels_in_words_fall_back_to_the_predicted_classes():
+    rng = np.random.default_rng(0)
+    data = {"class_logits": rng.normal(size=(200, 3)), "features": rng.normal(size=(200, 5))}
+    labelled = data | {"class_labels": rng.choice(["cat", "dog", "eel"], 200)}
+    scores = [mlnood.Detector(None).fit(rows).score(data) for rows in (data, labelled)]
+    assert torch.equal(*scores)
+    with pytest.raises(mlnood.Error, match="'eel' is not a value"):
+        mlnood.Detector(mlnood.Rules.parse("concept class: {cat, dog, emu}")).fit(labelled)

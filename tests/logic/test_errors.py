@@ -15,6 +15,8 @@ domain person: {anna, bob}
 domain slot: 0..3
 concept smokes(person)
 concept digit(slot): 0..9
+number speed
+concept "marital-status": {single, "not-in-family"}
 """
 
 SLIPS = {
@@ -112,6 +114,41 @@ SLIPS = {
     "each §c: color = c": "say what it ranges over",
     "each p in {anna, z}: smokes(§p)": "'z' is not an object",
     "domain side: {l, r}\n§l != r -> smokes(l) and smokes(r)": "both a declared value",
+    "§marital-status = single": "needs double quotes",
+    '"marital-status" = §not-in-family': "needs double quotes",
+    # Numbers, open concepts, flags and tables
+    "number n§: 0..9": "bound it with a rule",
+    "given number no§-entry": "needs double quotes",
+    "§nubmer n": "did you mean 'number'?",
+    "given §concept c": "takes the place of 'concept'",
+    "concept c: §real": "'number NAME'",
+    "given §a": "already declared: concept a",
+    "concept §speed": "already declared: number speed",
+    "§speed": "neither true nor false",
+    "§sped > 3": "did you mean 'speed'?",
+    "speed = §red": "not a number",
+    "§speed in 1..5": "'18 <= age <= 65'",
+    "§speed % 2 = 0": "needs whole numbers",
+    "§abs(speed, 1) > 2": "takes one argument",
+    "§max(speed) > 2": "two or more",
+    "§max(digit(s) for s in slot) > 2": "under forall or exists",
+    "each t in §speed: a": "no list of values",
+    "§speed * 1e300 * 1e300 > 1": "more than 300 digits",
+    "§speed > 5 and speed < 3 @ hard": "can never hold",
+    "concept c: {1, §..., 7}": "a range is written 1..7",
+    "concept c: {§...}": "at least one value",
+    "domain d: {§x, ...}": "only the values of a concept",
+    "color in {§red, ...}": "only the values of a concept",
+    "flags f§": "list their concepts",
+    "flags f: {§x, a}": "the flag 'a' is already declared",
+    "flags f: §1..3": "a flag needs a name",
+    "define §t = {red: 1}": "has one parameter",
+    "define t(c) = {red: 1, §red: 2}": "two results",
+    "define t(c) = {red: 1}\n§t(color) = 1": "no result for blue",
+    "define t(c) = {red: 1, blue: 2}\n§t(speed) = 1": "one concept, variable or value",
+    "define t(c) = {red: hot, blue: cold}\nt(color) = §hott": "did you mean 'hot'?",
+    'concept c: §"names.txt"': 'write: from "names.txt"',
+    'concept c: from §"nowhere.txt"': "no such file",
     # A damaged arrow must not be read as arithmetic.
     "§a > b": "did you mean '->'?",
     "§a >= b": "did you mean '->'?",
@@ -153,6 +190,11 @@ PAST_A_LIMIT = {
         BIG + "tangled: (exists p: s(p)) and (exists p: s(p) and t(p))",
         "'tangled' needs a decision diagram past the limit",
     ),
+    "thresholds": ("number x\neach t in 1..30: x > t", "'x > 21' takes the thresholds on one"),
+    "thresholds at once": ("number x\nexists t in 1..30: x = t", "thresholds on one quantity"),
+    "quantities": (BIG + "number x(d)\nx(p) > 0", "the number of quantities to 1,000"),
+    "cases": (BIG + "number x(d)\nsum(x(p) for p if s(p)) > 1", "4,096 combinations"),
+    "cases of a rule": (BIG + "number x\nconcept n: 1..9\nx > n or s(p)", "more cases than"),
     "open quotes": ("„" * 200_000, "quote is never closed"),
     "errors": ("a b\n" * 1000, "stopped after 50 errors"),
 }
@@ -162,6 +204,9 @@ PAST_A_LIMIT = {
 def test_past_a_limit(limit, monkeypatch):
     monkeypatch.setattr(limits, "DIAGRAM_STEPS", 20_000)
     monkeypatch.setattr(limits, "DEFINED_TERMS", 2_000)
+    monkeypatch.setattr(limits, "THRESHOLDS", 20)
+    monkeypatch.setattr(limits, "QUANTITIES", 500)
+    monkeypatch.setattr(limits, "RULE_CASES", 500)
     text, message = PAST_A_LIMIT[limit]
     with pytest.raises(RuleError, match=message):
         Rules.parse(text)

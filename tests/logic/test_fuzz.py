@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FIRST_ORDER, PROPOSITIONAL, Writer
+from reference import FIRST_ORDER, PROPOSITIONAL, WITH_NUMBERS, Writer
 
 from mlnood import Error
 from mlnood.logic import Rules
@@ -23,6 +23,7 @@ MLN = """t = {A, B}\nday = {1, ..., 3}\nP(t)\nR(t, t)\nOn(img, day!) // note
 1.5 P(x) => EXIST y R(x, y) ^ x != y\n!P(A) v R(A, B).\n0 On(i, +d) <=> [P(who)]"""
 DB = "P(A)\n!R(A, C)\n?P(B)\nOn(I1, 2)"
 JUNK = [*"()[]{},:.@#\"'\\\n\0-+*%=<!?∀∉½²", "..", "in", "each", "true", "1e5", "-0", '"1"', "x"]
+JUNK += ["/", "/ 0", "...", "given", "number", "flags", "from", "abs", "1e300", "1e-300", "0.5"]
 
 
 def damaged(text, rng):
@@ -58,7 +59,7 @@ def test_damaged_rules(rounds=600):
     rng = random.Random(0)
     loaded = 0
     for _ in range(rounds):
-        writer = Writer(rng, rng.choice([PROPOSITIONAL, *FIRST_ORDER]))
+        writer = Writer(rng, rng.choice([PROPOSITIONAL, *FIRST_ORDER, *WITH_NUMBERS]))
         text = rng.choice([rng.choice(CASES), writer.text(["fixed", "hard", "learned"], 1)])
         loaded += survives(damaged(text, rng))
     assert 0.05 < loaded / rounds < 0.95
