@@ -1,9 +1,19 @@
-"""`mlnood eval`: the bases alone, the rules alone and the fusion, side by side."""
+"""`mlnood eval`: the bases alone, the rules alone and the fusion, side by side.
+
+Where the inliers have labels, it also shows the networks' accuracy before and after inference.
+"""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from mlnood.cli.common import add_alpha, add_json, add_model, by_name, show
+from mlnood.cli.common import add_alpha, add_json, add_model, by_name
 from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.display import Tabular, printable, to_json
+from mlnood.errors import SettingError
+
+if TYPE_CHECKING:
+    from mlnood.data import Table
+    from mlnood.mln import MLN
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         nargs="+",
         action="extend",
-        required=True,
-        help="outliers; each file is one set; may be repeated",
+        help="outliers; each file is one set; may be repeated (needless if --id has labels)",
     )
     parser.add_argument(
         "--refine",
@@ -34,6 +43,25 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.detector import Detector
 
     detector = Detector.load(args.model)
+    results: dict[str, Tabular] = {}
     with opened(args, args.id) as inliers:
-        sets = {name: load(path, client=inliers.client) for name, path in by_name(args.ood).items()}
-        show(detector.compare(inliers, sets, args.alpha, refine=args.refine), args)
+        if args.ood:
+            paths = by_name(args.ood)
+            sets = {name: load(path, client=inliers.client) for name, path in paths.items()}
+            results["outliers"] = detector.compare(inliers, sets, args.alpha, refine=args.refine)
+        if detector.mln is not None and _can_correct(detector.mln, inliers):
+            results["accuracy"] = detector.mln.accuracy(inliers)
+    if not results:
+        raise SettingError(f"nothing to measure: give --ood, or _labels columns in {args.id}")
+    if args.json:
+        found = {name: result.to_dict() for name, result in results.items()}
+        print(to_json(found.pop("outliers", {}) | found))
+    else:
+        print(printable("\n\n".join(map(str, results.values()))))
+
+
+def _can_correct(mln: "MLN", data: "Table") -> bool:
+    from mlnood.mln.inference.question import has_labels
+
+    modelled = (concept for concept in mln.rules.concepts if not concept.given)
+    return mln.weighted and any(has_labels(data, concept) for concept in modelled)

@@ -102,7 +102,7 @@ def predicted(
     if not has_value_axis:
         x = with_row_shape(x, shape if concept.boolean else (*shape, values), concept)
     empty = None
-    if missing:
+    if missing and not surely_finite(x):
         empty = x.isnan().all(-1) if has_value_axis else x.isnan()
     ignored = _union(absent, empty)
     if ignored is not None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mlnood.logic import formula as f
 from mlnood.logic import limits, shapes
 from mlnood.logic import quantities as q
@@ -84,15 +86,23 @@ class Grounder:
         for mask in self.masks.values():
             self.first_atom[mask.name] = atoms
             atoms += mask.shape[0]
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._compiled: dict[Shape, _Compiled] = {}
         self._bound: dict[int, Value] = {}  # each variable's value just now, by its id
         self._places: dict[Any, int] = {}  # of the atoms and quantities that a grounding has read
         self._scales: dict[q.Scale, int] = {}  # that this rule has read
         self._cases = 0  # that this rule's comparisons have been split into
+        self._facts: np.ndarray | None = None
 
-    def ground(self, formula: f.Formula, rule: int) -> Draft:
-        self._scales, self._cases = {}, 0
+    def ground(
+        self,
+        formula: f.Formula,
+        rule: int,
+        bindings: Iterable[tuple[Value, ...]] | None = None,
+        facts: np.ndarray | None = None,
+    ) -> Draft:
+        """For some `bindings`, or for all. `facts` has each atom's value, or -1 if open."""
+        self._scales, self._cases, self._facts = {}, 0, facts
         variables, body = f.head_and_body(formula)
         variables = _ranging(variables)
         evaluate = self._prepare(body)
@@ -102,7 +112,7 @@ class Grounder:
         names = [variable.name for variable in variables]
         groundings = tuple(
             Grounding(rule, tuple(zip(names, values, strict=True)), *self._compile(evaluate))
-            for values in self._bindings(variables)
+            for values in self._bindings(variables, bindings)
         )
         return Draft(groundings, tuple(self._scales))
 
@@ -121,20 +131,24 @@ class Grounder:
             atoms[place] = ~self._scales.setdefault(scale, len(self._scales))
         return tuple([atoms[place] for place in compiled.places]), compiled.diagram
 
-    def _bindings(self, variables: tuple[f.Variable, ...]) -> Iterator[tuple[Value, ...]]:
-        """Bind the variables in each possible way, in turn."""
+    def _bindings(
+        self, variables: tuple[f.Variable, ...], chosen: Iterable[tuple[Value, ...]] | None = None
+    ) -> Iterator[tuple[Value, ...]]:
+        """Bind the variables in each chosen or possible way, in turn."""
         ids = [id(variable) for variable in variables]
-        for values in product(*(variable.values for variable in variables)):
+        if chosen is None:
+            chosen = product(*(variable.values for variable in variables))
+        for values in chosen:
             self._bound.update(zip(ids, values, strict=True))
             yield values
 
     def _prepare(self, term: f.Term) -> Evaluate:
         kind = type(term)
-        if concept := self._vocabulary.concept_of(term):
+        if concept := self.vocabulary.concept_of(term):
             return self._read(concept.name, concept.domains, term.args[1:], concept.values)
         if kind in _JOINS:
             return self._join(_JOINS[kind], [self._prepare(operand) for operand in term.args])
-        if kind in _SIGNS and any(map(self._vocabulary.is_real, term.args)):
+        if kind in _SIGNS and any(map(self.vocabulary.is_real, term.args)):
             return self._compare_reals(term)
         if kind in _OPERATORS:
             return _apply(_OPERATORS[kind], *map(self._prepare, term.args))
@@ -163,16 +177,23 @@ class Grounder:
         table: tuple[Value, ...],
     ) -> Evaluate:
         """Read the atom that the arguments pick, as `table[index of its value]`."""
-        first, places = self.first_atom[name], self._places
-        if not domains:
+        first, places, facts = self.first_atom[name], self._places, self._facts
+        if facts is None and not domains:
             return lambda: ("atom", places.setdefault(first, len(places)), table)
         cell = self._cell(domains, arguments)
-        return lambda: ("atom", places.setdefault(first + cell(), len(places)), table)
+
+        def read() -> Shape:
+            atom = first + cell()
+            if facts is not None and facts[atom] >= 0:
+                return table[facts[atom]]
+            return "atom", places.setdefault(atom, len(places)), table
+
+        return read
 
     def _cell(self, domains: tuple[Domain, ...], arguments: Iterable[f.Term]) -> Callable[[], int]:
         """The index of the arguments among all tuples of objects."""
         axes = [
-            (self._vocabulary.positions[domain.name], self._prepare(argument))
+            (self.vocabulary.positions[domain.name], self._prepare(argument))
             for domain, argument in zip(domains, arguments, strict=True)
         ]
 
@@ -243,9 +264,9 @@ class Grounder:
         if term.is_Number:
             constant = q.constant(f.fraction_in(term))
             return lambda: constant
-        if number := self._vocabulary.number_of(term):
+        if number := self.vocabulary.number_of(term):
             return self._read_number(number, term.args[1:])
-        if not self._vocabulary.is_real(term):
+        if not self.vocabulary.is_real(term):
             return self._prepare_whole(term, cases, in_total)
         if kind is f.Total:
             return self._real_total(term, cases)
@@ -264,7 +285,7 @@ class Grounder:
         The terms of a total would multiply the cases, so there a given fact joins the quantity.
         """
         evaluate = self._prepare(term)
-        given = _one_given_concept(term, self._vocabulary) if in_total else None
+        given = _one_given_concept(term, self.vocabulary) if in_total else None
 
         def compute() -> q.Sum:
             shape = evaluate()
@@ -298,7 +319,7 @@ class Grounder:
         """The objects that are written as arguments, each once."""
         named: dict[tuple[str, f.Term], tuple[Domain | None, f.Term]] = {}
         for call in (term for term in f.walk(body) if type(term) is f.Call):
-            name, known = call.args[0].name, self._vocabulary
+            name, known = call.args[0].name, self.vocabulary
             declared = known.concepts.get(name) or known.numbers[name]
             for domain, argument in zip(declared.domains, call.args[1:], strict=True):
                 if type(argument) is not f.Variable:

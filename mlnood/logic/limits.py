@@ -9,6 +9,7 @@ ALL_VALUES = 2_000_000  # that all declarations list, or that one formula reads
 ATOMS = 2_000_000
 RULES = 200_000  # with templates expanded
 GROUNDINGS = 2_000_000  # of all rules together
+EAGER_GROUNDINGS = 10_000  # of a rule beside given relations; a larger one waits for its evidence
 DEFINED_TERMS = 50_000  # that the definitions in one formula stand for
 FORMULA_SIZE = 500_000  # terms of one grounding, with definitions and quantifiers expanded
 PROGRAM_SIZE = 30_000_000  # terms of all groundings together

@@ -25,6 +25,7 @@ def _conflicts(rules: Rules) -> Iterator[Finding]:
 
 
 def _pointless_rules(rules: Rules) -> Iterator[Finding]:
+    rules = rules.without_waiting()
     varying: Grounded = defaultdict(list)  # the groundings whose truth depends on the world
     never_true: Counter[int] = Counter()
     for grounding in rules.ground().groundings:

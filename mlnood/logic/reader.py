@@ -3,7 +3,7 @@
 import gc
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -13,7 +13,7 @@ from mlnood.files import PathLike, shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.assembly import Assembly
-from mlnood.logic.formula import head_and_body
+from mlnood.logic.formula import concepts_read, head_and_body
 from mlnood.logic.ground import Grounder, count_terms
 from mlnood.logic.hints import unquoted_name
 from mlnood.logic.name_files import NameFiles
@@ -69,7 +69,7 @@ def read(
                     if name and line.name and names.setdefault(name, rule) is not rule:
                         message = f"the rule at {names[name].where} is already named '{name}'"
                         raise Mistake(origin, line.name.at, message)
-                    budget.admit(rule, to_come)
+                    budget.admit(rule, to_come, waits_for_evidence(rule, vocabulary))
                     rules.append(rule)
     if mistakes.found:
         known = {*vocabulary.names(), *vocabulary.constants}
@@ -78,11 +78,24 @@ def read(
     grounder = Grounder(vocabulary)
     for index in range(len(earlier), len(rules)):
         with mistakes:
-            rules[index].ground(grounder, index)
+            if not waits_for_evidence(rules[index], vocabulary):
+                rules[index].ground(grounder, index)
         mistakes.report()  # at once, since each diagram that is too large takes a while to refuse
     if vocabulary.numbers:  # the limits on thresholds are for all rules together
-        Assembly.of(vocabulary, rules, grounder)
+        Assembly.of(vocabulary, without_waiting(rules, vocabulary), grounder)
     return vocabulary, rules
+
+
+def waits_for_evidence(rule: Rule, vocabulary: Vocabulary) -> bool:
+    """Whether a rule is left ungrounded for now, since given facts may settle most of it."""
+    if rule.grounding_count <= limits.EAGER_GROUNDINGS:
+        return False
+    has_relation = any(each.given and each.domains for each in vocabulary.concepts.values())
+    return has_relation and concepts_read(rule.formula).isdisjoint(vocabulary.numbers)
+
+
+def without_waiting(rules: Iterable[Rule], vocabulary: Vocabulary) -> list[Rule]:
+    return [rule for rule in rules if not waits_for_evidence(rule, vocabulary)]
 
 
 class Budget:
@@ -92,9 +105,9 @@ class Budget:
         self.vocabulary = vocabulary
         self.groundings = self.terms = 0
 
-    def admit(self, rule: Rule, to_come: int = 0) -> None:
+    def admit(self, rule: Rule, to_come: int = 0, waits: bool = False) -> None:
         """Refuse `rule` if it is too much, with the rest of its template still `to_come`."""
-        groundings = rule.grounding_count
+        groundings = 0 if waits else rule.grounding_count
         terms = count_terms(head_and_body(rule.formula)[1], self.vocabulary)
         ahead = groundings * (1 + to_come)
         for amount, limit, what in [

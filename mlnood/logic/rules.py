@@ -17,7 +17,7 @@ from mlnood.logic.formula import ForAll, head_and_body
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
 from mlnood.logic.program import Grounding, Program
-from mlnood.logic.reader import Budget, locate, read
+from mlnood.logic.reader import Budget, locate, read, without_waiting
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule, Written
 from mlnood.logic.source import Mistakes, Source
@@ -103,10 +103,21 @@ class Rules(Tabular):
         if masked not in self._programs:
             for name in masked:
                 check_choice("domain", name, self._vocabulary.domains)
-            grounder = Grounder(self._vocabulary, masked)
-            assembly = Assembly.of(self._vocabulary, self._rules, grounder)
+            if self.without_waiting() is not self:
+                budget = Budget(self._vocabulary)
+                for rule in self:
+                    budget.admit(rule)
+            assembly = Assembly.of(self._vocabulary, self._rules, self.grounder(masked))
             self._programs[masked] = assembly.program()
         return self._programs[masked]
+
+    def without_waiting(self) -> "Rules":
+        """All but the large rules, which are only grounded together with their evidence."""
+        kept = without_waiting(self, self._vocabulary)
+        return self if len(kept) == len(self) else Rules(self._vocabulary, kept)
+
+    def grounder(self, masked: frozenset[str] = frozenset()) -> Grounder:
+        return Grounder(self._vocabulary, masked)
 
     def query(self, text: str) -> Grounding:
         """One formula over the unmasked program's atoms. Free variables mean "for all"."""
@@ -125,7 +136,8 @@ class Rules(Tabular):
         draft = rule.ground(grounder, -1)
         if not draft.scales and not any(concept.given for concept in self.concepts):
             return draft.groundings[0]
-        return Assembly.of(self._vocabulary, self._rules, grounder).query(rule, draft)
+        grounded = list(self.without_waiting())
+        return Assembly.of(self._vocabulary, grounded, grounder).query(rule, draft)
 
     def select(self, indices: Iterable[int]) -> "Rules":
         """These rules, in this order, with all of the declarations."""
@@ -182,7 +194,7 @@ class Rules(Tabular):
 
     def conflict(self) -> list[Rule]:
         """Hard rules that cannot all hold, none of them spare; empty if there are none."""
-        hard = [rule for rule in self if rule.hard]
+        hard = [rule for rule in self.without_waiting() if rule.hard]
         if not hard:
             return []
         assembly = Assembly.of(self._vocabulary, hard, Grounder(self._vocabulary))
@@ -230,7 +242,8 @@ class Rules(Tabular):
         digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in modelled)
         declared = _named(concepts, "concept")
         if numbers:
-            digits += sum(math.log10(len(each.cuts) + 1) for each in self.ground().quantities)
+            quantities = self.without_waiting().ground().quantities
+            digits += sum(math.log10(len(each.cuts) + 1) for each in quantities)
             declared += f" and {_named(numbers, 'number')}"
         worlds = f"{round(10**digits):,}" if digits < 9 else f"about 1e{digits:.0f}"
         return [f"{counted(len(self), 'rule')} over {declared}; worlds: {worlds}"]

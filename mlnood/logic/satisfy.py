@@ -8,8 +8,13 @@ one, since a world that takes several satisfies the clauses with any one of them
 from collections.abc import Iterable, Sequence
 from itertools import count
 
+import numpy as np
+
 from mlnood.logic import limits
+from mlnood.logic.bundle import Bundle, bundled
 from mlnood.logic.program import Grounding
+
+_ROUNDS = 30  # of adding only what is broken, after which the solver gets every grounding
 
 
 class Solver:
@@ -46,6 +51,13 @@ class Solver:
             self.sat.add_clause(self.values[atom])
         return self.values[atom]
 
+    def read_world(self, world: np.ndarray) -> None:
+        """Write the last solution into `world`, keeping each value that it allows."""
+        true = set(self.sat.get_model())
+        for atom, literals in self.values.items():
+            if literals[world[atom]] not in true:
+                world[atom] = [literal in true for literal in literals].index(True)
+
     def core(self, switches: list[int]) -> list[int] | None:
         """Some of `switches` that cannot all be on; None if they can, or the budget is spent."""
         left = limits.SOLVER_CONFLICTS - self.sat.accum_stats()["conflicts"]
@@ -55,8 +67,40 @@ class Solver:
         return sorted(self.sat.get_core()) if self.sat.solve_limited(switches) is False else None
 
 
+def nearby_world(
+    bundles: Sequence[Bundle], start: np.ndarray, allowed: Sequence[np.ndarray] | None = None
+) -> np.ndarray | None:
+    """A world in which all groundings hold; None if there is none, or the budget is spent.
+
+    The solver is only told of the groundings that the world so far breaks, which are usually few.
+    `allowed` marks the values that each atom may take.
+    """
+    solver, world = Solver(), start.copy()
+    for attempt in count():
+        broken = [bundle.take(bundle.is_false(world[:, None])[:, 0]) for bundle in bundles]
+        if not any(len(bundle.atoms) for bundle in broken):
+            break
+        added = bundles if attempt == _ROUNDS else broken
+        seen = len(solver.values)
+        solver.sat.add_clause([solver.switch(g for each in added for g in each.groundings())])
+        for atom, literals in list(solver.values.items())[seen:]:
+            solver.sat.set_phases([x if i == start[atom] else -x for i, x in enumerate(literals)])
+            if allowed is not None:
+                ruled_out = np.array(literals)[~allowed[atom]]
+                solver.sat.append_formula((-ruled_out[:, None]).tolist())
+        solver.sat.conf_budget(limits.SOLVER_CONFLICTS)
+        if not solver.sat.solve_limited():
+            return None
+        solver.read_world(world)
+    return world
+
+
 def conflict(rules: Sequence[Sequence[Grounding]]) -> list[int]:
     """The positions of rules that cannot all hold, although any fewer of them could."""
+    bundles = bundled(grounding for groundings in rules for grounding in groundings)
+    atoms = np.concatenate([[0], *(bundle.atoms.ravel() for bundle in bundles)])
+    if nearby_world(bundles, np.zeros(np.ptp(atoms) + 1, np.int64)) is not None:
+        return []
     solver = Solver()
     switches = {solver.switch(groundings): index for index, groundings in enumerate(rules)}
     core = solver.core(list(switches)) or []

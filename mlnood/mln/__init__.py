@@ -4,12 +4,13 @@ circuit, factors                  two tensor forms of the rules' decision diagra
 ordering, elimination, unrolled   exact sums, maxima and samples over worlds
 network, atoms                    a ground program, and evidence lined up with its atoms
 arithmetic, intervals, overshoot  numbers: a quantity's value, its interval, and how far past a cut
-engines, missing, queries         best worlds, and probabilities given some facts
+engines, missing                  what the readings need of inference: repairs, and gaps
 readings, explain                 scores, and the reasons for them
 counts, likelihood, pseudo        the likelihood of the weights
 conditions                        the given facts and masks that it is conditioned on
 newton, fit                       its maximum
 compiled                          all of these behind one interface, for the other parts
+inference/                        marginals, best worlds and queries, with the evidence first
 model                             the MLN, which is the user's door to that
 """
 
@@ -17,6 +18,7 @@ from mlnood.mln.compiled import CompiledRules
 from mlnood.mln.counts import Counts
 from mlnood.mln.explain import Repair, RuleExplanation, RuleExplanations, Term
 from mlnood.mln.fit import FitResult
+from mlnood.mln.inference.result import Inferred
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.model import MLN
 from mlnood.mln.readings import READINGS
@@ -27,6 +29,7 @@ __all__ = [
     "CompiledRules",
     "Counts",
     "FitResult",
+    "Inferred",
     "Likelihood",
     "Repair",
     "RuleExplanation",

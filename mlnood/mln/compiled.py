@@ -29,6 +29,7 @@ from mlnood.mln.readings import WeightedNetwork
 
 METHODS = ("auto", "exact", "pseudo")
 _FEW_WORLDS = 1 << 12  # so few that no plan is needed to see that they are within reach
+_COSTLY_PASS = 1 << 24  # multiplications in one evaluation; a fit takes dozens of those
 
 
 class CompiledRules:
@@ -165,7 +166,7 @@ class CompiledRules:
 
     def count(self, evidence: Evidence, method: str = "auto") -> Counts:
         network = self.network(evidence.masked)
-        keep_worlds = self._uses_pseudo_likelihood(network, method)
+        keep_worlds = self._may_use_pseudo_likelihood(network, method)
         return count(network, self._subject, evidence, self.hard, keep_worlds)
 
     def likelihood(self, counts: Counts, method: str = "auto") -> Likelihood:
@@ -182,11 +183,17 @@ class CompiledRules:
         self, network: GroundNetwork, counts: Counts, method: str
     ) -> Likelihood:
         hard = self.hard & ~network.given_rules
-        if not self._uses_pseudo_likelihood(network, method):
+        if not self._may_use_pseudo_likelihood(network, method):
             return exact_likelihood(network, counts, hard)
-        if method == "auto" and worth_planning(network, len(counts.patterns)):
+        patterns = len(counts.patterns)
+        if method == "auto" and (
+            not network.elimination.too_wide or worth_planning(network, patterns)
+        ):
             with suppress(TooWideError):
-                return exact_likelihood(network, counts, hard)
+                exact = exact_likelihood(network, counts, hard)
+                cost_of_pass = exact.hessian_cost / max(len(hard), 1)
+                if patterns == 1 or cost_of_pass <= _COSTLY_PASS or counts.worlds is None:
+                    return exact
         if counts.worlds is None:
             raise SettingError("pseudo-likelihood needs counts from count(data, method='pseudo')")
         from mlnood.mln.pseudo import PseudoLikelihood  # which loads scipy.sparse
@@ -201,11 +208,18 @@ class CompiledRules:
         declarations = str(self.rules[:0])
         return declarations, tuple((rule.text, rule.hard) for rule in self.rules)
 
-    def _uses_pseudo_likelihood(self, network: GroundNetwork, method: str) -> bool:
+    def _may_use_pseudo_likelihood(self, network: GroundNetwork, method: str) -> bool:
+        """The exact likelihood runs its plan once for each pattern of masks and given facts.
+
+        How many those are is only known after counting, which must then have kept the worlds.
+        """
         check_choice("method", method, METHODS)
         if method != "auto":
             return method == "pseudo"
-        return prod(network.sizes) > _FEW_WORLDS and network.elimination.too_wide
+        if prod(network.sizes) <= _FEW_WORLDS:
+            return False
+        plan = network.elimination
+        return plan.too_wide or (len(network.conditions) > 0 and plan.cells > _FEW_WORLDS)
 
     def _with_weights(self, evidence: Evidence, weights: np.ndarray | None) -> WeightedNetwork:
         """The last weights are kept, and compared by value, since callers may change theirs."""

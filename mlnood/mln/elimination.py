@@ -78,18 +78,26 @@ class Elimination:
         self._run(torch.amax, weights, world, unary, joints)
         return self._backtrack(joints, world, lambda options: options.argmax(0))
 
-    def sample(self, weights: Tensor, count: int, generator: torch.Generator) -> Iterator[Tensor]:
-        """Exact draws in batches, each (atoms, some), when every atom is free."""
+    def sample(
+        self,
+        weights: Tensor,
+        count: int,
+        generator: torch.Generator,
+        world: Tensor | None = None,
+        unary: Sequence[Tensor] | None = None,
+    ) -> Iterator[Tensor]:
+        """Exact draws for one column, in batches, each (atoms, some)."""
 
         def draw(options: Tensor) -> Tensor:  # the Gumbel-max trick
             noise = torch.empty_like(options).exponential_(generator=generator)
             return (options - noise.log()).max(0).indices
 
         joints: list[Tensor] = []
-        self._run(torch.logsumexp, weights, None, None, joints)
+        self._run(torch.logsumexp, weights, world, unary, joints)
+        if world is None:
+            world = torch.zeros(self._atoms, 1, dtype=torch.long)
         for part in working_blocks(count, len(self.factors.sizes) + max(self.factors.sizes)):
-            blank = torch.zeros(self._atoms, part.stop - part.start, dtype=torch.long)
-            yield self._backtrack(joints, blank, draw)
+            yield self._backtrack(joints, world.expand(-1, part.stop - part.start), draw)
 
     def _run(
         self,

@@ -3,28 +3,30 @@
 import copy
 from collections.abc import Callable
 from dataclasses import asdict
-from math import exp, prod
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.checks import check_choice, check_count
+from mlnood.checks import check_choice, check_count, check_seed
 from mlnood.data import Evidence, Table, as_table
-from mlnood.errors import RuleError, SettingError
+from mlnood.errors import SettingError
 from mlnood.logic import Rules
 from mlnood.mln.arrays import constant
-from mlnood.mln.compiled import CompiledRules
+from mlnood.mln.compiled import METHODS, CompiledRules
 from mlnood.mln.counts import Counts
 from mlnood.mln.explain import RuleExplanation, RuleExplanations
 from mlnood.mln.fit import FitResult
+from mlnood.mln.inference.accuracy import Accuracy, accuracy
+from mlnood.mln.inference.calls import Inference
+from mlnood.mln.inference.queries import Conditioned
+from mlnood.mln.inference.result import Inferred, LabelFit, QueryResult
 from mlnood.mln.likelihood import Likelihood
-from mlnood.mln.queries import Restriction, given_facts
 from mlnood.mln.readings import READINGS
-from mlnood.schema import Concept
 
 MISSING = ("error", "marginalise", "marginalize")
+OBJECTIVES = ("likelihood", "labels")
 _KEPT_PLANS = 64  # of queries
 
 
@@ -36,10 +38,11 @@ class MLN:
 
     def __init__(self, rules: Rules) -> None:
         self.compiled = CompiledRules(rules)
+        self.inference = Inference(self.compiled)
         self.rules = rules
         self.fit_result: FitResult | None = None
         self._weights: Tensor | None = None
-        self._restrictions: dict[tuple[Any, ...], Restriction] = {}
+        self._conditioned: dict[tuple[str | None, bytes], Conditioned] = {}
         if all(rule.weight is not None for rule in rules):
             self.weights = [rule.weight for rule in rules]
 
@@ -58,7 +61,7 @@ class MLN:
     def copy(self) -> Self:
         """One with weights of its own, which shares what is compiled."""
         twin = copy.copy(self)
-        twin.compiled = self.compiled
+        twin.compiled, twin.inference = self.compiled, self.inference
         return twin
 
     # Weights
@@ -84,15 +87,39 @@ class MLN:
             )
         self._weights, self.fit_result = constant(array), None
 
-    def fit(self, data: Any, method: str = "auto", missing: str = "error") -> Self:
+    @property
+    def temperatures(self) -> dict[str, float]:
+        """What `infer` divides each concept's logits by. Only a fit to labels learns any."""
+        return self.fit_result.temperatures if isinstance(self.fit_result, LabelFit) else {}
+
+    def fit(
+        self,
+        data: Any,
+        method: str = "auto",
+        missing: str = "error",
+        *,
+        objective: str = "likelihood",
+    ) -> Self:
         """Learn the open weights from in-distribution rows, or from their `count`.
 
         The weights maximise the likelihood of the networks' most probable worlds under a weak
-        prior. `auto` takes the exact likelihood, or pseudo-likelihood where that is too wide.
-        `fit_result` says which, and how the fit ended.
+        prior. With `objective="labels"` they maximise P(the `_labels` columns | row) instead,
+        together with a temperature for each output. `auto` takes the exact likelihood, or
+        pseudo-likelihood where that is too costly. `fit_result` says which, and how the fit ended.
         """
-        counts = data if isinstance(data, Counts) else self.count(data, method, missing)
-        result = self.compiled.fit(counts, method)
+        check_choice("objective", objective, OBJECTIVES)
+        check_choice("method", method, METHODS)
+        gaps = accepts_gaps(missing)
+        if isinstance(data, Counts):
+            if objective == "labels":
+                raise SettingError("objective='labels' needs the rows themselves, not their counts")
+            result = self.compiled.fit(data, method)
+        elif objective == "labels":
+            result = self.inference.fit_labels(as_table(data), method)
+        elif self.inference.needs_evidence:
+            result = self.inference.fit_evidence_first(as_table(data), method, gaps)
+        else:
+            result = self.compiled.fit(self.count(data, method, missing), method)
         self.weights = result.weights
         self.fit_result = result
         return self
@@ -166,92 +193,86 @@ class MLN:
         rows = compiled.chunk_rows(table)
         return table.join(lambda chunk: job(compiled.read(chunk, gaps)), rows, "scoring")
 
-    # Queries
+    # Inference for each row
 
-    def log_partition(self) -> float:
+    def infer(
+        self, data: Any, *, method: str = "auto", error_rate: float = 0.0, seed: int = 0
+    ) -> Inferred:
+        """What is probably true of each row: P(z | row) ∝ q(z | row) exp(Σ wᵢ nᵢ(z)).
+
+        Absent columns and empty cells are inferred. Observed values are certain, unless
+        `error_rate` says how often they are wrong. `method` is "exact", "approximate", or "auto"
+        for exact wherever that is within reach.
+        """
+        table = as_table(data)
+        infer = self.inferrer(method=method, error_rate=error_rate, seed=seed)
+        found = Inferred.joined(self.inference.map(table, infer, "inferring"), table)
+        found.quality.warn()
+        return found
+
+    def inferrer(self, **settings: Any) -> Callable[[Table], Inferred]:
+        """`infer` for one chunk of a table, to use with `Table.map` on data too large to hold."""
+        return self.inference.inferrer(self.weights.numpy(), self.temperatures, **settings)
+
+    def accuracy(self, data: Any, **settings: Any) -> Accuracy:
+        """How many values agree with the `_labels` columns, before and after `infer`."""
+        return accuracy(self.inference, as_table(data), self.inferrer(**settings))
+
+    def log_prob(self, data: Any, missing: str = "error") -> Tensor:
+        """log P of each row's most probable world, given its given facts and its objects, (n,)."""
+        return self.inference.log_prob(as_table(data), self.weights.numpy(), accepts_gaps(missing))
+
+    def surprise(self, data: Any, missing: str = "error") -> dict[str, Tensor]:
+        """By concept: −log P(a cell's value | the rest of its row), (n, *objects)."""
+        return self.inference.surprise(as_table(data), self.weights.numpy(), accepts_gaps(missing))
+
+    # Queries. `given` is a formula in the rule language, or one row of data.
+
+    def log_partition(self, given: Any = None) -> float:
         """log Z, over the worlds that the hard rules allow."""
-        weights = self.weights.numpy()
-        soft = np.isfinite(weights) & ~self.compiled.network().given_rules
-        if_all_held = weights[soft] @ self.rules.ground().groundings_per_rule[soft]
-        return float(if_all_held + self._restriction(None, None, None, "log Z").log_sum(weights))
+        return self._given(given).log_partition()
 
-    def probability(self, query: str, given: str | None = None) -> float:
-        """P(query | given), for formulas in the rule language."""
-        question = f"the probability of '{query}'"
-        _, without_query = self._given(query, given, question)
-        with_query = self._restriction(query, query, given, question).log_sum(self.weights.numpy())
-        return min(1.0, exp(with_query - without_query))
+    def probability(self, query: str, given: Any = None) -> float:
+        """P(query | given), exactly, for a formula in the rule language."""
+        if not isinstance(query, str):
+            example = "such as 'color = red and not wet'"
+            raise SettingError(f"expected a formula, {example}, not a {type(query).__name__}")
+        return self._given(given).probability(query)
 
-    def marginals(self, given: str | None = None) -> dict[str, Tensor]:
+    def marginals(self, given: Any = None, *, method: str = "auto", seed: int = 0) -> QueryResult:
         """Each concept's distribution, (*objects, values); for a Boolean, P(true), (*objects).
 
         A quantity's is over its intervals, from the lowest. What is given has none.
         """
-        restriction, _ = self._given(None, given, "the marginals")
-        program = self.rules.ground()
-        concepts = [*program.concepts, *(quantity.concept for quantity in program.quantities)]
-        sizes = [prod(concept.shape) * len(concept.values) for concept in concepts]
-        blocks = restriction.marginals(self.weights.numpy()).split(sizes)
-        marginals = {}
-        for concept, block in zip(concepts, blocks, strict=True):
-            by_value = block.view(*concept.shape, -1)
-            marginals[concept.name] = by_value[..., 1] if concept.boolean else by_value
-        return marginals
+        check_seed(seed)
+        found = self._given(given).marginals(method, seed)
+        found.quality.warn()
+        return found
 
-    def sample(self, n: int, seed: int = 0, given: str | None = None) -> dict[str, Any]:
-        """`n` exact, independent worlds, as a data set of observed values.
+    def sample(
+        self, n: int, seed: int = 0, given: Any = None, *, method: str = "auto"
+    ) -> QueryResult:
+        """`n` worlds, as a data set of observed values. If `.exact`, they are independent.
 
         Of a quantity the model knows only the interval, which comes as text in `<name>_interval`.
         """
         check_count("the number of worlds", n)
-        restriction, _ = self._given(None, given, "a sample")
-        world = restriction.sample(self.weights.numpy(), n, torch.Generator().manual_seed(seed))
-        program, columns, first = self.rules.ground(), {}, 0
-        while first < len(world):
-            concept = program.atoms[first].concept
-            atoms = range(first, first + prod(concept.shape))
-            indices = world[atoms.start : atoms.stop].T.reshape(n, *concept.shape).long()
-            is_known = first < program.modelled or all(atom in restriction.facts for atom in atoms)
-            if is_known and first in program.quantity_at:
-                columns[f"{concept.name}_interval"] = np.array(concept.values)[indices.numpy()]
-            elif is_known:
-                columns[concept.name] = _as_column(concept, indices)
-            first = atoms.stop
-        return columns
+        check_seed(seed)
+        found = self._given(given).sample(n, method, seed)
+        found.quality.warn()
+        return found
 
-    def _given(
-        self, about: str | None, given: str | None, question: str
-    ) -> tuple[Restriction, float]:
-        """The worlds in which `given` holds, and the log of their total weight."""
-        restriction = self._restriction(about, None, given, question)
-        log_sum = restriction.log_sum(self.weights.numpy())
-        if log_sum == -np.inf:
-            what = "the hard rules" if given is None else f"'{given}' and the hard rules"
-            raise RuleError(f"no world satisfies {what}")
-        return restriction, log_sum
-
-    def _restriction(
-        self, about: str | None, query: str | None, given: str | None, question: str
-    ) -> Restriction:
-        """A kept plan for the worlds where `query` and `given` hold, on the atoms that matter to
-        `about`, or else on all of them.
-        """
-        for text in about, given:
-            if not isinstance(text, str | None):
-                example = "such as 'color = red and not wet'"
-                raise SettingError(f"expected a formula, {example}, not a {type(text).__name__}")
-        found = self._restrictions.get((about, query, given))
+    def _given(self, given: Any) -> Conditioned:
+        """Plans under a formula are kept. A row may change behind our back, so its plan is not."""
+        weights = self.weights.numpy()
+        if not isinstance(given, str | None):
+            return Conditioned(self.inference, weights, self.temperatures, given)
+        key = given, weights.tobytes()
+        found = self._conditioned.get(key)
         if found is None:
-            network = self.compiled.network()
-            parsed = {text: self.rules.query(text) for text in (about, given) if text is not None}
-            read = [atom for formula in parsed.values() for atom in formula.atoms]
-            atoms = range(network.modelled) if about is None else read
-            required = [parsed[text] for text in (query, given) if text is not None]
-            facts = {} if given is None else given_facts(network, parsed[given])
-            found = Restriction(network, required, atoms, question, facts)
-            if len(self._restrictions) >= _KEPT_PLANS:
-                self._restrictions.clear()
-            self._restrictions[about, query, given] = found
+            if len(self._conditioned) >= _KEPT_PLANS:
+                self._conditioned.clear()
+            found = self._conditioned[key] = Conditioned(self.inference, weights, {}, given)
         return found
 
     # Saving
@@ -265,7 +286,8 @@ class MLN:
         mln = cls(Rules.parse(state["rules"], includes=False))
         if state["weights"] is not None:
             mln.weights = state["weights"]
-        mln.fit_result = state["fit"] and FitResult(**state["fit"])
+        if fit := state["fit"]:
+            mln.fit_result = LabelFit(**fit) if "temperatures" in fit else FitResult(**fit)
         return mln
 
 
@@ -273,13 +295,3 @@ def accepts_gaps(missing: str) -> bool:
     """Whether this setting for `missing` lets a row lack a concept."""
     check_choice("setting for missing", missing, MISSING)
     return missing != "error"
-
-
-def _as_column(concept: Concept, indices: Tensor) -> Any:
-    """In data, a whole number stands for itself, and any other value is given by its index."""
-    numbered = [isinstance(value, int) for value in concept.values]
-    if all(numbered):
-        return torch.tensor(concept.values)[indices]
-    if any(numbered):
-        return np.array([str(value) for value in concept.values])[indices.numpy()]
-    return indices

@@ -1,3 +1,4 @@
+import csv
 import math
 from itertools import product
 from pathlib import Path
@@ -8,7 +9,7 @@ from reference import violations
 
 from mlnood.data import load
 from mlnood.errors import Error
-from mlnood.logic import Rules
+from mlnood.logic import Rules, dimacs
 from mlnood.logic.alchemy import convert
 from mlnood.logic.source import Source
 
@@ -53,6 +54,12 @@ def test_exactly_one_and_a_template():
         ("-1e-1 EXIST y R(x, y) ^ x != y", "exists y in t: r(x, y) and x != y @ -0.1"),
         ("R(a, A) ^ P(a)", "r(a1, a) and p(a1)"),
         ("P(who) =>\n Q(C)", "forall who in t: p(who) -> q(c)"),
+        ("log(0.8/0.2) P(x)", f"p(x) @ {math.log(0.8) - math.log(0.2)}"),
+        ("logx(0) !P(x)", "not p(x) @ -100"),
+        ("@5 P(A)", "p(a) @ 5"),
+        ("R(?x, who) ^ ?x =/= ?v v P(?v)", "r(x, who) and x != v or p(v)"),
+        ("EXIST ?y (R(?x, ?y))", "exists y in t: r(x, y)"),
+        ("P(Ab) v P(AB)", "p(ab) or p(ab_2)"),
         ("forall x, y [R(x, y)]", "forall x in t, y in t: r(x, y)"),
         ("Day(x, d) ^ d > 2", "forall x in t, d in day: day(x) = d and d > 2"),
     ],
@@ -77,7 +84,14 @@ def test_formulas(alchemy, ours):
         ("1 Pp(x)", "", "'Pp' is not declared; did you mean 'P'"),
         ("1 P(x, y)", "", "is given 2 arguments"),
         ("Q(u)\n1 P(x) ^ Q(x)", "Q(A)", "both a t and a u"),
-        ("1 P(Ab) v P(AB)", "", "differ only in case"),
+        ("Ab(t)\nAB(t)", "", "differ only in case"),
+        ("R(t, t?)", "", "not support arguments with at most one value"),
+        ("#group", "", "not support directives such as #group"),
+        ("P(P(x)) = 0.15", "", "not support probability constraints"),
+        ("log(1-0.2) P(x)", "", "not support arithmetic in a weight"),
+        ("log(0) P(x)", "", "not a finite number"),
+        ("1 P(x), P(y) => P(A)", "", "not support commas between atoms"),
+        ("*Q(t)", "?Q(A)", "closed by its"),
         ("R(u, u)", "", "type 'u' has no constants"),
         ("/* open", "", "never closed"),
         ("", "0.7 P(A)", "my.db:1:1: .* not support soft evidence"),
@@ -114,3 +128,109 @@ def test_each_object_of_a_type_can_be_a_row():
     assert data["img"].tolist() == ["i1", "i2", "i3"]
     assert data["color"].tolist() == ["blue", "red", ""]
     np.testing.assert_equal(data["round"], [1, 0, math.nan])
+
+
+def test_fixed_weights_are_not_learned():
+    rules = imported("t = {A}\nP(t)\n@2 P(x)\n#fixweight\n3 P(x)\n4 P(x)", learn=True).rules
+    assert [rule.weight for rule in rules] == [2, 3, None]
+
+
+def test_a_star_closes_one_predicate_and_opens_the_others():
+    _, rules, data = imported(
+        SMOKERS.replace("Friends(p", "*Friends(p"), "Friends(A, B)\nSmokes(A)"
+    )
+    assert [concept.given for concept in rules.concepts] == [True, False, False]
+    assert data["friends"].tolist() == [[[0, 1], [0, 0]]]
+    np.testing.assert_equal(data["smokes"], [[1, math.nan]])
+
+
+def test_a_query_opens_what_it_asks_for_and_what_is_never_listed():
+    evidence, query = "Friends(A, B)\nSmokes(A)", Source("Smokes(x)")
+    _, rules, data = imported(SMOKERS, evidence, query=query)
+    assert [concept.given for concept in rules.concepts] == [True, False, False]
+    np.testing.assert_equal(data["smokes"], [[1, math.nan]])
+    assert np.isnan(data["cancer"]).all()
+
+
+def test_a_constant_that_is_only_a_value_is_present_too():
+    _, _, data = imported("In(person, place!)\nWet(place)", "In(A, York)\nWet(Rome)")
+    assert "place_mask" not in data
+
+
+def test_answers_become_labels():
+    _, _, data = imported(SMOKERS, "Friends(A, B)\nSmokes(A)", labels=[Source("Cancer(B)")])
+    assert data["cancer_labels"].tolist() == [[0, 1]]
+    assert np.isnan(data["cancer"]).all()
+
+
+@pytest.mark.parametrize(
+    ("query", "atoms"),
+    [
+        ("Smokes(B)", ["smokes(b)"]),
+        ("cancer,Hat(B, Red)", ["cancer(a)", "cancer(b)", "hat(b) = red"]),
+        ("Friends(x, x)", ["friends(a, a)", "friends(b, b)"]),
+        ("query.db", ["friends(b, a)", "friends(b, b)"]),
+    ],
+)
+def test_a_query_picks_the_atoms_that_are_answered(cli, tmp_path, monkeypatch, query, atoms):
+    monkeypatch.chdir(tmp_path)
+    Path("s.mln").write_text(SMOKERS + "color = {Red, Blue}\nHat(person, color!)")
+    Path("s.db").write_text("Smokes(A)\n!Smokes(B)")
+    Path("query.db").write_text("// Bob's friends\nFriends(B, y)\n")
+    cli("convert", "s.mln", "s.db", "--query", "Cancer", "-o", "s.rules", "--data", "s.npz")
+    Path("s.rules").write_text(Path("s.rules").read_text().replace("given", "concept"))
+    lines = csv.DictReader(cli("infer", "s.rules", "s.npz", "--query", query).out.splitlines())
+    found = {line["atom"]: float(line["probability"]) for line in lines}
+    assert list(found) == atoms
+    if "cancer(a)" in found:
+        assert found["cancer(a)"] == pytest.approx(1 / (1 + math.exp(-1.5)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rules"),
+    [
+        ("a.cnf", "c hello\np cnf 3 2\n1 -2\n 3 0 -1 0\n%\n0\n", ["hard", "hard"]),
+        ("a.wcnf", "p wcnf 3 2 10\n10 1 -2 3 0\n4 -1 0", ["hard", "4"]),
+        ("a.wcnf", "h 1 -2 3 0\n4 -1 0", ["hard", "4"]),
+    ],
+)
+def test_dimacs(cli, tmp_path, name, text, rules):
+    (tmp_path / name).write_text(text)
+    found = Rules.parse(cli("convert", tmp_path / name).out)
+    assert found.concept("x").shape == (3,)
+    clauses = ["x(1) or not x(2) or x(3)", "not x(1)"]
+    assert list(map(str, found)) == [f"{c} @ {w}" for c, w in zip(clauses, rules, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2 0", "not DIMACS"),
+        ("p cnf 2 2\n1 2 0", "promises 2 clauses, but the file has 1"),
+        ("p cnf 2 1\n1 2", "cut short"),
+        ("p cnf 2 1\n1 3 0", "a.cnf:2:3: the header declares only 2"),
+        ("p cnf 2 1\n1 x 0", "a literal is a whole number"),
+        ("p cnf 2 1\n0", "empty"),
+        ("p cnf 1 2\n1 0\n-1 0", "cannot all hold"),
+    ],
+)
+def test_mistakes_in_dimacs_are_named(text, message):
+    with pytest.raises(Error, match=message):
+        dimacs.convert(Source(text, "a.cnf"))
+
+
+@pytest.mark.parametrize(
+    ("model", "evidence", "query", "atom", "probability"),
+    [
+        ("tuffy/smoke/prog.mln", "evidence.db", "Cancer(x)", "cancer(anna)", 0.6224593312),
+        ("pracmln/alarm/alarm-noisyor.mln", "query1.db", "alarm", "alarm(james)", None),
+        ("pracmln/smokers/smoking.mln", "smoking-test.db", "Cancer", "cancer(ivan)", 0.5),
+    ],
+)
+def test_real_files(cli, shared_data, tmp_path, model, evidence, query, atom, probability):
+    path, rules, data = shared_data / "mln" / model, tmp_path / "a.rules", tmp_path / "a.npz"
+    cli("convert", path, path.parent / evidence, "--query", query, "-o", rules, "--data", data)
+    lines = csv.DictReader(cli("infer", rules, data, "--query", query).out.splitlines())
+    found = {line["atom"]: float(line["probability"]) for line in lines}
+    # A burglary sets off the alarm with 0.9, and a tornado that is not there with 0.01.
+    assert found[atom] == pytest.approx(probability or 1 - 0.1 * 0.99)

@@ -1,6 +1,7 @@
 """Small models with answers from enumeration, confirmed with pracmln or ProbLog."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -153,7 +154,8 @@ def test_a_sum_over_twenty_digits_is_exact():
 def test_a_query_that_is_too_wide_says_so_and_others_still_work():
     pairs = "".join(f"c{i} -> c{j} @ 0.1\n" for i in range(40) for j in range(i))
     model = mln(booleans(41) + pairs + "c40 @ 1")
-    for ask in (model.log_partition, model.marginals, lambda: model.probability("c0")):
+    exact_marginals = partial(model.marginals, method="exact")
+    for ask in (model.log_partition, exact_marginals, partial(model.probability, "c0")):
         with pytest.raises(TooWideError, match="cannot be computed exactly"):
             ask()
     assert model.probability("c40") == exactly(0.7310585786)

@@ -9,7 +9,7 @@ from mlnood.errors import DataError
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.alchemy.model import Model, Predicate, bare
-from mlnood.logic.alchemy.parser import UNKNOWN
+from mlnood.logic.alchemy.parser import UNKNOWN, Statement
 from mlnood.logic.source import Mistake, Source
 from mlnood.schema import Value
 
@@ -21,35 +21,49 @@ class Fact(NamedTuple):
     source: Source
     at: int
 
+    def as_label(self) -> "Fact":
+        """The same, said of the column that holds its predicate's true values."""
+        labels = self.predicate._replace(name=f"{self.predicate.name}_labels")
+        return self._replace(predicate=labels)
 
-def fact(model: Model, source: Source, line: s.DomainLine | s.RuleLine) -> Fact:
+
+def fact(model: Model, source: Source, statement: Statement) -> Fact:
+    line = statement.line
     if isinstance(line, s.DomainLine):
         raise Mistake(source, line.name.at, "types are declared in the .mln file")
     if line.weight not in (None, UNKNOWN, math.inf):
         raise Mistake(source, line.at, "the importer does not support soft evidence")
-    if not isinstance(atom := bare(line.formula), s.Call | s.Name):
+    atom = bare(line.formula)
+    if not isinstance(atom, s.Call | s.Name) or statement.closed or statement.fixed:
         raise Mistake(source, line.at, "a line of evidence is one atom, such as !Smokes(Anna)")
     predicate = model.predicate(source, atom)
     pairs = zip(predicate.types, s.children(atom), strict=True)
     constants = tuple(model.constant(source, kind, node) for kind, node in pairs)
     truth = None if line.weight == UNKNOWN else atom is line.formula
+    if truth is None and predicate.name in model.closed:
+        raise Mistake(source, atom.at, f"'{predicate.name}' is closed by its *, so none is unknown")
     return Fact(predicate, constants, truth, source, atom.at)
 
 
 def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
-    """Unlisted atoms are false. Unknown ones are missing, as are values that are never given."""
+    """Unlisted atoms are false, unless their concept is open. Those are missing, as are unknown
+    atoms and values that are never given."""
     inputs, placed = _rows(model, worlds)
     place = {kind: {c: i for i, c in enumerate(known)} for kind, known in model.types.items()}
     data: dict[str, np.ndarray] = {}
     masks: dict[str, np.ndarray] = {}
     cells = 0
-    for predicate in model.predicates.values():
+    listed = [fact.predicate for facts in worlds for fact in facts]
+    for predicate in dict.fromkeys([*model.predicates.values(), *listed]):
         kinds = [predicate.types[i] for i in model.axes(predicate)]
         shape = len(inputs), *(len(place[kind]) for kind in kinds)
         if (cells := cells + math.prod(shape)) > limits.EVIDENCE:
             raise DataError(f"the evidence has more cells than the limit of {limits.EVIDENCE:,}")
-        boolean = predicate.value is None
-        data[predicate.name] = np.zeros(shape, "f4") if boolean else np.full(shape, "", object)
+        if predicate.value is not None:
+            data[predicate.name] = np.full(shape, "", object)
+        else:
+            unlisted = math.nan if predicate.name in model.open else 0
+            data[predicate.name] = np.full(shape, unlisted, "f4")
         for kind in set(kinds) - set(masks):
             # A constant of the .mln file is in every world; any other, where the evidence has it.
             masks[kind] = np.tile([c in model.declared[kind] for c in place[kind]], (shape[0], 1))
@@ -57,8 +71,9 @@ def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
     for (predicate, constants, truth, source, at), rows in placed:
         name, types, value = predicate
         cell = tuple(place[types[i]][constants[i]] for i in model.axes(predicate))
-        for i, position in zip(model.axes(predicate), cell, strict=True):
-            masks[types[i]][rows, position] = True
+        for kind, constant in zip(types, constants, strict=True):
+            if kind in masks:  # also where the constant is a value
+                masks[kind][rows, place[kind][constant]] = True
         claims: list[tuple[object, object]] = [((name, rows[0], constants), truth)]
         index: Any = rows, *cell
         if value is None:

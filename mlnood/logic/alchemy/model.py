@@ -1,12 +1,13 @@
 """The types and predicates of an Alchemy model, and the declarations that they become."""
 
+from itertools import count
 from typing import NamedTuple
 
 from mlnood.checks import check_choice
 from mlnood.errors import RuleError, did_you_mean
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.alchemy.parser import UNKNOWN
+from mlnood.logic.alchemy.parser import UNKNOWN, Statement
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, show_values, value_of
 from mlnood.schema import Value
@@ -21,7 +22,9 @@ class Predicate(NamedTuple):
 
 
 def is_variable(node: s.Node) -> bool:
-    return isinstance(node, s.Name) and not node.quoted and node.text[0].islower()
+    if not isinstance(node, s.Name) or node.quoted:
+        return False
+    return node.text[0].islower() or node.text[0] == "?"
 
 
 def bare(node: s.Node) -> s.Node:
@@ -36,8 +39,11 @@ class Model:
         self.declared: dict[str, set[Value]] = {}  # the constants in the .mln file
         self.predicates: dict[str, Predicate] = {}
         self.spellings: dict[tuple[str, str], str] = {}
+        self.constant_names: dict[str, dict[str, str]] = {}  # by type, and then as written
         self.listed = 0  # constants in ranges
         self.input: str | None = None  # the type whose objects are the rows
+        self.closed: set[str] = set()  # concepts that are always observed, and so become `given`
+        self.open: set[str] = set()  # concepts whose unlisted atoms are unknown, and not false
 
     def fold(self, source: Source, kind: str, name: s.Name) -> str:
         key = name.text.casefold()
@@ -48,14 +54,27 @@ class Model:
 
     def constant(self, source: Source, kind: str, node: s.Node) -> Value:
         if isinstance(node, s.Name):
-            node = node._replace(text=self.fold(source, f"constant of {kind}", node))
+            node = node._replace(text=self._constant_name(kind, node.text))
         if not isinstance(node, s.Name | s.Number):
             raise Mistake(source, node.at, "a constant must stand here")
         self.types[kind][value := value_of(source, node)] = None
         return value
 
-    def statement(self, source: Source, line: s.DomainLine | s.RuleLine) -> s.RuleLine | None:
+    def _constant_name(self, kind: str, text: str) -> str:
+        """Rules ignore case, so a constant that differs from another only by that gets a number."""
+        names = self.constant_names.setdefault(kind, {})
+        if text not in names:
+            options = (f"{text}_{n}" if n > 1 else text for n in count(1))
+            names[text] = next(x for x in map(str.casefold, options) if x not in self.types[kind])
+        return names[text]
+
+    def renamed(self) -> dict[str, str]:
+        pairs = (pair for names in self.constant_names.values() for pair in names.items())
+        return {text: name for text, name in pairs if name != text.casefold()}
+
+    def statement(self, source: Source, statement: Statement) -> s.RuleLine | None:
         """Take in one statement of the .mln file, and hand it back if it is a formula."""
+        line = statement.line
         if isinstance(line, s.DomainLine):
             self._list(source, line)
             return None
@@ -65,7 +84,12 @@ class Model:
         name = atom.name if isinstance(atom, s.Call) else atom
         if line.weight is None and isinstance(name, s.Name) and name.text not in self.predicates:
             self._declare(source, name, s.children(atom))
+            if statement.closed:
+                self.closed.add(self.predicates[name.text].name)
             return None
+        if statement.closed:
+            message = "the importer does not support the * operator in a formula"
+            raise Mistake(source, line.at, message)
         for node in (
             node for level in s.levels(atom) for node in level if isinstance(node, s.Call)
         ):
@@ -118,6 +142,22 @@ class Model:
             return found
         raise Mistake(source, atom.at, message)
 
+    def choose_open(self, asked: set[str], listed: set[str], unknown: set[str]) -> None:
+        """Decide what it means that the evidence leaves an atom out, as the file's own tool does.
+
+        With any `*`, all other predicates are open, as in Tuffy. Else a query opens what it asks
+        for and what the evidence never lists, as in Alchemy. With neither, such atoms are false.
+        """
+        if clash := asked & self.closed:
+            raise RuleError(f"'{min(clash)}' is closed by its *, so there is nothing to ask of it")
+        concepts = {predicate.name for predicate in self.predicates.values()}
+        if self.closed:
+            self.open = concepts - self.closed
+        elif asked:
+            self.open = asked | (concepts - listed)
+            valued = {p.name for p in self.predicates.values() if p.value is not None}
+            self.closed = concepts - self.open - valued - unknown
+
     def choose_input(self, rows: str | None) -> None:
         """Without `rows`, a type that has no constants at all can only be the input."""
         if rows is not None:
@@ -148,5 +188,6 @@ class Model:
             name, types, value = predicate
             domains = ", ".join(s.quote(types[i]) for i in self.axes(predicate))
             values = "" if value is None else f": {s.quote(types[value])}"
-            lines.append(f"concept {s.quote(name)}{domains and f'({domains})'}{values}")
+            keyword = "given" if name in self.closed else "concept"
+            lines.append(f"{keyword} {s.quote(name)}{domains and f'({domains})'}{values}")
         return lines

@@ -1,8 +1,8 @@
 """Alchemy's statements as syntax trees, by grammars/alchemy.lark. Names keep their case here."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from lark import Token
 
@@ -12,13 +12,21 @@ from mlnood.logic.parser import Builder, Grammar, Invalid, split
 from mlnood.logic.source import Mistake, Mistakes, Source
 
 UNKNOWN = -math.inf  # the weight given to evidence such as ?Smokes(Anna)
+_LOG_OF_ZERO = -100.0  # as pracmln's logx has it
 
 _UNSUPPORTED = {
-    "#": "directives such as #include",
     "*": "the * operator and multiplication",
-    "@": "real-valued terms",
+    "?": "arguments with at most one value, which '?' marks",
     "|": "count constraints",
+    ":": "weights that come from a variable",
 } | dict.fromkeys("+-/%", "arithmetic")
+_COMPARISONS = {"EQ", "NE", "LT", "LE", "GT", "GE"}
+
+
+class Statement(NamedTuple):
+    line: s.DomainLine | s.RuleLine
+    closed: bool  # Tuffy's `*`: all that the evidence does not list is false
+    fixed: bool  # Tuffy's `@` or pracmln's `#fixweight`: the weight is never learned
 
 
 class _Builder(Builder):
@@ -32,6 +40,23 @@ class _Builder(Builder):
         (token,) = children
         size = super().number([token.update(value=token.lstrip("+-−"))])
         return s.Number(-size.value if token[0] in "-−" else size.value, size.at)
+
+    def logarithm(self, children: list[Any]) -> s.Number:
+        (token,) = children
+        function, _, argument = token.removesuffix(")").partition("(")
+        ratio = argument if "/" in argument else f"{argument}/1"
+        try:
+            numerator, denominator = map(float, ratio.split("/"))
+        except ValueError:
+            message = "the importer does not support arithmetic in a weight, beyond log(a/b)"
+            raise Invalid(token.start_pos, message) from None
+        if numerator == 0 and function.endswith("logx"):
+            weight = _LOG_OF_ZERO
+        elif 0 < numerator < math.inf and 0 < denominator < math.inf:
+            weight = math.log(numerator) - math.log(denominator)
+        else:
+            raise Invalid(token.start_pos, "this logarithm is not a finite number")
+        return s.Number(-weight if function.startswith("-") else weight, token.start_pos)
 
     def binder(self, children: list[Any]) -> s.Binder:
         return s.Binder(self.name(children), None)
@@ -79,6 +104,10 @@ def _diagnose(words: list[Token], culprit: Token, expected: Collection[str]) -> 
     is_function = kinds == ["NAME", "NAME"] and [word.type for word in words[2:3]] == ["LPAR"]
     if is_function or kinds[-2:] in (["NAME", "LPAR"], ["RPAR", "EQ"], ["RPAR", "NE"]):
         what = "functions"
+    if [*words[:2]] == ["P", "("] and [word.type for word in words[-2:]] == ["EQ", "NUMBER"]:
+        what = "probability constraints"
+    if culprit.type == "COMMA" and "IMPLIES" in [word.type for word in words]:
+        what = "commas between atoms; write ^"
     message = f"the importer does not support {what}" if what else f"unexpected '{culprit}'"
     return culprit.start_pos or 0, message
 
@@ -86,14 +115,51 @@ def _diagnose(words: list[Token], culprit: Token, expected: Collection[str]) -> 
 _ALCHEMY = Grammar("alchemy", _Builder(), _diagnose)
 
 
-def parse(source: Source, mistakes: Mistakes) -> list[s.DomainLine | s.RuleLine]:
+def parse(source: Source, mistakes: Mistakes) -> list[Statement]:
     """The statements that can be read. The others go to `mistakes`."""
     statements = []
     stream = _ALCHEMY.tokens(source)
     for last in stream[-1:]:
         if last.startswith("/*") and not last[2:].endswith("*/"):
             raise Mistake(source, last.start_pos or 0, "this comment is never closed")
-    for words in split(source, stream):
+    follows_directive = False
+    for words in _with_marked_variables(list(split(source, stream))):
+        mark = words[0] if words[1:] else ""
+        if words == ["#", "fixweight"]:
+            follows_directive = True
+            continue
+        fixed, follows_directive = follows_directive or mark == "@", False
         with mistakes:
-            statements.append(_ALCHEMY.statement(source, words))
+            if mark == "#":
+                message = f"the importer does not support directives such as #{words[1]}"
+                raise Mistake(source, words[0].start_pos or 0, message)
+            line = _ALCHEMY.statement(source, words[1:] if mark in ("*", "@") else words)
+            statements.append(Statement(line, mark == "*", fixed))
     return statements
+
+
+def _with_marked_variables(statements: list[list[Token]]) -> list[list[Token]]:
+    """If a file writes its variables as `?x`, as pracmln may, no other name in it is a variable."""
+    joined = [list(_join_marks(words)) for words in statements]
+    if joined == statements:
+        return statements
+
+    def as_constant(word: Token) -> Token:
+        is_plain = word.type == "NAME" and not word.startswith("?")
+        return word.update("STRING") if is_plain else word
+
+    return [list(map(as_constant, words)) for words in joined]
+
+
+def _join_marks(words: list[Token]) -> Iterator[Token]:
+    """Make one name of `?` and `x`. Before an atom of evidence, the mark means "unknown"."""
+    index = 0
+    while index < len(words):
+        word, *following = words[index : index + 3]
+        kinds = [each.type for each in following]
+        is_inside = index > 0 or not _COMPARISONS.isdisjoint(kinds)
+        if word.type == "UNKNOWN" and is_inside and kinds[:1] in (["NAME"], ["OR"]):
+            word = word.update("NAME", f"?{following[0]}")
+            index += 1
+        yield word
+        index += 1

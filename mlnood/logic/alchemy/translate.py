@@ -91,7 +91,10 @@ class Translation:
         if not isinstance(node, s.Name):
             return node
         if not is_variable(node):
-            return s.Name(node.text.casefold(), 0)
+            by_type = self.model.constant_names
+            known_names = [by_type[kind]] if kind in by_type else by_type.values()
+            found = (names[node.text] for names in known_names if node.text in names)
+            return s.Name(next(found, node.text.casefold()), 0)
         known = types[node.text] = types.get(node.text) or kind
         if kind and known != kind:
             raise Mistake(self.source, node.at, f"'{node.text}' is both a {known} and a {kind}")

@@ -1,0 +1,125 @@
+"""Fit weights to labels, and fit rules that are too large to ground without their evidence."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import sympy
+
+from mlnood.errors import DataError, TooWideError
+from mlnood.logic import Prior, Rule, Rules
+from mlnood.mln.fit import maximise
+from mlnood.mln.inference.exact import Eliminating
+from mlnood.mln.inference.labels import ExactTerms, Examples, Tally, pseudo_terms
+from mlnood.mln.inference.planner import Part, Planner
+from mlnood.mln.inference.result import LabelFit
+from mlnood.mln.likelihood import Likelihood
+from mlnood.mln.pseudo import Options, PseudoLikelihood
+
+# An inverse temperature is expected to be near 1, and is kept above 0.
+_SCALE_PRIOR, _LEAST_SCALE = Prior("normal", 1, 1), 1e-3
+# Exact fitting is chosen while one pass over the data costs no more than either of these.
+_COST_OF_PASS, _COST_OF_ROW = 1 << 28, 1 << 14
+
+
+def fit_labels(
+    rules: Rules, batches: Sequence[Examples], tempered: Sequence[str], method: str
+) -> LabelFit:
+    """Maximise P(labels | row) over the open weights and the `tempered` outputs' temperatures."""
+    scales = [Rule(sympy.true, name, prior=_SCALE_PRIOR) for name in tempered]
+    found = asdict(maximise([*rules, *scales], likelihood(rules, batches, len(scales), method)))
+    pairs = zip(tempered, found["weights"][len(rules) :], strict=True)
+    temperatures = {name: 1 / max(scale, _LEAST_SCALE) for name, scale in pairs}
+    of_rules = {key: found[key][: len(rules)] for key in ("labels", "weights", "broken")}
+    return LabelFit(**found | of_rules, temperatures=temperatures)
+
+
+def likelihood(rules: Rules, batches: Sequence[Examples], outputs: int, method: str) -> Likelihood:
+    hard = np.array([rule.hard for rule in rules], bool)
+    plans = None if method == "pseudo" else _exact_plans(batches, hard, method)
+    terms: list[Any] = []
+    used, false = 0, np.zeros(len(rules) + outputs)
+    for number, examples in enumerate(batches):
+        if plans:
+            terms.append(ExactTerms(examples, plans[number], hard))
+        question = examples.question
+        for rows, model in question.grounds.models(question.facts()):
+            if plans:
+                usable = terms[-1].usable.numpy()[rows]
+            else:
+                options, usable = pseudo_terms(examples, model, rows, hard, outputs)
+                terms += [options] if usable.any() else []
+            used += int(usable.sum())
+            false[: len(rules)] += model.false_counts(
+                examples.truth[:, rows[usable]].numpy(), len(rules)
+            )
+    if not used:
+        raise DataError(
+            "nothing to fit: every row lacks a value to learn from, or breaks a hard rule"
+        )
+    tally = Tally(used, sum(each.truth.shape[1] for each in batches) - used, false)
+    kind = _Exact if plans else _Pseudo
+    return kind(terms, tally, np.pad(hard, (0, outputs)))
+
+
+def _exact_plans(
+    batches: Sequence[Examples], hard: np.ndarray, method: str
+) -> list[list[Part]] | None:
+    """A plan for each batch; None if the choice is open and they would take too long to run."""
+    weights = np.where(hard, np.inf, 1.0)
+    planner = Planner(batches[0].question.grounds, weights, "exact", differentiable=True)
+    rows = sum(examples.truth.shape[1] for examples in batches)
+    plans: list[list[Part]] = []
+    cost = 0
+    try:
+        for examples in batches:
+            plans.append([])
+            for part in planner.plan(examples.question.facts()):
+                plans[-1].append(part)
+                cost += _cost_of(part, examples.truth.shape[1])
+                if method == "auto" and cost > max(_COST_OF_PASS, _COST_OF_ROW * rows):
+                    return None
+    except TooWideError:
+        if method == "exact":
+            raise
+        return None
+    return plans
+
+
+def _cost_of(part: Part, rows_in_batch: int) -> int:
+    """Of one pass. The Python of a step takes as long as 40,000 cells."""
+    engine = part.engine
+    if not isinstance(engine, Eliminating):
+        return 0
+    rows = rows_in_batch if isinstance(part.rows, slice) else len(part.rows)
+    return engine.cost * rows + 40_000 * len(engine.plan.steps)
+
+
+class _Exact(Likelihood):
+    hessian_cost = 1 << 62  # one pass over the data for each parameter
+
+    def __init__(self, terms: list[ExactTerms], tally: Any, hard: np.ndarray) -> None:
+        super().__init__(tally, hard)
+        self._terms = terms
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        values, gradients = zip(
+            *(each.evaluate(self.soft(weights)) for each in self._terms), strict=True
+        )
+        return sum(values), np.sum(gradients, 0)
+
+    def curvature(self, weights: np.ndarray) -> np.ndarray:
+        """By differences. Unlabelled atoms can bend it the wrong way, and that part is dropped."""
+        step, (_, here) = 1e-5, self.evaluate(weights)
+        slopes = [here - self.evaluate(weights + move)[1] for move in step * np.eye(len(weights))]
+        sizes, axes = np.linalg.eigh(np.array(slopes) / step)
+        return axes * sizes.clip(0) @ axes.T
+
+
+class _Pseudo(PseudoLikelihood):
+    """Over options that were found row by row, and not from counted worlds."""
+
+    def __init__(self, terms: list[Options], tally: Any, hard: np.ndarray) -> None:
+        Likelihood.__init__(self, tally, hard)
+        self._blocks = terms
