@@ -110,7 +110,31 @@ def gmm(z, _):
     return -GaussianMixture(10, reg_covar=1e-4, tol=0.05, random_state=0).fit(z).score_samples(z)
 
 
+def few_outliers():
+    """Five outliers among 1,000 rows, where refinement has little to gain and must lose nothing."""
+    records = []
+    for folder in ("cifar10", "gtsrb"):
+        test, rng = arrays(folder, "test"), np.random.default_rng(0)
+        order = rng.permutation(len(test["features"]))
+        calibration, inliers = order[:4000], order[4000:]
+        detector = mlnood.Detector().fit({key: array[calibration] for key, array in test.items()})
+        caught = []
+        for odd in list(outlier_sets(folder).values()) * 8:
+            usual = rng.choice(inliers, 995, replace=False)
+            five = rng.choice(len(odd["features"]), 5, replace=False)
+            batch = {k: np.r_[test[k][usual], odd[k][five]] for k in odd if k in test}
+            before, after = detector.assess(batch), detector.refined(batch)
+            alone = mlnood.refine(batch["features"], before.score)
+            scores = before.score, after.score, alone
+            caught.append([(s[995:] > s[:995].quantile(0.95)).double().mean() for s in scores])
+        names = ("none", "detector.refined", "refine")
+        shares = 100 * np.mean(caught, 0)
+        records.append({"data": folder} | dict(zip(names, shares.tolist(), strict=True)))
+    show("Five outliers among 1,000 rows: per cent caught at 5% false alarms", records, ".1f")
+
+
 def main():
+    few_outliers()
     methods = {"none": unrefined, "RTL": mlnood.rtl, "RTL++": mlnood.rtl_plus}
     methods |= {"refine": mlnood.refine}
     everything = methods | {"Online RTL, 32 rows": online(32), "shift_posterior": bayes}

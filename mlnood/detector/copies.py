@@ -30,7 +30,10 @@ def content(evidence: Evidence, layout: Layout) -> Tensor | None:
     if evidence.features is not None:
         return evidence.features.float()
     outputs = [each for each in evidence.outputs.values() if each.concept in layout.predicted]
-    arrays = [each.tensor for each in outputs or evidence.outputs.values()]
+    arrays = [each.tensor for each in outputs]
+    if not arrays:  # a table of observed values
+        arrays = [each.tensor for each in evidence.outputs.values()]
+        arrays += [each.value for each in evidence.numbers.values()]
     if not arrays:
         return None
     return torch.cat([array.reshape(evidence.rows, -1).float() for array in arrays], dim=1)

@@ -47,7 +47,7 @@ def fdr_threshold(p_values: Tensor, fdr: float) -> float:
     """The p-value up to which Benjamini and Hochberg's procedure flags a batch's rows.
 
     Conformal p-values share their calibration rows, but depend on each other in just the way that
-    the procedure allows (Bates and others, Annals of Statistics, 2023).
+    the procedure allows (Bates and others, "Testing for outliers with conformal p-values").
     """
     rising = p_values[p_values <= fdr].sort().values
     ranks = torch.arange(1, len(rising) + 1, device=rising.device, dtype=torch.float64)

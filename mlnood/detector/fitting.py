@@ -70,7 +70,9 @@ class Fitting:
 
         rows = None
         if untrained or table.rows <= MANY:
-            rows = _HeldRows(door, table, untrained)
+            # The paper's few numbers, and given weights, cannot remember a row's near copies.
+            near = bool(untrained) or (self._learns_weights and self.method != "paper")
+            rows = _HeldRows(door, table, untrained, near)
             parts, raw = rows.cross_fit(parts, untrained)
             door.check_scores(raw, table)
             if untrained:
@@ -202,17 +204,19 @@ class Fitting:
 
 
 class _HeldRows:
-    """Calibration rows that are few enough to hold in memory, dealt into folds."""
+    """Calibration rows that are few enough to hold in memory, dealt into folds.
 
-    def __init__(self, door: Door, table: Table, learners: Mapping[str, Base]) -> None:
+    Copies share a fold, and with `near` so do near copies.
+    """
+
+    def __init__(self, door: Door, table: Table, learners: Mapping[str, Base], near: bool) -> None:
         layout = self.layout = door.layout
         also = to_learn(learners.values()) if learners else Needs.NOTHING
         if layout.width is not None:
             also |= Needs.FEATURES
         self.evidence = door.read(table, also)
         self.prints = fingerprints(self.evidence, layout)
-        # Weights and tails are too few numbers to remember a row's near copies; bases can.
-        groups = groups_of_copies(self.evidence, layout, self.prints, near=bool(learners))
+        groups = groups_of_copies(self.evidence, layout, self.prints, near)
         self.folds = deal(groups, self.prints) if table.rows >= _FEWEST else []
 
     def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:

@@ -72,7 +72,7 @@ def refine(
 def _reweighed(fitted: Fitted, scored: ScoredRows) -> tuple[_Scores, Tensor] | None:
     """Scores from parts that are weighed on this batch, and the calibration rows left to rank by.
 
-    This is AdaDetect (Marandon and others, Annals of Statistics, 2024). Some calibration rows teach
+    This is AdaDetect (Marandon, Lei, Mary and Roquain). Some calibration rows teach
     what is usual. The others pass as rows of the batch, and all those stand in for outliers.
     """
     calibration, scorer = fitted.calibration, fitted.scorer
