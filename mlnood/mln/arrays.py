@@ -27,6 +27,16 @@ def strides(shape: Sequence[int]) -> list[int]:
     return steps
 
 
+def nonzero(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The two indices of each cell that is not zero."""
+    if not matrix.is_cpu:
+        first, second = matrix.nonzero().T
+        return first, second
+    flat = np.flatnonzero(matrix.detach().numpy() != 0)  # many times as fast as torch's
+    outer = flat // matrix.shape[1]
+    return torch.from_numpy(outer), torch.from_numpy(flat - outer * matrix.shape[1])
+
+
 @contextmanager
 def gradients() -> Iterator[None]:
     """Turn autograd on for our own use, whatever mode the caller is in."""

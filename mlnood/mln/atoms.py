@@ -17,9 +17,15 @@ from mlnood.schema import Concept, Domain
 _FEW = 4  # concepts, past which it pays to treat similar ones as one array
 
 
+def most_probable_values(evidence: Evidence) -> list[Tensor]:
+    """A block (its atoms, rows) for each concept. Observed values keep their own type."""
+    indices = (each.tensor if each.kind == "values" else each.values() for each in _all(evidence))
+    return [block.reshape(evidence.rows, -1).T for block in indices]
+
+
 def most_probable_world(evidence: Evidence, dtype: torch.dtype = torch.long) -> Tensor:
     """Each atom's most probable value, (atoms, rows)."""
-    blocks = [output.values().reshape(evidence.rows, -1).T for output in _all(evidence)]
+    blocks = most_probable_values(evidence)
     world = torch.empty(sum(map(len, blocks)), evidence.rows, dtype=dtype, device=evidence.device)
     first = 0
     for block in blocks:
@@ -51,6 +57,9 @@ def probabilities(evidence: Evidence) -> list[Tensor]:
             block = torch.stack([-odds, odds], -2).sigmoid_()
         elif output.kind == "logits":  # a softmax vectorises over rows better than over values
             block = output.logits().movedim(0, -1).softmax(-2)
+        elif output.kind == "values":
+            values = torch.arange(len(output.concept.values), device=evidence.device)[:, None]
+            block = (output.values().movedim(0, -1).unsqueeze(-2) == values).float()
         else:
             block = output.probs().movedim(0, -1)
         blocks.append(block.reshape(-1, evidence.rows))

@@ -2,7 +2,7 @@
 
 The diagrams become one arithmetic circuit in which equal parts are shared. It only adds and
 multiplies probabilities, so a tiny result keeps its precision, and on one-hot inputs it is the
-rules' exact predicate.
+rules' exact predicate. Those may come as bytes.
 """
 
 from collections.abc import Sequence
@@ -97,8 +97,11 @@ class Circuit:
         for layer in layers:
             terms = take(layer.left)
             if layer.right is not None:
-                terms = terms * take(layer.right)
-            if layer.segments is not None:
+                right = take(layer.right)
+                terms = terms & right if terms.dtype == torch.uint8 else terms * right
+            if layer.segments is not None and terms.dtype == torch.uint8:
+                terms = _sum_bytes(terms, layer.segments)
+            elif layer.segments is not None:
                 each = torch.arange(len(terms), device=terms.device)
                 terms = embedding_bag(each, terms, layer.segments, mode="sum")
             table[layer.nodes] = terms
@@ -127,6 +130,16 @@ class Circuit:
             start += len(sums)
         self._placed[device] = layers, index(self._roots)
         return self._placed[device]
+
+
+def _sum_bytes(terms: Tensor, segments: Tensor) -> Tensor:
+    """The sum of each segment of rows. Torch's own ways are slow on bytes, or refuse them."""
+    rows, first = terms.numpy(), segments.numpy()
+    lengths, sums = np.diff(first, append=len(rows)), rows[first]
+    for step in range(1, lengths.max()):
+        longer = lengths > step
+        sums[longer] += rows[first[longer] + step]
+    return torch.from_numpy(sums)
 
 
 def _edges(diagram: Diagram) -> list[list[dict[int, tuple[int, ...]]]]:

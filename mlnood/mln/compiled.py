@@ -65,10 +65,14 @@ class CompiledRules:
 
     def chunk_rows(self, table: Table) -> int:
         """How many of a table's rows to read at a time."""
+        return rows_at_once(self._cells_per_row, CHUNK, at_least=1024, device=table.device)
+
+    @cached_property
+    def _cells_per_row(self) -> int:
         rules = self.rules
         cells = sum(prod(concept.shape) * len(concept.values) for concept in rules.concepts)
-        cells += sum(4 * prod(number.shape) for number in rules.numbers)
-        return rows_at_once(max(cells, 64), CHUNK, at_least=1024, device=table.device)
+        cells += sum(2 * prod(number.shape) for number in rules.numbers)  # with their `_std`
+        return max(cells, 64)
 
     def count_table(self, table: Table, method: str = "auto", missing: bool = False) -> Counts:
         """`count`, streamed."""
@@ -97,9 +101,7 @@ class CompiledRules:
         With the `spreads` of the quantities, the conflict grows with the distance past a threshold.
         """
         weighted = self._with_weights(evidence, weights)
-        blocks = weighted.blocks(evidence, "expected")
-        found = (weighted.expected_with_conflict(block, spreads) for block in blocks)
-        all_rows = joined(found, evidence.rows, 1)
+        all_rows = joined(weighted.expected_with_conflict(evidence, spreads), evidence.rows, 1)
         if reading != "expected":
             all_rows[0] = self.score(evidence, weights, reading)
         return all_rows

@@ -27,7 +27,6 @@ class Measured(NamedTuple):
 
     value: Tensor
     interval: Tensor
-    std: Tensor  # 0 where the value is exact
 
 
 class _Cells(NamedTuple):
@@ -75,13 +74,19 @@ class Family:
         """A value that is missing comes as NaN."""
         cells = self._read(evidence)
         value = self._value(cells)
-        interval, std = self._interval(value), torch.zeros_like(value)
-        if any(each.std is not None for each in cells):
-            _, std = self._normal(cells)
+        interval = self._interval(value)
         for each in cells:
             if each.missing is not None:
                 value = value.masked_fill(each.missing, torch.nan)
-        return Measured(value.double(), interval.long(), std.double())
+        return Measured(value.double(), interval)
+
+    @torch.no_grad()
+    def deviations(self, evidence: Evidence) -> Tensor:
+        """0 where the value is exact."""
+        cells = self._read(evidence)
+        if all(each.std is None for each in cells):
+            return torch.zeros_like(cells[0].value)
+        return self._normal(cells)[1]
 
     def _read(self, evidence: Evidence) -> list[_Cells]:
         pairs = zip(self._leaves, self._cells, strict=True)

@@ -31,6 +31,7 @@ class GroundNetwork:
         self.first_value = starts(self.sizes)  # of each atom's values, among those of all atoms
         self.rule_of = np.array([grounding.rule for grounding in program.groundings], np.int64)
         self.modelled = program.modelled  # the atoms after these are always observed
+        self.dtype = torch.uint8 if max(self.sizes) <= 256 else torch.int64  # that holds a world
         self.has_given = program.unmasked > program.modelled
 
     def line_up(self, evidence: Evidence, doubt: bool = True) -> Evidence:
@@ -50,13 +51,18 @@ class GroundNetwork:
 
     def blocks(self, evidence: Evidence, cost: int, doubt: bool = True) -> Iterator[Evidence]:
         """Lined up, as many rows at a time as are quick to work on at `cost` numbers a row."""
-        at_once = evidence.rows or 1
+        chunks = [evidence]
         if self._families:  # their intervals may take far more room than the numbers do
-            at_once = rows_at_once(int(self.first_value[-1]), CHUNK, device=evidence.device)
-        for chunk in blocks(evidence.rows, at_once):
-            lined_up = stacked(self.line_up(evidence.take(chunk), doubt))
+            at_once = rows_at_once(max(cost, len(self.sizes)), CHUNK, device=evidence.device)
+            chunks = [evidence.take(rows) for rows in blocks(evidence.rows, at_once)]
+        for chunk in chunks:
+            lined_up = stacked(self.line_up(chunk, doubt))
             for rows in working_blocks(lined_up.rows, cost, evidence.device):
                 yield lined_up.take(rows)
+
+    def deviations(self, evidence: Evidence) -> Tensor:
+        """The standard deviation of every quantity, in the same order as `measure`."""
+        return torch.cat([family.deviations(evidence).T for family in self._families])
 
     def measure(self, evidence: Evidence) -> Measured:
         """Every quantity, in the order of `program.quantity_at`: (quantities, rows)."""
@@ -123,9 +129,20 @@ class GroundNetwork:
         )
         return zeros.scatter_(0, self.positions(world), 1)
 
-    def false_in(self, world: Tensor) -> Tensor:
-        """1 where a grounding is false, (groundings, rows)."""
-        return self.circuit([self.one_hot(world)])
+    @cached_property
+    def _each_value(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the values of all atoms: the atom, and as a column the index within it."""
+        atom_of = np.arange(len(self.sizes)).repeat(self.sizes)
+        within = np.arange(len(atom_of)) - self.first_value[atom_of]
+        return atom_of, within.astype(np.min_scalar_type(max(self.sizes) - 1))[:, None]
+
+    def false_in(self, world: Tensor, in_bytes: bool = False) -> Tensor:
+        """1 where a grounding is false, (groundings, rows). Bytes are for the CPU alone."""
+        if not (in_bytes and world.is_cpu):
+            return self.circuit([self.one_hot(world)])
+        atom_of, value = self._each_value
+        one_hot = world.numpy()[atom_of] == value
+        return self.circuit([torch.from_numpy(one_hot.view(np.uint8))])
 
     def by_rule(self, values: Tensor) -> Tensor:
         """Sum (groundings, rows) into (rules, rows)."""

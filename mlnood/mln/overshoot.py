@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from functools import lru_cache, reduce
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mlnood.logic.program import Diagram, Program
 from mlnood.logic.quantities import Cut
-from mlnood.mln.arrays import constant, starts
+from mlnood.mln.arrays import constant, nonzero, starts
 from mlnood.mln.intervals import Measured
 
 _WIDEST = 256  # states of a layer, past which comparing each pair of them would take too long
@@ -32,27 +31,38 @@ class Overshoots:
         bounds = [mending_thresholds(*key) for key in tables]
         self._groundings, self._quantities, table_of = np.array(uses, np.int64).reshape(-1, 3).T
         self._first_bound = starts([len(each) for each in bounds])[table_of]
-        self._bounds = np.concatenate([np.empty((0, 2)), *bounds])
+        self._bounds = np.concatenate([np.empty((0, 2)), *bounds]).T.copy()
 
-    def total(self, blame: Tensor, measured: Measured, spreads: Mapping[str, float]) -> Tensor:
-        """Σ blame × log(1 + distance / spread) over the groundings and their quantities, (rows,).
+    def total(
+        self, false: Tensor, blame: Tensor, measured: Measured, spreads: Mapping[str, float]
+    ) -> Tensor:
+        """Σ false × blame × log(1 + distance / spread) over groundings and their quantities.
 
-        `blame` is (groundings, rows) and `measured` (quantities, rows).
+        `false` is (groundings, rows), `blame` (groundings,) and `measured` (quantities, rows).
         """
-        device = blame.device
-        groundings, quantities, first_bound, bounds = (
+        device, rows = false.device, false.shape[1]
+        groundings, quantities, first_bound, below, above = (
             constant(each, device)
-            for each in (self._groundings, self._quantities, self._first_bound, self._bounds)
+            for each in (self._groundings, self._quantities, self._first_bound, *self._bounds)
         )
-        use, row = (blame > 0)[groundings].nonzero().T  # few rows break any one rule
-        quantity = quantities[use]
-        value = measured.value[quantity, row].clamp_(-_FARTHEST, _FARTHEST)
-        below, above = bounds[first_bound[use] + measured.interval[quantity, row]].T
+        spread = constant([spreads.get(name, 1.0) for name in self._names], device)[quantities]
+        false = false.index_select(0, groundings)
+        use, row = nonzero(false)  # few rows break any one rule
+
+        def of_use(values: Tensor) -> Tensor:
+            return values.index_select(0, use)
+
+        cell = of_use(quantities * rows).add_(row)
+        value = measured.value.view(-1).index_select(0, cell).clamp_(-_FARTHEST, _FARTHEST)
+        bound = of_use(first_bound).add_(measured.interval.view(-1).index_select(0, cell))
+        past_below = value - below.index_select(0, bound)
+        distance = past_below.minimum(above.index_select(0, bound) - value)
         # A missing value gives NaN here, and one that no threshold would mend gives infinity.
-        distance = torch.minimum(value - below, above - value).nan_to_num_(0, 0).clamp_(min=0)
-        spread = constant([spreads.get(name, 1.0) for name in self._names], device)[quantity]
-        nats = (distance / spread).clamp_(max=_FARTHEST).log1p_() * blame[groundings[use], row]
-        return nats.new_zeros(blame.shape[1]).index_add_(0, row, nats)
+        spreads_past = distance.nan_to_num_(0, 0).div_(of_use(spread)).clamp_(0, _FARTHEST)
+        nats = spreads_past.log1p_().mul_(of_use(blame[groundings]))
+        if false.is_floating_point():
+            nats *= false[use, row]
+        return nats.new_zeros(rows).index_add_(0, row, nats)
 
 
 @lru_cache(maxsize=1024)

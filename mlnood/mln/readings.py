@@ -7,23 +7,22 @@ The sum for one world is its *energy*.
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from mlnood.data import Evidence
 from mlnood.mln import atoms
-from mlnood.mln.arrays import constant, starts, strides
-from mlnood.mln.elimination import MAX_CELLS
+from mlnood.mln.arrays import constant
+from mlnood.mln.energy import EnergyTables
 from mlnood.mln.engines import Engine, choose_engine
 from mlnood.mln.missing import expected_false
 from mlnood.mln.network import GroundNetwork
 
 READINGS = ("expected", "hard", "map", "strict")
 _WITH_DOUBT = ("expected", "map")
+_BYTE_ROWS = 1 << 10  # from which a circuit is quicker on bytes
 _FIRMEST = 10  # nats of conflict from one grounding; single precision could not tell more
 
 
@@ -36,34 +35,16 @@ def finite_weights(weights: np.ndarray, groundings_per_rule: np.ndarray) -> np.n
 
 def _reads_one_world(evidence: Evidence, reading: str) -> bool:
     """Whether the score is the energy of the most probable world."""
-    outputs = [*evidence.outputs.values(), *evidence.masks.values()]
-    numbers = evidence.numbers.values()
-    if any(output.missing is not None for output in outputs):
+    if reading not in ("hard", "expected"):
         return False
-    if any(number.missing is not None for number in numbers):
-        return False
-    if reading != "expected":
-        return reading == "hard"
-    is_observed = all(output.kind == "values" for output in outputs)
-    return is_observed and all(number.std is None for number in numbers)
-
-
-class _EnergyTables(NamedTuple):
-    """The energy of each cell of each table of potentials, and how a world picks its cells."""
-
-    atoms: Tensor  # that each table reads, end to end
-    first_atom: Tensor  # where each table's start among those
-    strides: Tensor  # one for each of `atoms`
-    first_cell: Tensor
-    energies: Tensor
-
-    def __call__(self, world: Tensor) -> Tensor:
-        within_table = embedding_bag(
-            self.atoms, world.float(), self.first_atom, mode="sum", per_sample_weights=self.strides
-        )
-        cells = within_table.int().add_(self.first_cell)
-        found = self.energies.index_select(0, cells.view(-1))
-        return found if len(cells) == 1 else found.view(cells.shape).sum(0)
+    has_doubt = reading == "expected"
+    for output in *evidence.outputs.values(), *evidence.masks.values():
+        if output.missing is not None or (has_doubt and output.kind != "values"):
+            return False
+    for number in evidence.numbers.values():
+        if number.missing is not None or (has_doubt and number.std is not None):
+            return False
+    return True
 
 
 class WeightedNetwork:
@@ -79,7 +60,11 @@ class WeightedNetwork:
         self.weights = constant(np.round(by_grounding / grid) * grid, device)
         stated = weights[network.rule_of]
         self._hard = constant(np.flatnonzero(np.isinf(stated)), device)
-        self._lost_if_false = constant(np.expm1(-stated.clip(-_FIRMEST, _FIRMEST))[:, None], device)
+        firmness = stated.clip(-_FIRMEST, _FIRMEST)
+        clipped = np.flatnonzero(firmness != by_grounding)
+        self._clipped = constant(clipped, device)
+        self._clipped_by = self.weights[self._clipped] - constant(firmness[clipped], device)
+        self._lost_if_false = constant(np.expm1(-firmness)[:, None], device)
 
     @property
     def engine(self) -> Engine:
@@ -93,13 +78,11 @@ class WeightedNetwork:
         """Block by block, each (rows,) and in float64."""
         if not _reads_one_world(evidence, reading):
             return (self._score(block, reading) for block in self.blocks(evidence, reading))
-        network = self.network
-        if self._tables:  # which need the least room
-            cost = 4 * (len(network.sizes) + len(network.factors.scopes))
-        else:
-            cost = network.circuit.cost
-        blocks = network.blocks(evidence, cost, doubt=False)
-        return (self._energy(atoms.most_probable_world(each, torch.float32)) for each in blocks)
+        network, tables = self.network, self._tables
+        if tables is None:
+            blocks = self.blocks(evidence, "hard")
+            return (self._energy(atoms.most_probable_world(block)) for block in blocks)
+        return map(tables.of_evidence, network.blocks(evidence, tables.cost(evidence), doubt=False))
 
     def _score(self, block: Evidence, reading: str) -> Tensor:
         if reading == "map":
@@ -110,22 +93,39 @@ class WeightedNetwork:
         return self.weights @ false.double()
 
     def expected_with_conflict(
-        self, block: Evidence, spreads: Mapping[str, float] | None
-    ) -> Tensor:
-        """(3, rows): the expected reading, the conflict, and the top P(false) of a hard grounding.
+        self, evidence: Evidence, spreads: Mapping[str, float] | None
+    ) -> Iterator[Tensor]:
+        """The expected reading, the conflict and the top P(false) of a hard grounding, (3, rows).
 
         The conflict is −Σ log E[exp(−w v)] over the groundings. Like the expected reading it
         reaches a rule's weight where that is surely broken, but it gives little for mere doubt.
         Given the `spreads` of the quantities, it goes on rising as they overshoot their thresholds.
         """
-        false = self.false_groundings(block, "expected")
-        score = self.weights @ false.double()
-        hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
-        lost = false * self._lost_if_false.to(false.dtype)
-        conflict = -lost.log1p().sum(0).double()
-        if spreads is not None and self.network.program.quantity_at:
-            conflict += self.network.overshoots.total(-lost, self.network.measure(block), spreads)
-        return torch.stack([score, conflict, hard_false.double()])
+        network = self.network
+        is_certain = _reads_one_world(evidence, "expected")
+        cost = network.circuit.cost // 4 if is_certain else network.circuit.cost
+        for block in network.blocks(evidence, cost):
+            if is_certain:
+                false, score, conflict = self._sure_conflict(block)
+            else:
+                false = self.false_groundings(block, "expected")
+                score = self.weights @ false.double()
+                conflict = -(false * self._lost_if_false.to(false.dtype)).log1p_().sum(0).double()
+            if spreads is not None and network.program.quantity_at:
+                blame = -self._lost_if_false[:, 0].clamp(max=0)
+                conflict += network.overshoots.total(false, blame, network.measure(block), spreads)
+            hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
+            yield torch.stack([score, conflict, hard_false.double()])
+
+    def _sure_conflict(self, block: Evidence) -> tuple[Tensor, Tensor, Tensor]:
+        """The false groundings, the score and the conflict of rows that leave no doubt.
+
+        Such a row's conflict is its score, but for what the firmest weights are clipped by.
+        """
+        world = atoms.most_probable_world(block, self.network.dtype)
+        false = self.network.false_in(world, in_bytes=block.rows >= _BYTE_ROWS)
+        score = self._tables.of_evidence(block) if self._tables else self.weights @ false.double()
+        return false, score, score - self._clipped_by @ false[self._clipped].double()
 
     def false_groundings(self, evidence: Evidence, reading: str) -> Tensor:
         """How false each grounding is under the reading, (groundings, rows)."""
@@ -171,15 +171,6 @@ class WeightedNetwork:
         return self.weights @ self.network.false_in(world.long()).double()
 
     @cached_property
-    def _tables(self) -> _EnergyTables | None:
-        """One lookup for each table is the quickest way, where tables can hold the rules."""
+    def _tables(self) -> EnergyTables | None:
         factors = self.network.factors
-        if factors.chained or not any(factors.scopes) or sum(factors.cells) > MAX_CELLS:
-            return None
-        read = np.array([atom for scope in factors.scopes for atom in scope], np.int64)
-        steps = np.array([step for shape in factors.shapes for step in strides(shape)], np.float32)
-        first_atom = starts([len(scope) for scope in factors.scopes])[:-1]
-        first_cell = starts(factors.cells)[:-1, None].astype(np.int32)
-        indices = [constant(each, self.device) for each in (read, first_atom, steps, first_cell)]
-        energies = 0 - factors.potentials(self.weights[:, None])[:, 0]  # negating would give -0.0
-        return _EnergyTables._make([*indices, energies])
+        return EnergyTables(factors, self.weights) if EnergyTables.can_hold(factors) else None

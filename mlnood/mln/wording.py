@@ -48,8 +48,8 @@ class Numbers:
             for name, each in evidence.numbers.items()
         }
         if self._program.quantity_at:
-            measured = network.measure(evidence)
-            self._values, self._stds = measured.value.cpu().numpy(), measured.std.cpu().numpy()
+            self._values = network.measure(evidence).value.cpu().numpy()
+            self._stds = network.deviations(evidence).cpu().numpy()
 
     @cached_property
     def _index(self) -> dict[int, int]:

@@ -5,11 +5,12 @@ import pickle
 import random
 from fractions import Fraction
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference import DECIMALS, Reference, rules_with_numbers
 from scipy.special import logit
@@ -17,6 +18,7 @@ from scipy.stats import norm
 
 import mlnood
 from mlnood import MLN, Detector, Error, Rules
+from mlnood.data import as_table
 from mlnood.logic import Rule
 from mlnood.logic.lint import lint
 
@@ -324,3 +326,27 @@ def test_an_open_concept_takes_any_value():
         MLN(Rules.parse("concept land: {germany, peru}\nland = peru @ 1")).score(
             {"land": ["germny"]}
         )
+
+
+@settings(max_examples=25)
+@given(rules_with_numbers(("fixed", "fixed", "hard"), most=5), st.sampled_from([4, 64, 2**15]))
+def test_the_paths_for_many_rows_agree_with_the_general_one(text, merged_cells):
+    try:
+        compiled = MLN(Rules.parse(text)).compiled
+    except Error as error:
+        assume("hard" not in str(error))
+        raise
+    _, data = random_rows(Reference(text), random.Random(0), 30)
+    weights = np.array([rule.weight for rule in compiled.rules]) * 5  # some are past the firmest
+    observed = compiled.read(as_table(data))
+    doubtful = compiled.read(as_table(data | {"u_std": [0] * 30, "bar_std": [0] * 30}))
+    spreads = compiled.spreads(observed)
+    general = compiled.score_with_conflict(doubtful, weights, "expected", spreads)
+    with (
+        patch("mlnood.mln.energy._MANY_ROWS", 1),
+        patch("mlnood.mln.energy._MERGED_CELLS", merged_cells),
+        patch("mlnood.mln.readings._BYTE_ROWS", 1),
+    ):
+        quick = compiled.score_with_conflict(observed, weights, "expected", spreads)
+    assert torch.equal(quick[0], general[0])
+    torch.testing.assert_close(quick, general, rtol=1e-3, atol=1e-3)  # single precision, in a log
