@@ -47,17 +47,21 @@ def run(args: argparse.Namespace) -> None:
     outputs = cache(lambda: nn.collect(network, images, batch_size=args.batch_size))
 
     def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
-        without_gaps = {name: column for name, column in labels.items() if (column != "").all()}
+        without_gaps = {
+            name: column for name, column in labels.items() if "" not in column.tolist()
+        }
         yield {"file": files, **outputs(), **without_gaps}
 
     if args.output or not (args.head or detector):
         write(args.output, rows(), json=args.json)
     if args.head:
         if (head := outputs().head) is None:
-            raise SettingError(f"'{network.target}' has arguments, so it has no one head to write")
+            raise SettingError(
+                f"'{network.target}' is a number or has arguments, so it has no head to write"
+            )
         write(args.head, head)
-    if labels:
-        shares = nn.accuracy(network.rules, outputs() | labels)
+    shares = nn.accuracy(network.rules, outputs() | labels) if labels else {}
+    if shares:
         say(f"Accuracy: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}.")
     if detector is not None:
         print(printable(_verdicts(args, detector, outputs(), files)))
@@ -80,8 +84,10 @@ def _images(
             raise SettingError("with --labels, give the one folder that its paths start from")
         return nn.labelled_images(rules, args.images[0], network.prepare, args.labels, target)
     images = nn.ImageFiles(args.images, network.prepare)
-    with suppress(DataError):  # new images need not be sorted by class
-        return images, images.folder_labels(rules.concept(target))
+    for concept in rules.concepts:
+        if concept.name == target:
+            with suppress(DataError):  # new images need not be sorted by class
+                return images, images.folder_labels(concept)
     return images, {}
 
 

@@ -37,12 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood import Rules, nn
+    from mlnood.nn.heads import predicted_by
 
     rules, device = Rules.load(args.rules), chosen_device(args)
     check_outputs([args.output], [args.labels, *rules.files])
     from_scratch = args.backbone == CONVNET
     if from_scratch:
-        seeds = enumerate(rules.concepts, args.seed)
+        seeds = enumerate(predicted_by(rules), args.seed)
         backbones: Any = {c.name: nn.ConvNet(seed=seed).to(device) for seed, c in seeds}
         prepare = next(iter(backbones.values())).prepare
     else:
@@ -51,10 +52,10 @@ def run(args: argparse.Namespace) -> None:
     images, labels = nn.labelled_images(rules, args.images, prepare, args.labels, args.target)
     outliers = None if args.outliers is None else nn.ImageFiles(args.outliers, prepare)
 
-    given = [name.removesuffix("_labels") for name in labels]
-    rest = [concept.name for concept in rules.concepts if concept.name not in given]
+    labelled = [name.removesuffix("_labels") for name in labels]
+    rest = [each.name for each in predicted_by(rules) if each.name not in labelled]
     left_over = f" Left to the rules: {listing(rest)}." if rest else ""
-    say(f"Labelled: {listing(given)}.{left_over}")
+    say(f"Labelled: {listing(labelled)}.{left_over}")
 
     def inputs(files: "ImageFiles") -> Any:
         check_outputs([args.output], files.paths)

@@ -2,10 +2,13 @@
 
 images, batches     picture files and their labels; any inputs in batches
 pooling             features as vectors
-outputs             any modules' outputs in mlnood's layout; network and detector as one module
+reader              any modules' outputs in mlnood's layout
+outputs             those of a whole data set; network and detector as one module
 labels              labels that the rules determine
-backbones, network  a concept network, and backbones for it
-losses, training    its heads, trained alone or end to end
+backbones, heads    the two halves of a concept network
+network             the whole of one
+losses, training    what training minimises, and `train`
+frozen, end_to_end  its two ways: the heads alone, or with their backbones
 """
 
 from mlnood.nn.backbones import ConvNet, Pretrained, jitter
@@ -13,7 +16,8 @@ from mlnood.nn.images import ImageFiles, labelled_images, read_image
 from mlnood.nn.labels import accuracy, derive_labels
 from mlnood.nn.losses import RuleLoss
 from mlnood.nn.network import ConceptNetwork
-from mlnood.nn.outputs import DetectorModule, Outputs, Reader, collect
+from mlnood.nn.outputs import DetectorModule, Outputs, collect
+from mlnood.nn.reader import Reader
 from mlnood.nn.training import train
 
 __all__ = [

@@ -18,8 +18,9 @@ from mlnood.display import listing
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike
 from mlnood.logic import Rules
-from mlnood.nn.labels import UNKNOWN, default_target, given_labels
-from mlnood.schema import Concept
+from mlnood.nn.heads import choose_target, predicted_by
+from mlnood.nn.labels import concept_labels, is_labelled, read_labels
+from mlnood.schema import Concept, Number
 
 # Listed, since Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
@@ -118,21 +119,31 @@ def labelled_images(
 ) -> tuple[ImageFiles, dict[str, np.ndarray]]:
     """The pair (images, labels): from sub-folders named after `target`'s values, or from a table.
 
-    The table has a column `file`, relative to `folder`, and one for each labelled concept.
+    The table has a column `file`, relative to `folder`, and one for each labelled name.
     GTSRB's own columns, `Filename` and `ClassId`, are understood.
     """
-    concept = default_target(rules) if target is None else rules.concept(target)
+    main = choose_target(rules, target)
     if labels is None:
+        if isinstance(main, Number):
+            raise DataError(
+                f"folders cannot label the number '{main.name}': give a table of labels"
+            )
         images = ImageFiles(folder, prepare)
-        return images, images.folder_labels(concept)
-    table, found = load(labels), {}
-    for each in rules.concepts:
-        stem = "classid" if each == concept and "classid" in table else None
-        indices = given_labels(table, each, stem).numpy()
-        if (indices != UNKNOWN).any():
-            found[f"{each.name}_labels"] = _label_texts(each, indices)
+        return images, images.folder_labels(main)
+    table = load(labels)
+    found = {}
+    for each in predicted_by(rules):
+        if isinstance(each, Concept) and each == main and "classid" in table:
+            column = concept_labels(table, each, "classid")
+        else:
+            column = read_labels(table, each)
+        if is_labelled(column).any():
+            values = column.numpy()
+            found[f"{each.name}_labels"] = (
+                _label_texts(each, values) if isinstance(each, Concept) else values
+            )
     if not found:
-        names = listing(each.name for each in rules.concepts)
+        names = listing(each.name for each in predicted_by(rules))
         raise DataError(f"{labels} labels none of the concepts ({names}); it has {listing(table)}")
     return ImageFiles(_paths_in(table, Path(folder), labels), prepare), found
 

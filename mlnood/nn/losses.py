@@ -1,6 +1,6 @@
 """What training minimises: each head's misfit to its labels, and the rules' expected reading."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from mlnood.data import Table
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
 from mlnood.mln import MLN
-from mlnood.nn.labels import UNKNOWN, Labeller
+from mlnood.nn.heads import given_names, predicted_by
+from mlnood.nn.labels import UNKNOWN, Labeller, is_labelled
+from mlnood.nn.network import ConceptNetwork
+from mlnood.schema import Number
 
 Labels = dict[str, Tensor]
 
@@ -30,12 +33,16 @@ class RuleLoss:
 
 
 class TrainingLoss:
-    """Each concept's cross-entropy where its label is known, and `rule_weight` times `RuleLoss`."""
+    """Each head's misfit where its label is known, and `rule_weight` times `RuleLoss`."""
 
     def __init__(self, rules: Rules, rule_weight: float) -> None:
-        self._rules = rules
+        self._predicted = predicted_by(rules)
+        if rule_weight and given_names(rules):
+            raise SettingError(
+                "rule_loss cannot read what is given; in a loop of your own, RuleLoss can"
+            )
         self._rule_weight = rule_weight
-        self._rule_loss = RuleLoss(rules)
+        self._rule_loss = RuleLoss(rules) if rule_weight else None
         self._labeller = Labeller(rules)
         self._labelled: set[str] = set()  # the names for which some row has had a label
         self.asserted = self._labeller.constants()  # their values, by name
@@ -43,7 +50,7 @@ class TrainingLoss:
     def labels(self, columns: Mapping[str, Any], device: torch.device) -> Labels:
         """A batch's labels, with those that the rules determine."""
         labels = self._labeller(Table(columns))
-        self._labelled.update(name for name, each in labels.items() if (each != UNKNOWN).any())
+        self._labelled.update(name for name, each in labels.items() if is_labelled(each).any())
         return {name: each.to(device) for name, each in labels.items()}
 
     def check_first_batch(self, columns: Mapping[str, Any], has_outliers: bool) -> None:
@@ -58,28 +65,48 @@ class TrainingLoss:
 
     def check_all_labelled(self) -> None:
         """Call it once `labels` has seen every row."""
-        for concept in self._rules.concepts:
-            if concept.name not in self._labelled and not self._rule_weight:
+        for each in self._predicted:
+            if each.name in self._labelled:
+                continue
+            if isinstance(each, Number):
+                raise DataError(f"the number '{each.name}' has no labels")
+            if not self._rule_weight:
                 raise DataError(
-                    f"'{concept.name}' has no labels, and the rules determine none from the "
+                    f"'{each.name}' has no labels, and the rules determine none from the "
                     "others: label it, or add rules that give its value"
                 )
 
-    def __call__(self, outputs: Mapping[str, Tensor], labels: Labels) -> Tensor:
+    def __call__(
+        self, network: ConceptNetwork, outputs: Mapping[str, Tensor], labels: Labels
+    ) -> Tensor:
         """Rows of `outputs` past those of `labels` are outliers."""
-        rows = len(next(iter(labels.values())))
+        rows = len(labels[network.target])
         of_inliers = {name: column[:rows] for name, column in outputs.items()}
         terms = []
-        for concept in self._rules.concepts:
-            column = f"{concept.name}_logits"
-            terms.append(_cross_entropy(of_inliers[column], labels[concept.name], concept.boolean))
+        for each, head in zip(self._predicted, network.heads, strict=True):
+            if isinstance(each, Number):
+                errors = errors_of(of_inliers[each.name], labels[each.name]) / head.scale
+                terms.append(errors.square().mean() / 2)
+                continue
+            column = f"{each.name}_logits"
+            terms.append(_cross_entropy(of_inliers[column], labels[each.name], each.boolean))
             of_outliers = outputs[column][rows:]
-            if len(of_outliers) and concept.name in self.asserted:
-                opposite = torch.full_like(of_outliers, 1 - self.asserted[concept.name])
+            if len(of_outliers) and each.name in self.asserted:
+                opposite = torch.full_like(of_outliers, 1 - self.asserted[each.name])
                 terms.append(binary_cross_entropy_with_logits(of_outliers, opposite))
-        if self._rule_weight:
+        if self._rule_loss is not None:
             terms.append(self._rule_weight * self._rule_loss(of_inliers))
         return torch.stack(terms).sum()
+
+
+def errors_of(values: Tensor, labels: Tensor) -> Tensor:
+    """Of a number's predictions; zero where there is no label."""
+    known = is_labelled(labels)
+    return known * (values - labels.nan_to_num().to(values.dtype))
+
+
+def joined_labels(batches: Sequence[Labels]) -> Labels:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, boolean: bool) -> Tensor:

@@ -1,7 +1,6 @@
-"""A concept network: backbones, and one linear head for each concept."""
+"""A concept network: backbones, and one linear head for each concept and number."""
 
-from collections.abc import Collection, Mapping, Sequence
-from math import prod
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -13,16 +12,17 @@ from mlnood.files import PathLike
 from mlnood.logic import Rules
 from mlnood.nn.backbones import BACKBONES, Backbone
 from mlnood.nn.batches import seeded
+from mlnood.nn.heads import NumberHead, new_head, predicted_by
 from mlnood.nn.pooling import Pool, pooled
-from mlnood.schema import Concept
 
 _KIND = "concept network"
 
 
 class ConceptNetwork(nn.Module):
-    """Maps inputs to `<concept>_logits` and the target's `features`. `train` makes one.
+    """Maps inputs to `<concept>_logits`, `<number>`, `<number>_std` and the target's `features`.
 
-    `backbone_of[i]` is the backbone under concept i's head, and `widths` are the backbones' sizes.
+    `train` makes one. It has a head for each concept and number that is not given.
+    `backbone_of` says which backbone each head reads, and `widths` are the backbones' sizes.
     """
 
     def __init__(
@@ -39,34 +39,30 @@ class ConceptNetwork(nn.Module):
         self.target = target
         self.pool = pool
         self.backbones = nn.ModuleList(backbones)
-        self.backbone_of = list(backbone_of)
         self.widths = list(widths)
+        predicted = predicted_by(rules)
+        self.backbone_of = dict(zip((each.name for each in predicted), backbone_of, strict=True))
         with seeded(0):
-            self.heads = nn.ModuleList(
-                nn.Linear(widths[backbone], prod(_shape(concept)))
-                for concept, backbone in zip(rules.concepts, backbone_of, strict=True)
-            )
+            heads = [new_head(widths[self.backbone_of[each.name]], each) for each in predicted]
+        self.heads: Any = nn.ModuleList(heads)
+
+    @property
+    def number_heads(self) -> list[NumberHead]:
+        return [head for head in self.heads if isinstance(head, NumberHead)]
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         features = [self.embed(index, inputs) for index in range(len(self.backbones))]
-        target = self.rules.concepts.index(self.rules.concept(self.target))
-        return {**self.logits(features), "features": features[self.backbone_of[target]]}
+        return {**self.columns(features), "features": features[self.backbone_of[self.target]]}
 
     def embed(self, index: int, inputs: Tensor) -> Tensor:
         return pooled(self.backbones[index](inputs), self.pool).float()
 
-    def logits(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {
-            f"{concept.name}_logits": head(features[backbone]).view(-1, *_shape(concept))
-            for concept, head, backbone in zip(
-                self.rules.concepts, self.heads, self.backbone_of, strict=True
-            )
-        }
-
-    def backbones_under(self, names: Collection[str]) -> set[int]:
-        """Those that the heads of these concepts read."""
-        pairs = zip(self.rules.concepts, self.backbone_of, strict=True)
-        return {backbone for concept, backbone in pairs if concept.name in names}
+    def columns(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Every head's outputs, from each backbone's features."""
+        columns: dict[str, Tensor] = {}
+        for head in self.heads:
+            columns |= head.columns(features[self.backbone_of[head.name]])
+        return columns
 
     def prepare(self, image: Any) -> Tensor:
         """A picture as this network's input."""
@@ -90,7 +86,7 @@ class ConceptNetwork(nn.Module):
         state = {
             "rules": str(self.rules),
             "backbones": backbones,
-            "layout": [self.backbone_of, self.widths, self.target],
+            "layout": [list(self.backbone_of.values()), self.widths, self.target],
             "heads": self.heads.state_dict(),
         }
         storage.save(path, _KIND, state)
@@ -117,8 +113,8 @@ class ConceptNetwork(nn.Module):
 def assign_backbones(
     rules: Rules, backbone: nn.Module | Mapping[str, nn.Module]
 ) -> tuple[list[nn.Module], list[int]]:
-    """The distinct backbones, and which of them each concept reads."""
-    names = [concept.name for concept in rules.concepts]
+    """The distinct backbones, and which of them each head reads."""
+    names = [each.name for each in predicted_by(rules)]
     given: Any = dict.fromkeys(names, backbone)
     if isinstance(backbone, Mapping | nn.ModuleDict):
         given = {name.casefold(): module for name, module in backbone.items()}
@@ -126,10 +122,6 @@ def assign_backbones(
         check_choice("concept", name, names)
     for name in names:
         if not isinstance(given.get(name), nn.Module):
-            raise SettingError(f"concept '{name}' needs a torch module as its backbone")
+            raise SettingError(f"'{name}' needs a torch module as its backbone")
     distinct = list(dict.fromkeys(given[name] for name in names))
     return distinct, [distinct.index(given[name]) for name in names]
-
-
-def _shape(concept: Concept) -> tuple[int, ...]:
-    return concept.shape if concept.boolean else (*concept.shape, len(concept.values))

@@ -118,3 +118,41 @@ def test_network_and_detector_are_one_module(device):
     np.testing.assert_allclose(scores.numpy(force=True), detector.score(outputs), atol=1e-2)
     assert module.explain(X[:1])[0].score == pytest.approx(scores[0].item(), abs=1e-2)
     assert torch.equal(module.predict(X, 0.2), module.p_value(X) <= 0.2)
+
+
+def test_a_list_of_targets_is_one_boolean_concept_for_each_output():
+    network, labels = classifier(2).eval(), X[:, :2] > 0
+    outputs = collect(network, (X, labels), target=["Cat", "dog"], batch_size=16)
+    assert set(outputs) == {"cat_logits", "dog_logits", "features", "cat_labels", "dog_labels"}
+    torch.testing.assert_close(outputs["dog_logits"], network(X)[:, 1])
+    torch.testing.assert_close(outputs["features"], network[:3](X))
+    assert torch.equal(outputs["cat_labels"], labels[:, 0]) and outputs.head is None
+    assert [concept.boolean for concept in mlnood.load(outputs).concepts()] == [True, True]
+
+    picked = collect(Returns(lambda _, x: {"out": x[:, :2]}), X, keys={("cat", "dog"): "out"})
+    assert torch.equal(picked["dog_logits"], X[:, 1])
+    with pytest.raises(mlnood.Error, match=r"one column each, \(n, 2\).* shape \(50, 3\)"):
+        collect(classifier(3), X, target=["cat", "dog"])
+    with pytest.raises(mlnood.Error, match="different names"):
+        collect(network, X, target=["cat", "Cat"])
+
+
+def test_a_regression_head_gives_numbers():
+    speed, position = classifier(1).eval(), classifier(2).eval()
+    outputs = collect(speed, (X, X[:, 0]), numbers="speed")
+    assert set(outputs) == {"speed", "features", "speed_labels"} and outputs.head is None
+    torch.testing.assert_close(outputs["speed"], speed(X)[:, 0])
+
+    outputs = collect(position, X, numbers=["x", "y"])
+    torch.testing.assert_close(outputs["y"], position(X)[:, 1])
+
+    outputs = collect({"class": classifier(), ("speed", "speed_std"): position}, X, numbers="speed")
+    assert set(outputs) == {"class_logits", "speed", "speed_std", "features"}
+    assert outputs.head["weight"].shape == (3, 8)
+
+    both = Returns(lambda self, x: {"class_logits": self.last(x), "speed": x[:, 0]})
+    assert torch.equal(collect(both, X, numbers=["speed"])["speed"], X[:, 0])
+    with pytest.raises(mlnood.Error, match="numbers="):
+        collect(both, X)
+    with pytest.raises(mlnood.Error, match="unknown output 'sped'"):
+        collect({"speed": speed}, X, numbers="sped")
