@@ -2,15 +2,24 @@
 
 import argparse
 import os
+import re
 import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mlnood.cli.common import say
-from mlnood.display import printable
+from mlnood.display import listing, printable
 from mlnood.errors import DataError, FileError
 from mlnood.files import write_text
-from mlnood.logic import Rules
-from mlnood.logic.vocabulary import show_concept, show_domain
-from mlnood.schema import Concept
+from mlnood.logic import Rules, quote
+from mlnood.logic.vocabulary import show_concept, show_domain, show_number
+from mlnood.schema import Concept, Number
+
+if TYPE_CHECKING:
+    from mlnood.data.declarations import Declarations
+
+_MOST_NAMED = 30  # columns in one remark
+_UP_TO_A_COMMA = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^",])+,?')
 
 _UNNAMED = """\
 # A range such as 0..3 stands where the data does not name the values. Name them in the order of
@@ -25,28 +34,66 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood.data import load
+    from mlnood.data.declarations import declarations_for
 
     refuse_existing(args.output)
-    concepts = load(args.data).concepts()
-    if not concepts:
-        columns = "color_logits, color_probs, or observed values such as color"
-        raise DataError(f"{args.data[0]} has no column that holds a concept: {columns}")
-    emit(declarations(concepts), args.output)
+    found = declarations_for(load(args.data))
+    remarks = _remarks(found)
+    if not found.declared:
+        columns = "color_logits, color_probs, or observed values such as color or speed"
+        raise DataError(
+            " ".join([f"{args.data[0]} has no column to declare: {columns}.", *remarks])
+        )
+    comments = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 98))
+    sections = [_declarations(found.declared), comments, "# Rules go here, one on each line.\n"]
+    emit("\n".join(filter(None, sections)), args.output)
+    if args.output:  # otherwise they have just been printed
+        for remark in remarks:
+            say(remark)
 
 
-def declarations(concepts: tuple[Concept, ...]) -> str:
-    domains = {domain.name: domain for concept in concepts for domain in concept.domains}
-    lines = [*map(show_domain, domains.values()), *map(show_concept, concepts)]
-    numbered = any(not c.boolean and c.values == tuple(range(len(c.values))) for c in concepts)
-    text = _UNNAMED * numbered + "".join(f"{_wrapped(line)}\n" for line in lines)
-    Rules.parse(text)
-    return f"{text}\n# Rules go here, one on each line.\n"
+def _declarations(declared: Sequence[Concept | Number]) -> str:
+    domains = {domain.name: domain for each in declared for domain in each.domains}
+    lines = [show_domain(domain) for domain in domains.values()]
+    lines += [show_number(d) if isinstance(d, Number) else show_concept(d) for d in declared]
+    text = "".join(f"{_wrapped(line)}\n" for line in lines)
+    Rules.parse(text)  # a table may be past the language's limits
+    return _UNNAMED + text if any(map(_has_unnamed_values, declared)) else text
+
+
+def _has_unnamed_values(declared: Concept | Number) -> bool:
+    if isinstance(declared, Number) or declared.boolean:
+        return False
+    return declared.values == tuple(range(len(declared.values)))
+
+
+def _has_open_numbers(declared: Concept | Number) -> bool:
+    if isinstance(declared, Number) or not declared.open:
+        return False
+    return all(isinstance(value, int) for value in declared.values[:-1])
+
+
+def _remarks(found: "Declarations") -> list[str]:
+    def names(columns: list[str]) -> str:
+        return listing(map(quote, columns), most=_MOST_NAMED)
+
+    remarks = [f"Left out {names(columns)}: {why}." for why, columns in found.left_out.items()]
+    if found.with_gaps:
+        remarks.append(f"Empty cells in {names(found.with_gaps)}: fit with --missing marginalise.")
+    coded = [each.name for each in found.declared if _has_open_numbers(each)]
+    if coded:
+        remarks.append(f"Taken for categories: {names(coded)}. For < and >, declare a `number`.")
+    return remarks
 
 
 def _wrapped(line: str) -> str:
-    if '"' in line:  # a quoted name must stay on one line
-        return line
-    return textwrap.fill(line, 100, subsequent_indent="    ", break_long_words=False)
+    """Broken only after a comma between values, since a quoted name must stay on one line."""
+    lines = [""]
+    for piece in _UP_TO_A_COMMA.findall(line):
+        if lines[-1] and len(lines[-1] + piece) > 100:
+            lines.append("   ")
+        lines[-1] += piece
+    return "\n".join(lines)
 
 
 def refuse_existing(output: str | None) -> None:

@@ -6,7 +6,7 @@ store                  what every kind of table supplies, and how a bad cell is 
 concept_columns        which columns hold a concept
 output                 one concept's array, and the checks that it must pass
 numbers                which columns hold a number, and their checks
-implied                the concepts that a table's columns imply
+implied, declarations  the concepts that a table's columns imply; all that `init` declares for it
 layout, lengths        what the columns' names mean, and how many rows they have
 arrays, series         any column as a tensor; `array_checks` finds the bad cell in one
 shards, formats/       a table in files, and a reader for each format

@@ -1,4 +1,4 @@
-"""The declarations that a table's columns imply."""
+"""The concepts that a table's columns imply, for a detector that has no rules to declare them."""
 
 from collections.abc import Sequence
 from math import prod
@@ -27,7 +27,7 @@ def implied_concepts(store: ColumnStore) -> tuple[Concept, ...]:
         return tuple(
             _predicted_concept(name, _axes(store, stem), masked) for name, stem in stems.items()
         )
-    observed = (_observed_concept(store, name, masked) for name in store)
+    observed = (_observed_concept(store, name) for name in store)
     return tuple(concept for concept in observed if concept is not None)
 
 
@@ -61,17 +61,17 @@ def _axes(store: ColumnStore, stem: str) -> Axes:
     split = [ending.split("_") for ending in endings]
     equally_long = len(set(map(len, split))) == 1
     if equally_long and all(word.isdecimal() for words in split for word in words[:-1]):
-        axes = [_distinct_values(words) for words in zip(*split, strict=True)]
+        axes = [distinct_values(words) for words in zip(*split, strict=True)]
         if prod(map(len, axes)) == len(endings):
             return axes
-    return [_distinct_values(endings)]
+    return [distinct_values(endings)]
 
 
 def _numbered_axes(shape: Sequence[int]) -> Axes:
     return [tuple(range(size)) for size in shape[1:]]
 
 
-def _distinct_values(words: Sequence[str]) -> tuple[Value, ...]:
+def distinct_values(words: Sequence[str]) -> tuple[Value, ...]:
     """Sorted if they are all numbers, and otherwise in the order in which they come."""
     values = [int(loose_spelling(word)) if INTEGER.fullmatch(word) else word for word in words]
     distinct = list(dict.fromkeys(values))
@@ -99,7 +99,18 @@ def _domains(axes: Axes, masked: list[Domain]) -> tuple[Domain, ...]:
     return tuple(by_objects.get(axis, Domain(f"object{len(axis)}", axis)) for axis in axes)
 
 
-def _observed_concept(store: ColumnStore, name: str, masked: list[Domain]) -> Concept | None:
+def domains_of(store: ColumnStore, shape: Sequence[int]) -> tuple[Domain, ...]:
+    """The arguments of an observed array of this shape."""
+    return _domains(_numbered_axes(shape), _masked_domains(store)) if len(shape) > 1 else ()
+
+
+def is_boolean(words: Sequence[str]) -> bool:
+    spellings = set(map(loose_spelling, words))
+    pairs = (*_BOOLEAN_WORDS, *_BOOLEAN_NUMBERS)
+    return bool(spellings) and any(spellings <= pair for pair in pairs)
+
+
+def _observed_concept(store: ColumnStore, name: str) -> Concept | None:
     """None for a column that looks like an id, a measurement or a constant."""
     if is_layout_name(name) or name in ("", "id"):
         return None
@@ -109,15 +120,15 @@ def _observed_concept(store: ColumnStore, name: str, masked: list[Domain]) -> Co
     cells = set(column.ravel().tolist())
     words = sorted({case_fold(text(cell)) for cell in cells} - BLANKS)
     spellings = set(map(loose_spelling, words))
-    domains = _domains(_numbered_axes(column.shape), masked)
+    domains = domains_of(store, column.shape)
 
-    if spellings and any(spellings <= pair for pair in (*_BOOLEAN_WORDS, *_BOOLEAN_NUMBERS)):
+    if is_boolean(words):
         return Concept(name, BOOLEAN, domains)
     is_measurement = any(map(_is_fraction, spellings))
     is_identifier = len(words) == store.rows and store.rows > 10
     if is_measurement or is_identifier or not 2 <= len(words) <= MOST_VALUES:
         return None
-    return Concept(name, _distinct_values(words), domains)
+    return Concept(name, distinct_values(words), domains)
 
 
 def _is_fraction(word: str) -> bool:

@@ -1,0 +1,184 @@
+"""What a rule file should declare for a table, and why it should leave the other columns out."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mlnood.data.arrays import BLANKS, text
+from mlnood.data.implied import MOST_VALUES, distinct_values, domains_of, is_boolean
+from mlnood.data.layout import PREDICTED_NAME, case_fold, is_layout_name
+from mlnood.data.table import Table
+from mlnood.schema import BOOLEAN, OTHER, Concept, Domain, Number
+
+CODES = range(-1, 11)  # whole numbers among these, if they repeat, are ratings or categories
+MOST_CELLS = 100  # in a row of one column; a larger array is an image or an embedding
+_NEARLY_ALL = 0.9
+_MOST_PLACEHOLDERS = 3  # such as "?" among numbers; with more words, they are codes with slips
+_FEWEST_ROWS = 10  # in fewer, it says nothing that all cells differ
+
+_ID_NAME = re.compile(r"(.*[ _.-])?id|index|unnamed: \d+|")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[./]\d\d?[./]\d{4}.*|\d\d?:\d\d(:\d\d.*)?")
+_DRESSED_NUMBER = re.compile(r"[$€£] ?-?[\d,.]+|-?[\d,.]+ ?[%$€£]|-?\d+([,.]\d+)*,\d+(\.\d+)?")
+
+
+@dataclass
+class Declarations:
+    declared: list[Concept | Number] = field(default_factory=list)  # in the columns' order
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
+    with_gaps: list[str] = field(default_factory=list)  # declared, but some cells are empty
+
+
+class _LeftOut(Exception):
+    """Its argument is the reason."""
+
+
+def declarations_for(table: Table) -> Declarations:
+    found = Declarations()
+    if any(map(PREDICTED_NAME.fullmatch, table)):
+        found.declared += table.concepts()
+    predicted = {concept.name for concept in found.declared}
+    for name in table:
+        if PREDICTED_NAME.fullmatch(name) or re.fullmatch(r".+_mask(_.+)?", name):
+            continue  # these are part of a declaration already
+        try:
+            _refuse_by_name(name, predicted)
+            cells = _Cells(table, name)
+            declared = cells.declaration()
+            if predicted and not cells.has_fractions:
+                raise _LeftOut("observed, beside a network's outputs; declare it if rules need it")
+        except _LeftOut as reason:
+            found.left_out[str(reason)].append(name)
+            continue
+        found.declared.append(declared)
+        if cells.has_gaps:
+            found.with_gaps.append(name)
+    for name in table.uneven:
+        found.left_out["not one entry for each row"].append(name)
+    _leave_out_deviations(found)
+    return found
+
+
+def _refuse_by_name(name: str, predicted: set[str]) -> None:
+    if name in predicted:
+        raise _LeftOut("the network's outputs of the same name come first")
+    if _ID_NAME.fullmatch(name):
+        raise _LeftOut("an id")
+    if name.endswith("_score"):  # in a plain table, such as credit_score, it is just a number
+        if predicted:
+            raise _LeftOut("a detector's score, for --base")
+    elif is_layout_name(name):
+        raise _LeftOut("labels or features, which need no declaration")
+
+
+def _leave_out_deviations(found: Declarations) -> None:
+    deviations = {f"{each.name}_std" for each in found.declared if isinstance(each, Number)}
+    for each in [each for each in found.declared if each.name in deviations]:
+        found.declared.remove(each)
+        found.left_out["a number's standard deviation, which is read with it"].append(each.name)
+
+
+class _Cells:
+    """One column's distinct cells: the numbers, and the words with how often each occurs."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._name = name
+        self._rows = table.rows
+        column = table[name]
+        if not isinstance(column, Tensor | np.ndarray) or _holds_times(column):
+            raise _LeftOut("dates, or other cells that are neither numbers nor text")
+        if prod(column.shape[1:]) > MOST_CELLS:
+            raise _LeftOut(f"more than {MOST_CELLS} entries in each row, as of an image")
+        self._domains: tuple[Domain, ...] = domains_of(table, column.shape)
+        self._size = prod(column.shape)
+        if isinstance(column, Tensor):
+            numbers = column.double().numpy(force=True).ravel()
+            self._words: Counter[str] = Counter()
+        else:
+            numbers, self._words = _numbers_and_words(column)
+        self._in_order = numbers[~np.isnan(numbers)]
+        self._numbers = np.unique(self._in_order)
+        self.has_gaps = len(self._in_order) + self._words.total() < self._size
+
+    @property
+    def has_fractions(self) -> bool:
+        return not self._words and bool((self._numbers != self._numbers.round()).any())
+
+    def declaration(self) -> Concept | Number:
+        if not self._words and not len(self._numbers):
+            raise _LeftOut("empty")
+        if not self._words:
+            return self._concept() if self._holds_codes else self._number()
+        are_few = self._words.total() <= (1 - _NEARLY_ALL) * self._size
+        if are_few and len(self._words) <= _MOST_PLACEHOLDERS and not self._holds_codes:
+            example = next(iter(self._words))[:30]
+            raise _LeftOut(f"numbers, but for cells such as {example!r}; empty those")
+        return self._concept()
+
+    @property
+    def _holds_codes(self) -> bool:
+        if not np.isin(self._numbers, CODES).all():
+            return False
+        they_repeat = 2 * len(self._numbers) <= len(self._in_order)
+        return they_repeat or is_boolean([str(number) for number in self._numbers])
+
+    def _number(self) -> Number:
+        steps = np.diff(self._in_order)
+        if self._rows > _FEWEST_ROWS and not self._domains and (steps == 1).all():
+            raise _LeftOut("an id")  # it counts the rows
+        return Number(self._name, self._domains)
+
+    def _concept(self) -> Concept:
+        numerals = [str(number).removesuffix(".0") for number in self._numbers]
+        words = sorted([*self._words, *numerals])
+        if is_boolean(words):
+            return Concept(self._name, BOOLEAN, self._domains)
+        if len(words) == 1:
+            raise _LeftOut("it never varies")
+        if _nearly_all_match(_DATE, self._words):
+            raise _LeftOut("dates, or other cells that are neither numbers nor text")
+        if _nearly_all_match(_DRESSED_NUMBER, self._words):
+            raise _LeftOut("numbers with a unit or a thousands separator; remove those")
+        if self._rows > _FEWEST_ROWS and len(words) > _NEARLY_ALL * self._size:
+            raise _LeftOut("an id or free text: nearly every row has another value")
+        if len(words) > MOST_VALUES:
+            raise _LeftOut(f"an id or free text: it has more than {MOST_VALUES:,} values")
+        values = [value for value in distinct_values(words) if value != OTHER]
+        return Concept(self._name, (*values, OTHER), self._domains, open=True)
+
+
+def _holds_times(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "mM"
+
+
+def _numbers_and_words(column: np.ndarray) -> tuple[np.ndarray, Counter[str]]:
+    """Each cell as a number, or else NaN; and the words among the cells, case-folded."""
+    # "None" as text is the name of a value, as in a column of options; Python's None is a gap.
+    cells = ["" if cell is None else case_fold(text(cell)) for cell in column.ravel().tolist()]
+    numbers = {}
+    words: Counter[str] = Counter()
+    for cell, count in Counter(cells).items():
+        if cell in BLANKS and cell != "none":
+            continue
+        if _is_number(cell):
+            numbers[cell] = float(cell)
+        else:
+            words[cell] = count
+    return np.array([numbers.get(cell, np.nan) for cell in cells]), words
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return not re.match(r"0\d", cell)  # a code, such as 007
+
+
+def _nearly_all_match(pattern: re.Pattern[str], words: Counter[str]) -> bool:
+    matching = sum(count for word, count in words.items() if pattern.fullmatch(word))
+    return bool(words) and matching >= _NEARLY_ALL * words.total()

@@ -1,0 +1,122 @@
+"""`mlnood init` declares what it can, and accounts for every other column."""
+
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+from mlnood import MLN, Rules, discover
+
+ROWS = 60
+random = np.random.default_rng(0)
+COUNTRIES = random.choice(["DE", "fr", "New Zealand"], ROWS)
+PEOPLE = {
+    "Customer ID": random.permutation(1000)[:ROWS],
+    "row": np.arange(ROWS),
+    "age": random.integers(18, 90, ROWS),
+    "bmi": random.normal(25, 4, ROWS),
+    "bmi_std": random.random(ROWS),
+    "credit_score": random.integers(300, 850, ROWS),
+    "children": random.integers(0, 3, ROWS),
+    "native-country": COUNTRIES,
+    "smokes": np.where(COUNTRIES == "fr", "yes", "no"),
+    "garage": random.choice(["None", "single", "other"], ROWS),
+    "note": [f"called on day {day}" for day in range(ROWS)],
+    "joined": [date(2020, 1 + day % 12, 1) for day in range(ROWS)],
+    "price": [f"${day % 7}.50" for day in range(ROWS)],
+    "site": ["north"] * ROWS,
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["people.csv", "people.parquet", "people.json", "people.xlsx"])
+def test_a_table_of_people(name, cli):
+    frame = pl.DataFrame(PEOPLE)
+    writer = {"csv": "write_csv", "parquet": "write_parquet", "json": "write_json"}
+    getattr(frame, writer.get(name.partition(".")[2], "write_excel"))(name)
+    done = cli("init", name, "-o", "people.rules")
+    rules = Rules.load("people.rules")
+    assert Path("people.rules").read_text().split("\n\n")[0].splitlines() == [
+        "number age",
+        "number bmi",
+        "number credit_score",
+        "concept children: {0, 1, 2, ...}",
+        'concept "native-country": {de, fr, "new zealand", ...}',
+        "concept smokes",
+        "concept garage: {none, single, ...}",
+    ]
+    for words in [
+        '"customer id", row: an id',
+        "bmi_std: a number's standard deviation",
+        "note: an id or free text",
+        "joined: dates",
+        "price: numbers with a unit",
+        "site: it never varies",
+    ]:
+        assert words in done.err and words in Path("people.rules").read_text()
+    assert cli("fmt", "people.rules", "--check").status == 0
+
+    mln = MLN(rules.extend('age > 95 -> "native-country" = de @ 2'))
+    newcomer = frame[:1].with_columns(age=99, children=7, **{"native-country": pl.lit("Peru")})
+    assert mln.score(newcomer).tolist() == [2]
+
+
+def test_discovery_starts_from_what_init_wrote(cli):
+    pl.DataFrame(PEOPLE).write_parquet("people.parquet")
+    cli("init", "people.parquet", "-o", "people.rules")
+    found = discover(Rules.load("people.rules"), "people.parquet")
+    assert any("smokes" in each.rule and "fr" in each.rule for each in found.findings)
+    assert "These are numbers" in str(found)
+
+
+def test_a_table_of_only_numbers(cli):
+    pl.DataFrame({f"x{at}": random.normal(size=ROWS) for at in range(30)}).write_csv("a.csv")
+    done = cli("init", "a.csv")
+    assert len(Rules.parse(done.out).numbers) == 30 and "Left out" not in done.out
+
+
+def test_gaps_and_stray_words_are_pointed_out(cli):
+    ages = [str(age) for age in range(20, 100, 2)]
+    pl.DataFrame({"age": [*ages, "?"], "height": [None, *np.linspace(1, 2, 40)]}).write_csv("a.csv")
+    text = cli("init", "a.csv").out
+    assert [number.name for number in Rules.parse(text).numbers] == ["height"]
+    assert "Empty cells in height" in text and "age: numbers, but for cells such as '?'" in text
+
+
+def test_only_small_whole_numbers_that_repeat_are_categories(cli):
+    rows = "40,1,5,1,01067\n40,2,5,0,01067\n20,3,4,1,10115\n20,4,4,1,10115\n"
+    Path("a.csv").write_text("hours,rank,stars,ok,zip\n" + rows)
+    text = cli("init", "a.csv").out
+    assert [number.name for number in Rules.parse(text).numbers] == ["hours", "rank"]
+    assert "concept ok\n" in text and "Taken for categories: stars, zip." in text
+
+
+def test_beside_a_networks_outputs(cli):
+    arrays = {"class_logits": np.zeros((ROWS, 3)), "speed": random.random(ROWS), "site": COUNTRIES}
+    arrays |= {"mine_score": random.random(ROWS), "image": np.zeros((ROWS, 16, 16))}
+    np.savez("a.npz", **arrays, features=np.zeros((ROWS, 4)), names=["a", "b"])
+    text = cli("init", "a.npz").out
+    assert str(Rules.parse(text)).splitlines() == ["concept class: 0..2", "number speed"]
+    for name in ("site", "mine_score", "image", "features", "names"):
+        assert f"Left out {name}:" in text
+
+
+def test_names_stay_text_and_long_lists_are_wrapped(cli):
+    values = [f'a "long", name {number}' for number in range(30)]
+    pl.DataFrame({"in": values * 2, "x\nconcept y": ["same"] * 60}).write_parquet("a.parquet")
+    text = cli("init", "a.parquet").out
+    [concept] = Rules.parse(text).concepts
+    assert concept.name == "in" and set(concept.values) == {*values, "other"}
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_nothing_to_declare_says_why(cli):
+    Path("a.csv").write_text("id,site\n1,north\n2,north\n")
+    done = cli("init", "a.csv")
+    assert done.status == 1 and "id: an id" in done.err and "site: it never varies" in done.err
