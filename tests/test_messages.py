@@ -19,6 +19,8 @@ def test_data_whose_only_key_is_logits():
     data = {"logits": random.normal(size=(200, 3))}
     with pytest.raises(mlnood.Error, match=r"such as 'class_logits'.* but it has logits"):
         Detector().fit(data)
+    with pytest.raises(mlnood.Error, match="rename 'logits' to 'class_logits'"):
+        Detector(Rules.parse("concept class: {a, b, c}\nclass != a")).fit(data)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no /dev/full")

@@ -17,6 +17,7 @@ from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
 from mlnood.memory import CHUNK, rows_at_once
 from mlnood.mln import CompiledRules
+from mlnood.schema import Concept
 
 _DRAWS = 400  # each costs one log Z
 
@@ -88,6 +89,11 @@ def compare(first: WeightDraws, second: WeightDraws, data: Any) -> RuleSetCompar
         raise SettingError(
             "the two rule sets must declare the same concepts, or they predict different things"
         )
+    if _intervals(first) != _intervals(second):
+        raise SettingError(
+            "the two rule sets must put the same thresholds on their numbers, or they predict "
+            "different things; add the other's comparisons to each, with the weight `@ 0`"
+        )
     densities = _PredictiveDensity(first), _PredictiveDensity(second)
 
     def compare_chunk(chunk: Table) -> Tensor:
@@ -100,6 +106,11 @@ def compare(first: WeightDraws, second: WeightDraws, data: Any) -> RuleSetCompar
         raise DataError("a comparison needs at least two rows that break no hard rule")
     trusted = not first.problems, not second.problems
     return RuleSetComparison(sizes, trusted, log_density)
+
+
+def _intervals(posterior: WeightDraws) -> set[Concept]:
+    """What the rules predict of their numbers: in which interval each quantity lies."""
+    return {quantity.concept for quantity in posterior.rules.ground().quantities}
 
 
 class _PredictiveDensity:

@@ -15,6 +15,7 @@ import torch
 from mlnood.data import Evidence, Output
 from mlnood.errors import SettingError
 from mlnood.logic import Rule, Rules
+from mlnood.logic.reads import names_read
 from mlnood.memory import CACHED, blocks, rows_at_once
 from mlnood.mln import CompiledRules
 from mlnood.search.generate import distinct_formulas, published_list
@@ -42,7 +43,11 @@ class Candidates:
 
     def __init__(self, explicit: Rules, kept: int, exclude: Sequence[str] = ()) -> None:
         self.explicit, self.kept = explicit, kept
-        self.excluded = {explicit.concept(name).name for name in exclude}
+        self._numbers = {number.name for number in explicit.numbers}
+        self.excluded = {
+            name.casefold() if name.casefold() in self._numbers else explicit.concept(name).name
+            for name in exclude
+        }
         plain = [concept for concept in explicit.concepts if not concept.domains]
         self.literals = Literals([each for each in plain if each.name not in self.excluded])
         self._blocks: list[Block] = []
@@ -73,19 +78,21 @@ class Candidates:
     # Which to try
 
     def allowed(self) -> np.ndarray:
-        """The ids of all candidates that read no excluded concept."""
-        barred = [index for index, read in enumerate(self.explicit_reads()) if read & self.excluded]
-        return np.setdiff1d(np.arange(self.kept, len(self)), barred)
+        """The ids of all candidates that read nothing that is excluded."""
+        return self.kept + np.flatnonzero(~self.read_any(self.excluded)[self.kept :])
 
     def distinct(self) -> np.ndarray:
         """`allowed`, less those that equal or negate a kept rule or an earlier candidate.
 
         Expected truth values are polynomials in the concepts' probabilities, so two formulas are
-        equal if they agree at a few random points.
+        equal if they agree at a few random points. Such points may all lie on one side of a
+        threshold, so candidates that read numbers are all kept.
         """
         ids = np.concatenate([np.arange(self.kept), self.allowed()]).astype(int)
         if not len(self.explicit):
             return ids
+        reads_numbers = self.read_any(self._numbers)[ids]
+        ids, numeric_ids = ids[~reads_numbers], ids[reads_numbers]
         points = self.violations(ids, self._random_rows(4), np.float64)
         # Negation only changes the sign of the differences between points.
         differences = points[:, 1:] - points[:, :1]
@@ -96,8 +103,9 @@ class Candidates:
         kept_apart = np.where(too_flat_to_tell, 1 + ids, 0)
         keys = np.column_stack([direction, np.log(size), kept_apart])
         keys = keys.round(8) + 0.0  # adding zero turns -0.0 into 0.0
-        first = np.sort(np.unique(keys, axis=0, return_index=True)[1])
-        return ids[first[first >= self.kept]]
+        _, first = np.unique(keys, axis=0, return_index=True)
+        distinct_ids = np.union1d(ids[first], numeric_ids)
+        return distinct_ids[distinct_ids >= self.kept]
 
     def _random_rows(self, rows: int) -> Evidence:
         generator = torch.Generator().manual_seed(0)
@@ -107,7 +115,7 @@ class Candidates:
             shape = rows, *concept.shape, *values
             logits = torch.randn(shape, generator=generator, dtype=torch.float64)
             outputs.append(Output(concept, "logits", logits))
-        return Evidence.of(outputs)
+        return Evidence(rows, torch.device("cpu"), {each.concept.name: each for each in outputs})
 
     # One candidate
 
@@ -117,7 +125,7 @@ class Candidates:
         return Rule(self.literals.formula(*self._generated(index)))
 
     def reads(self, index: int) -> set[str]:
-        """The names of the concepts in a candidate."""
+        """The names of the concepts and numbers in a candidate."""
         if index < len(self.explicit):
             return self.explicit_reads([index])[0]
         return {self.literals.concept(literal).name for literal in self._generated(index)[1]}
@@ -131,11 +139,15 @@ class Candidates:
     # All of them, by id
 
     def explicit_reads(self, ids: Sequence[int] | None = None) -> list[set[str]]:
-        program = (self.explicit if ids is None else self.explicit.select(ids)).ground()
-        found: list[set[str]] = [set() for _ in range(program.rules)]
-        for grounding in program.groundings:
-            found[grounding.rule].update(program.atoms[at].concept.name for at in grounding.atoms)
-        return found
+        rules = self.explicit if ids is None else self.explicit.select(ids)
+        return [names_read(rule) for rule in rules]
+
+    def read_any(self, names: set[str]) -> np.ndarray:
+        """Which candidates read one of these names."""
+        explicit = np.array([bool(read & names) for read in self.explicit_reads()], bool)
+        is_named = np.array([concept.name in names for concept in self.literals.concepts], bool)
+        generated = [is_named[self.literals.concept_of[rows]].any(1) for _, rows in self._blocks]
+        return np.concatenate([explicit, *generated])
 
     def lengths(self) -> np.ndarray:
         """How many atoms each candidate reads; for a first-order one, in a grounding."""
@@ -155,7 +167,7 @@ class Candidates:
 
     def restates_frequencies(self) -> np.ndarray:
         """Which are generated literals or parities that read a concept of over two values."""
-        many_valued = np.array([len(concept.values) > 2 for concept in self.literals.concepts])
+        many_valued = np.array([len(each.values) > 2 for each in self.literals.concepts], bool)
         found = [np.zeros(len(self.explicit), bool)]
         for form, rows in self._blocks:
             is_literal_or_parity = form == "xor" or rows.shape[1] == 1

@@ -5,6 +5,7 @@ the log-frequencies of each concept that has three values or more, and they are 
 Their weight stays below 1, or "nearly all signs are red" could stand in for the facts.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,9 +14,11 @@ import torch
 from scipy import sparse
 
 from mlnood.data import Evidence, Output, Table
+from mlnood.data.numbers import Measurement
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules
 from mlnood.logic.formula import literal
+from mlnood.logic.reads import names_read
 from mlnood.mln import CompiledRules
 from mlnood.mln.newton import Curvature, Objective
 from mlnood.mln.pseudo import Options, option_blocks
@@ -40,16 +43,27 @@ class FeatureOptions:
     """
 
     def __init__(self, rules: Rules, kept: int, mix: sparse.csc_array, rows: Evidence) -> None:
-        worlds = CompiledRules(rules[:kept]).count(rows, "pseudo").worlds
+        compiled = CompiledRules(rules)
+        worlds = _distinct_worlds(rules, kept, rows)
         if not worlds:
             raise DataError("nothing to search on: every row breaks a hard rule")
-        compiled = CompiledRules(rules)
         blocks = option_blocks(compiled.network(rows.masked), worlds, compiled.hard)
         self._all = _joined([replace(block, changes=block.changes @ mix) for block in blocks])
         self.changes, self.times = self._all.changes, self._all.times
 
     def of(self, features: np.ndarray) -> Options:
         return replace(self._all, changes=self.changes[:, features].tocsr())
+
+
+def _distinct_worlds(rules: Rules, kept: int, rows: Evidence) -> Counter[bytes]:
+    """The kept rules alone are quicker to count, but every threshold decides what a world is."""
+    numbers = {number.name for number in rules.numbers}
+    deciding = rules[:kept]
+    if numbers:
+        deciding = rules.select(
+            at for at, rule in enumerate(rules) if at < kept or names_read(rule) & numbers
+        )
+    return CompiledRules(deciding).count(rows, "pseudo").worlds or Counter()
 
 
 def _joined(blocks: list[Options]) -> Options:
@@ -115,7 +129,7 @@ class Density(Model):
         fixed = {at: r.weight for at, r in enumerate(job.rules) if r.weight and not r.hard}
         frequencies: list[Feature] = []
         asked_about = job.candidates.explicit_reads()[self.kept :]
-        for concept in job.rules.concepts:
+        for concept in job.rules.ground().concepts:  # those that are not given
             if (
                 len(concept.values) > 2
                 and not concept.domains
@@ -134,8 +148,8 @@ class Density(Model):
         self.frequencies = slice(0, len(frequencies))
 
     def _affordable(self, job: Job, rows: Evidence) -> Evidence:
-        random, kept = np.random.default_rng(job.seed), CompiledRules(job.rules)
-        while len(kept.count(rows, "pseudo").worlds or ()) * len(self.rules) > MAX_CELLS:
+        random = np.random.default_rng(job.seed)
+        while len(_distinct_worlds(self.rules, self.kept, rows)) * len(self.rules) > MAX_CELLS:
             rows = rows.take(random.permutation(rows.rows)[: rows.rows * 3 // 4])
         return rows
 
@@ -192,6 +206,8 @@ class Density(Model):
         """Each fit's mean log pseudo-likelihood on other rows, and its standard error."""
         used = np.unique(np.concatenate([self.features(fit.chosen) for fit in path]))
         rules = np.unique(np.r_[: self.kept, self.mix[:, used].indices]).astype(int)
+        if self.rules.numbers:  # without some thresholds, the worlds would be other ones
+            rules = np.arange(len(self.rules))
         mix = self.mix[:, used][rules]
         other = FeatureOptions(self.rules.select(rules.tolist()), self.kept, mix, rows)
         count, found = other.times.sum(), []
@@ -211,14 +227,19 @@ def _as_matrix(features: list[Feature], rules: int) -> sparse.csc_array:
 
 
 def _independent(rows: Evidence) -> Evidence:
-    """One row, in which each concept has its frequencies here and every object is present."""
+    """One row with every object, each concept's frequencies, and each number's mean and spread."""
     outputs = []
     for output in rows.outputs.values():
         shares = output.probs().mean(0, keepdim=True, dtype=torch.float64)
         outputs.append(
             Output(output.concept, "probs", shares[..., 1] if output.concept.boolean else shares)
         )
-    return Evidence.of(outputs)
+    numbers = {}
+    for name, measured in rows.numbers.items():
+        finite = measured.value.double().nan_to_num(posinf=0, neginf=0)
+        std, mean = torch.std_mean(finite, 0, keepdim=True, correction=0)
+        numbers[name] = Measurement(measured.number, mean, std)
+    return Evidence(1, rows.device, {each.concept.name: each for each in outputs}, numbers=numbers)
 
 
 def select(job: Job) -> Selection:

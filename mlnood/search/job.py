@@ -71,9 +71,14 @@ class Job:
 
     @cached_property
     def is_groupable(self) -> np.ndarray:
-        """By id: whether a rule is soft, has the default prior, and reads no concept's objects."""
+        """By id: whether a rule is soft, has the default prior, and reads only plain concepts.
+
+        Those have no arguments, and are not given.
+        """
         explicit = self.candidates.explicit
-        groupable = self.candidates.groundings() == 1
+        not_plain = {number.name for number in explicit.numbers}
+        not_plain |= {concept.name for concept in explicit.concepts if concept.given}
+        groupable = (self.candidates.groundings() == 1) & ~self.candidates.read_any(not_plain)
         for index, rule in enumerate(explicit):
             if rule.hard or rule.prior:
                 groupable[index] = False

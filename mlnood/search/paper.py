@@ -120,7 +120,7 @@ def _trials(
     """Each waiting candidate's scores when it joins the chosen ones, some candidates at a time."""
     present = np.array([*range(job.candidates.kept), *chosen], int)
     names = {name for index in present for name in job.candidates.reads(index)}
-    worlds = math.prod(len(job.rules.concept(name).values) for name in names)
+    worlds = math.prod(len(each.values) for each in job.rules.concepts if each.name in names)
     grouped = None
     if job.is_groupable[present].all() and worlds <= MAX_WORLDS:
         grouped = GroupedRefits(job, networks, present, names)

@@ -69,7 +69,8 @@ def discover(
     """
     clock = Clock(time_limit)
     check_choice("method", method, ("default", "paper"))
-    CompiledRules(rules)  # which refuses anything but rules with a concept
+    if not isinstance(rules, Rules):
+        raise SettingError("rules must come from Rules.load(path) or Rules.parse(text)")
     _check_ranges(max_rules, size, min_gain, min_support, time_limit)
     check_seed(seed)
     if candidates is not None and (size is not None or forms is not None):
@@ -78,7 +79,13 @@ def discover(
     forms = _checked_forms(forms, published)
     if min_gain is None:
         min_gain = _PAPERS_MIN_GAIN if published else 0.0
-    Detector(_at_least_one(rules), base, target=target)  # so that a bad base is refused at once
+    written = rules if candidates is None else with_candidates(rules, candidates)
+    if written.numbers and not written.ground().atoms:
+        raise SettingError(
+            "there are only numbers, and the search proposes no thresholds: "
+            "list candidates that compare them, such as `speed > 120 -> gear > 4`"
+        )
+    Detector(_at_least_one(written), base, target=target)  # so that a bad base is refused at once
     networks = by_network(train, inliers, outliers)
     kind = _kind_of_search(networks, published, outliers_given=outliers is not None)
 
@@ -88,7 +95,7 @@ def discover(
     if candidates is None:
         to_try = _generated(rules, observed, _names(exclude), forms, size, published)
     else:
-        to_try = Candidates(with_candidates(rules, candidates), len(rules), _names(exclude))
+        to_try = Candidates(written, len(rules), _names(exclude))
     job = Job(
         candidates=to_try,
         networks=networks,
@@ -186,9 +193,11 @@ def _remarks(train: Evidence, generated: bool) -> list[str]:
     values = {name: output.values() for name, output in train.outputs.items()}
     unvarying = [name for name, column in values.items() if column.min() == column.max()]
     relations = [concept.name for concept in concepts if concept.domains and generated]
+    numbers = list(train.numbers) if generated else []
     lists = {
         "These concepts never vary in the training rows": unvarying,
         "These concepts have arguments, so only your own candidates can read them": relations,
+        "These are numbers, so only your own candidates can read them": numbers,
     }
     return [f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names]
 
@@ -232,6 +241,8 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
 def _detectors(job: Job, rules: Rules, selection: Selection) -> dict[str, Detector]:
     if job.base is None:
         rules = _at_least_one(rules)
+    if not rules.ground().atoms:  # with only numbers, some rule must compare one
+        rules = job.candidates.explicit[:1].with_weights([0.0])
     detectors = {}
     for at, (name, sets) in enumerate(job.networks.items()):
         inliers = sets.inliers if selection.calibration is None else selection.calibration[at]
@@ -242,6 +253,8 @@ def _detectors(job: Job, rules: Rules, selection: Selection) -> dict[str, Detect
 
 
 def _weights(rules: Rules, selection: Selection, trains: list[Table]) -> list[float]:
+    if not len(rules):
+        return []
     if selection.weights is None:
         compiled = CompiledRules(rules)
         return compiled.fit(_count(compiled, trains)).weights

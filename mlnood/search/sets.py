@@ -96,7 +96,7 @@ def _one_for_each(networks: list[str], sets: dict[str, Any], what: str) -> dict[
 
 
 def read(rules: Rules, table: Table) -> Evidence:
-    return Evidence.read(table, rules.concepts, rules.domains).cpu()
+    return Evidence.read(table, rules.concepts, rules.domains, numbers=rules.numbers).cpu()
 
 
 def draw(rules: Rules, table: Table, limit: float, seed: int) -> tuple[Evidence, np.ndarray]:
