@@ -120,3 +120,18 @@ def test_nothing_to_declare_says_why(cli):
     Path("a.csv").write_text("id,site\n1,north\n2,north\n")
     done = cli("init", "a.csv")
     assert done.status == 1 and "id: an id" in done.err and "site: it never varies" in done.err
+
+
+def test_the_manuals_rules_for_the_adult_table(cli, shared_data):
+    adult = pl.read_parquet(shared_data / "tables/adult.parquet")
+    adult[::2].write_parquet("even.parquet")
+    adult[1::2].write_parquet("odd.parquet")
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
+    written = manual.partition("```text\n")[2].partition("```")[0]
+
+    declared = cli("init", "even.parquet").out
+    assert "Left out" not in declared
+    Path("adult.rules").write_text(declared + written)
+    assert cli("fit", "adult.rules", "even.parquet", "-o", "adult.mlnood").status == 0
+    assert "59 of 16,280" in cli("score", "adult.mlnood", "odd.parquet", "-o", "scores.csv").err
+    assert "above 7000 by 34310" in cli("explain", "adult.mlnood", "odd.parquet", "--top", 1).out

@@ -18,6 +18,7 @@ _MOST_QUOTED_LINES = 100_000  # a quote that is open for longer is taken to be a
 
 # A comma that cannot be a thousands separator, as it can in 1,234.
 _SURE_DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+([eE][+-]?\d+)?\s*")
+_WORD = re.compile(r"\s*(?!inf|nan)[^\W\d]", re.IGNORECASE)  # no number starts so
 # These patterns are for polars.
 _AROUND_DECIMAL_COMMA = r"^([+-]?\d*),(\d+(?:[eE][+-]?\d+)?)$"
 _THOUSANDS_POINT = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
@@ -151,6 +152,8 @@ class Csv(TextFile):
         has_commas = self._has_decimal_commas
         if not must_be_numbers:
             has_commas = self._others_have_decimal_commas
+            if _WORD.match(column[0] or ""):  # spares a column of text the attempts below
+                return column
             if column.str.contains(_LEADING_ZERO).any():  # an id
                 return column
             if (integers := _cast_every_cell(column, pl.Int64)) is not None:
