@@ -4,6 +4,8 @@ import argparse
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mlnood.cli.common import add_json, show
 from mlnood.display import Records, Tabular, counted
 from mlnood.logic import Rule
@@ -61,19 +63,19 @@ def _usage(rules: Rules, paths: list[str]) -> Records:
     from mlnood.memory import LARGE, rows_at_once
     from mlnood.mln import CompiledRules
 
-    size = len(rules)
     idle = [Rule(does_not_apply(rule.formula)) for rule in rules]
     compiled, table = CompiledRules(rules.with_rules([*rules, *idle])), load(paths)
 
-    def count(chunk: Table) -> Any:
-        return (compiled.violations(compiled.read(chunk), "hard") > 0).sum(0)
+    def count(chunk: Table) -> tuple[int, np.ndarray]:
+        is_false = compiled.violations(compiled.read(chunk), "hard") > 0
+        return chunk.rows, is_false.sum(0).numpy()
 
-    chunk_rows = min(rows_at_once(size, LARGE, at_least=64), compiled.chunk_rows(table))
-    rows, tally = 0, 0
-    for more, counts in table.map(lambda chunk: (chunk.rows, count(chunk)), chunk_rows, "checking"):
+    chunk_rows = min(rows_at_once(len(rules), LARGE, at_least=64), compiled.chunk_rows(table))
+    rows, tally = 0, np.zeros(2 * len(rules), np.int64)
+    for more, counts in table.map(count, chunk_rows, "checking"):
         rows += more
         tally += counts
-    broken, applies = tally.view(2, size).tolist()  # type: ignore[attr-defined]
+    broken, applies = tally.reshape(2, -1).tolist()
     return [
         {
             "rule": rule.label,

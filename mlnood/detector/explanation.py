@@ -68,6 +68,8 @@ class Explanation(Tabular):
             return str(self.repair)
         suspects = [part for part in self.parts if not (self.unfamiliar and part.name == RULES)]
         most = max(suspects, key=lambda part: part.surprisal).name
+        if most == RULES and self.broken:  # by given facts, which no repair changes
+            return f"It breaks {self.broken[0].label}, as {self.broken[0].reason}."
         if most == RULES:
             return "The networks are unusually unsure that it keeps the rules."
         return f"It looks unfamiliar, most of all to the base detector '{most}'."

@@ -184,9 +184,14 @@ class Forest:
                 rows.append(row)
             layers.append((top, rows))
             states = following
+        return self._from_layers(layers)
+
+    def _from_layers(self, layers: list[tuple[int, list[list[int]]]]) -> int:
+        """The root, from each level's moves: to a state of the next layer, or to a `~leaf`."""
         below: list[int] = []
-        for top, rows in reversed(layers):
-            below = [self.node(top, tuple([below[i] if i >= 0 else ~i for i in r])) for r in rows]
+        for level, rows in reversed(layers):
+            targets = [[below[move] if move >= 0 else ~move for move in row] for row in rows]
+            below = [self.node(level, tuple(children)) for children in targets]
         return below[0]
 
     def _read(
@@ -203,9 +208,10 @@ class Forest:
         self.steps = 0
         levels, layers = [], []
         states = {root: 0}
-        while self.level[first := min(states, key=self.level.__getitem__)] != _LEAF:
-            top, width = self.level[first], len(self.children[first])
+        while (top := min(self.level[node] for node in states)) != _LEAF:
+            width = max(len(self.children[node]) for node in states if self.level[node] == top)
             self.spend(len(states) * width)
+            # A node that skips this level stays where it is, whatever the value.
             rows = [self.children[n] if self.level[n] == top else (n,) * width for n in states]
             states = {}
             levels.append(top)

@@ -12,8 +12,9 @@ of sympy work on a formula. They only differ in being built as they were written
 sympy's own normal form, in which `true` and `false` are folded away.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -292,6 +293,10 @@ def head_and_body(formula: Formula) -> tuple[tuple[Variable, ...], Formula]:
     if type(formula) is Groundings:
         return formula.args[1:], formula.args[0]
     return (), formula
+
+
+def count_bindings(variables: Iterable[Variable]) -> int:
+    return math.prod(len(variable.values) or 1 for variable in variables)
 
 
 def with_body(formula: Formula, body: Formula) -> Formula:

@@ -1,6 +1,5 @@
 """Put objects in place of a formula's variables. Groundings of one shape are compiled once."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -48,7 +47,6 @@ _QUANTIFIERS = {
     f.Exists: (shapes.any_of, shapes.all_of, _PRESENT),
     f.Total: (shapes.sum_of, shapes.product_of, _PRESENT),
 }
-_UNCOUNTED = {f.Eq, f.Ne, f.Indicator, f.DefinedTruth, f.DefinedTerm}  # in the size of a formula
 _SIGNS = {kind: sign for sign, kind in f.COMPARISONS.items()}
 _ARITHMETIC: dict[type, Callable[..., q.Sum]] = {
     f.Add: q.add,
@@ -56,7 +54,6 @@ _ARITHMETIC: dict[type, Callable[..., q.Sum]] = {
     f.Min: q.least,
     f.Max: q.greatest,
 }
-_REAL_TERM = 10  # exact arithmetic on a term takes as long as grounding so many others
 
 
 class Draft(NamedTuple):
@@ -347,24 +344,3 @@ def _apply(
     if right is None:
         return lambda: operator(left())
     return lambda: operator(left(), right())
-
-
-def count_bindings(variables: Iterable[f.Variable]) -> int:
-    return math.prod(len(variable.values) or 1 for variable in variables)
-
-
-def count_terms(term: f.Term, vocabulary: Vocabulary) -> int:
-    """The size of one grounding with its quantifiers written out. Two values make a term."""
-    if concept := vocabulary.concept_of(term):
-        return (len(concept.values) + 1) // 2
-    kind, operands = type(term), term.args
-    if kind in _QUANTIFIERS:
-        return 1 + count_terms(operands[0], vocabulary) * count_bindings(operands[1:])
-    if kind is f.In:
-        return count_terms(operands[0], vocabulary) + (len(operands) - 1) // 2
-    if kind in _SIGNS and any(map(vocabulary.is_real, operands)):
-        return _REAL_TERM * (1 + sum([count_terms(operand, vocabulary) for operand in operands]))
-    if kind in (f.Eq, f.Ne):  # a constant costs nothing beside the term that it is compared with
-        operands = [operand for operand in operands if f.value_in(operand) is None]
-    inside = sum([count_terms(operand, vocabulary) for operand in operands])
-    return max(inside, 1) if kind in _UNCOUNTED else 1 + inside

@@ -28,13 +28,18 @@ def tidy(source: Source) -> str:
         inside.update(range(first + 1, last + 1))
         for word, (space, text) in zip(words, _spell(words), strict=True):
             line = source.line(word.start_pos or 0) - 1
-            flush = line == first or (word.type in CLOSERS and word is words[-1])
-            indent = "" if flush else _INDENT
+            closes_statement = word.type in CLOSERS and word is words[-1]
+            indent = "" if line == first or closes_statement else _INDENT
             code[line] += (space if code[line] else indent) + text
     comments = [""] * len(code)
     for token in stream:
         if token.type == "COMMENT":
             comments[source.line(token.start_pos or 0) - 1] = token.rstrip()
+    return "".join(f"{line}\n" for line in _with_comments(code, comments, inside))
+
+
+def _with_comments(code: list[str], comments: list[str], inside: set[int]) -> list[str]:
+    """Comments after code line up with their neighbours, and runs of blank lines become one."""
     lines = []
     for trailing, group in groupby(range(len(code)), lambda n: bool(code[n] and comments[n])):
         run = list(group)
@@ -42,11 +47,15 @@ def tidy(source: Source) -> str:
         for n in run:
             if trailing:
                 lines.append(f"{code[n]:{width}}  {comments[n]}")
-            elif code[n] or comments[n]:
-                lines.append(code[n] or _INDENT * (n in inside) + comments[n])
+            elif code[n]:
+                lines.append(code[n])
+            elif comments[n]:
+                lines.append(_INDENT + comments[n] if n in inside else comments[n])
             elif lines and lines[-1]:
                 lines.append("")
-    return "".join(f"{line}\n" for line in (lines if not lines or lines[-1] else lines[:-1]))
+    if lines and not lines[-1]:
+        lines.pop()
+    return lines
 
 
 def _spell(words: list[Token]) -> list[tuple[str, str]]:

@@ -1,9 +1,8 @@
 """Read a text and the files that it includes into a vocabulary and compiled rules."""
 
 import gc
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -13,8 +12,8 @@ from mlnood.files import PathLike, shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.assembly import Assembly
-from mlnood.logic.formula import concepts_read, head_and_body
-from mlnood.logic.ground import Grounder, count_terms
+from mlnood.logic.budget import Budget, waits_for_evidence, without_waiting
+from mlnood.logic.ground import Grounder
 from mlnood.logic.hints import unquoted_name
 from mlnood.logic.name_files import NameFiles
 from mlnood.logic.parser import parse
@@ -84,42 +83,6 @@ def read(
     if vocabulary.numbers:  # the limits on thresholds are for all rules together
         Assembly.of(vocabulary, without_waiting(rules, vocabulary), grounder)
     return vocabulary, rules
-
-
-def waits_for_evidence(rule: Rule, vocabulary: Vocabulary) -> bool:
-    """Whether a rule is left ungrounded for now, since given facts may settle most of it."""
-    if rule.grounding_count <= limits.EAGER_GROUNDINGS:
-        return False
-    has_relation = any(each.given and each.domains for each in vocabulary.concepts.values())
-    return has_relation and concepts_read(rule.formula).isdisjoint(vocabulary.numbers)
-
-
-def without_waiting(rules: Iterable[Rule], vocabulary: Vocabulary) -> list[Rule]:
-    return [rule for rule in rules if not waits_for_evidence(rule, vocabulary)]
-
-
-class Budget:
-    """Counts the work of grounding before any of it is done."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.groundings = self.terms = 0
-
-    def admit(self, rule: Rule, to_come: int = 0, waits: bool = False) -> None:
-        """Refuse `rule` if it is too much, with the rest of its template still `to_come`."""
-        groundings = 0 if waits else rule.grounding_count
-        terms = count_terms(head_and_body(rule.formula)[1], self.vocabulary)
-        ahead = groundings * (1 + to_come)
-        for amount, limit, what in [
-            (self.groundings + ahead, limits.GROUNDINGS, "the number of groundings"),
-            (terms, limits.FORMULA_SIZE, "the number of terms in one grounding"),
-            (self.terms + ahead * terms, limits.PROGRAM_SIZE, "the number of ground terms"),
-        ]:
-            if amount > limit:
-                figure = f"{amount:,}" if amount < 10**18 else f"about 1e{math.log10(amount):.0f}"
-                raise rule.error(f"takes {what} to {figure}, past the limit of {limit:,}")
-        self.groundings += groundings
-        self.terms += groundings * terms
 
 
 def _statements(

@@ -76,13 +76,7 @@ class Resolver:
         return self._as_number(term, node, scope)
 
     def _as_number(self, term: Term, node: s.Node, scope: Scope) -> Term:
-        def check() -> None:
-            values = self.variables.values_of(term) or [f.value_in(f.written_out(term))]
-            if any(isinstance(value, str) for value in values):
-                message = f"'{s.show(node)[:60]}' is not a number"
-                raise scope.error(node, f"{message}, so it can only be compared with =, != or in")
-
-        self.variables.eventually(check, term)
+        self.variables.require_numbers(term, node, scope)
         return f.Indicator(term) if self._is_truth(term) else term
 
     def _term(self, node: s.Node, scope: Scope) -> Term:
@@ -313,21 +307,8 @@ class Resolver:
         if any(self._is_computed(side) or self._is_truth(side) for side in (first, second)):
             return [self._as_number(first, left, scope), self._as_number(second, right, scope)]
         plain = f.written_out(first), f.written_out(second)
-        self.variables.equalities.append(plain)
-        self.variables.eventually(lambda: self._check_comparable(*plain, right, scope), *plain)
+        self.variables.equate(*plain, right, scope)
         return [first, second]
-
-    def _check_comparable(self, first: Term, second: Term, node: s.Node, scope: Scope) -> None:
-        """Refuse an equality that can never hold, since it is sure to be a slip."""
-        mine, theirs = self.variables.values_of(first), self.variables.values_of(second)
-        if mine and theirs:
-            if mine is not theirs and set(mine).isdisjoint(theirs):
-                values = f"{{{listing(mine)}}} and {{{listing(theirs)}}}"
-                raise scope.error(node, f"the two sides have no value in common: {values}")
-        elif known := mine or theirs:
-            value = f.value_in(second if mine else first)
-            if value not in known:
-                raise scope.error(node, outside(value, "one of the other side's values", known))
 
     def _concept(self, node: s.Node, scope: Scope) -> Concept | None:
         """The concept with values that `node` reads, if that is all it does. A table is one too."""
@@ -355,20 +336,9 @@ class Resolver:
             raise scope.error(node, f"'in' cannot test a real number; {advice}")
         values = self._choices(node.choices, scope)
 
-        def check() -> None:
-            possible = dict.fromkeys(self.variables.values_of(term))
-            what = s.show(node.operand)[:60]
-            for item in node.choices.items if isinstance(node.choices, s.Listing) else ():
-                if isinstance(item, s.Span):
-                    self._as_number(term, node.operand, scope)
-                elif possible and (value := value_of(scope.source, item)) not in possible:
-                    raise scope.error(item, outside(value, f"a value of {what}", possible))
-            if possible and possible.keys().isdisjoint(values):
-                raise scope.error(node.choices, f"none of these is a value of {what}")
-            if self._is_computed(term) and any(isinstance(value, str) for value in values):
-                raise scope.error(node.choices, "a number can only be in a list of numbers")
-
-        self.variables.checks.append(check)
+        if self._is_computed(term) and any(isinstance(value, str) for value in values):
+            raise scope.error(node.choices, "a number can only be in a list of numbers")
+        self.variables.member(term, node, values, scope)
         test = f.In(term, *map(f.constant, values))
         test.choices = node.choices
         return f.Not(test) if node.negated else test

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from mlnood.errors import RuleError
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.formula import Formula, head_and_body, negated
-from mlnood.logic.ground import Draft, Grounder, count_bindings
+from mlnood.logic.formula import Formula, count_bindings, head_and_body, negated
+from mlnood.logic.ground import Draft, Grounder
 from mlnood.logic.printing import show_formula
 from mlnood.logic.program import Grounding
 from mlnood.logic.source import Mistake, Source

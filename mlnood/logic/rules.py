@@ -13,11 +13,12 @@ from mlnood.files import PathLike, shipped
 from mlnood.logic import satisfy
 from mlnood.logic import syntax as s
 from mlnood.logic.assembly import Assembly
+from mlnood.logic.budget import Budget, without_waiting
 from mlnood.logic.formula import ForAll, head_and_body
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
 from mlnood.logic.program import Grounding, Program
-from mlnood.logic.reader import Budget, locate, read, without_waiting
+from mlnood.logic.reader import locate, read
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule, Written
 from mlnood.logic.source import Mistakes, Source

@@ -1,4 +1,4 @@
-"""The variables of a formula: where each is bound, and what it ranges over."""
+"""The variables of a formula: where each is bound, what it ranges over, and whether it fits."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
 from mlnood.logic import syntax as s
-from mlnood.logic.formula import Lookup, Term, Variable, constant, written_out
+from mlnood.logic.formula import Lookup, Term, Variable, constant, value_in, written_out
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, value_of
 from mlnood.schema import Domain, Value
@@ -106,6 +106,49 @@ class Variables:
             if name.text in self.free and not name.quoted and not scope.defines:
                 message = f"'{name.text}' is both a declared value and a variable of this rule"
                 raise scope.error(name, f"{message}; rename the variable, or bind it with forall")
+
+        self.checks.append(check)
+
+    def require_numbers(self, term: Term, node: s.Node, scope: Scope) -> None:
+        """Refuse arithmetic on a term that can be a name."""
+
+        def check() -> None:
+            values = self.values_of(term) or [value_in(written_out(term))]
+            if any(isinstance(value, str) for value in values):
+                message = f"'{s.show(node)[:60]}' is not a number"
+                raise scope.error(node, f"{message}, so it can only be compared with =, != or in")
+
+        self.eventually(check, term)
+
+    def equate(self, first: Term, second: Term, node: s.Node, scope: Scope) -> None:
+        """Note an equality, and refuse one that can never hold, since it is sure to be a slip."""
+
+        def check() -> None:
+            left, right = self.values_of(first), self.values_of(second)
+            if left and right:
+                if left is not right and set(left).isdisjoint(right):
+                    values = f"{{{listing(left)}}} and {{{listing(right)}}}"
+                    raise scope.error(node, f"the two sides have no value in common: {values}")
+            elif known := left or right:
+                value = value_in(second if left else first)
+                if value not in known:
+                    raise scope.error(node, outside(value, "one of the other side's values", known))
+
+        self.equalities.append((first, second))
+        self.eventually(check, first, second)
+
+    def member(self, term: Term, node: s.Member, values: tuple[Value, ...], scope: Scope) -> None:
+        """Refuse a test with `in` that lists what the term can never be."""
+
+        def check() -> None:
+            possible, what = dict.fromkeys(self.values_of(term)), s.show(node.operand)[:60]
+            for item in node.choices.items if isinstance(node.choices, s.Listing) else ():
+                if isinstance(item, s.Span):
+                    self.require_numbers(term, node.operand, scope)
+                elif possible and (value := value_of(scope.source, item)) not in possible:
+                    raise scope.error(item, outside(value, f"a value of {what}", possible))
+            if possible and possible.keys().isdisjoint(values):
+                raise scope.error(node.choices, f"none of these is a value of {what}")
 
         self.checks.append(check)
 

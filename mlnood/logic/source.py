@@ -55,7 +55,7 @@ class Source:
         start, end = self.line_span(at)
         before = printable(self.text[max(start, at - _MARGIN) : at].replace("\t", " "))
         after = printable(self.text[at : min(end, at + _MARGIN)])
-        width = sum(1 + (east_asian_width(c) in "WF") for c in before if not combining(c))
+        width = sum(2 if east_asian_width(c) in "WF" else 1 for c in before if not combining(c))
         place = f"{self.where(at)}:{at - start + 1}"
         return f"{place}: {printable(message)}\n    {before}{after}\n    {' ' * width}^"
 

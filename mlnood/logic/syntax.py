@@ -264,17 +264,14 @@ def substitute(node: Node, values: Mapping[str, Name | Number]) -> Node:
     """`node` with values in place of a template's variables."""
 
     def leaf(name: Name) -> Name | Number:
-        return (
-            name
-            if name.quoted or name.text not in values
-            else values[name.text]._replace(at=name.at)
-        )
+        if name.quoted or name.text not in values:
+            return name
+        return values[name.text]._replace(at=name.at)
 
     def choose(choices: Choices) -> Choices:
         if isinstance(choices, Name):
-            return (
-                Name(show(found), found.at) if isinstance(found := leaf(choices), Number) else found
-            )
+            found = leaf(choices)
+            return Name(show(found), found.at) if isinstance(found, Number) else found
         items = tuple(leaf(item) if isinstance(item, Name) else item for item in choices.items)
         return Listing(items, choices.at)
 

@@ -5,6 +5,8 @@ multiplies probabilities, so a tiny result keeps its precision, and on one-hot i
 rules' exact predicate. Those may come as bytes.
 """
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
@@ -20,6 +22,8 @@ from mlnood.mln.arrays import constant, starts
 
 Products = tuple[tuple[int, int], ...]  # a node is a sum of products of two earlier nodes
 Index = Tensor | slice
+
+_LONGEST_SUM = 64  # values; a longer one is built from halves, which other sums can share
 
 
 class Layer(NamedTuple):
@@ -53,7 +57,9 @@ class Circuit:
 
         @cache
         def literal(atom: int, values: tuple[int, ...]) -> int:
-            return node(tuple((first[atom] + value, one) for value in values))
+            if len(values) <= _LONGEST_SUM:
+                return node(tuple((first[atom] + value, one) for value in values))
+            return node(tuple((literal(atom, half), one) for half in _halves(values)))
 
         def branch(atom: int, edges: dict[int, tuple[int, ...]], below: list[int]) -> int:
             if len(edges) == 1:  # the atom does not matter here
@@ -75,7 +81,11 @@ class Circuit:
         self._roots = self._number[roots]
         self._placed: dict[torch.device, tuple[list[Layer], Index]] = {}
         self.nodes = len(depth)
-        self.cost = self.nodes + len(roots)  # working memory for one row
+        terms_by_depth: Counter[int] = Counter()
+        for products, number in known.items():
+            terms_by_depth[depth[number]] += len(products)
+        # Working memory for one row: the table, and the roots or the terms of the widest layer.
+        self.cost = self.nodes + max(len(roots), *terms_by_depth.values(), 0)
 
     def __call__(self, probs: Sequence[Tensor]) -> Tensor:
         """From blocks of value probabilities, together (inputs, rows), to (groundings, rows)."""
@@ -130,6 +140,13 @@ class Circuit:
             start += len(sums)
         self._placed[device] = layers, index(self._roots)
         return self._placed[device]
+
+
+def _halves(values: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Rising values, cut at the roundest number in binary, where similar lists are cut too."""
+    step = 2 ** ((values[0] ^ values[-1]).bit_length() - 1)  # the highest bit in which they differ
+    middle = bisect_left(values, values[-1] // step * step)
+    return values[:middle], values[middle:]
 
 
 def _sum_bytes(terms: Tensor, segments: Tensor) -> Tensor:

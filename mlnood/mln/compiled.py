@@ -107,7 +107,7 @@ class CompiledRules:
         return all_rows
 
     def spreads(self, evidence: Evidence) -> dict[str, float]:
-        """For each quantity, the mean distance of its finite values from their median."""
+        """For each quantity, the median distance from its median of the values that differ."""
         network = self.network(evidence.masked)
         quantities = network.program.quantity_at.values()
         if not quantities:
@@ -115,8 +115,9 @@ class CompiledRules:
         sample = evidence.sample(rows_at_once(len(quantities), CHUNK))
         values = network.measure(sample).value.cpu().nan_to_num(torch.nan, torch.nan, torch.nan)
         distances = (values - values.nanmedian(1, keepdim=True).values).abs()
-        spreads = distances.nanmean(1).nan_to_num(0).tolist()
-        return {each.name: spread or 1.0 for each, spread in zip(quantities, spreads, strict=True)}
+        distances[(distances == 0) | distances.isinf()] = torch.nan
+        spreads = distances.nanmedian(1).values.nan_to_num(1).tolist()
+        return {each.name: spread for each, spread in zip(quantities, spreads, strict=True)}
 
     def violations(
         self, evidence: Evidence, reading: str, weights: np.ndarray | None = None
@@ -145,7 +146,7 @@ class CompiledRules:
     def marginals(self, evidence: Evidence, weights: np.ndarray) -> Tensor:
         """P(value | the row's other atoms) for each missing atom, (values of all atoms, rows)."""
         weighted = self._with_weights(evidence, weights)
-        evidence = weighted.network.line_up(evidence, doubt=False)
+        evidence = weighted.network.line_up(evidence, with_std=False)
         world, missing = atoms.most_probable_world(evidence), atoms.missing_atoms(evidence)
         if missing is None:
             missing = torch.zeros_like(world, dtype=torch.bool)
@@ -159,7 +160,7 @@ class CompiledRules:
         network = self.network(evidence.masked)
         patterns, pattern_of = np.empty((0, 1), np.int64), np.zeros(evidence.rows, np.int64)
         if len(network.conditions):
-            blocks = network.blocks(evidence, len(network.sizes), doubt=False)
+            blocks = network.blocks(evidence, len(network.sizes), with_std=False)
             worlds = [atoms.most_probable_world(each).cpu()[network.conditions] for each in blocks]
             patterns, pattern_of = np.unique(torch.cat(worlds, 1), axis=1, return_inverse=True)
         return log_normalisers(network, patterns, draws)[pattern_of.ravel()]

@@ -65,7 +65,7 @@ def count(
     rows = 0
     patterns, worlds = Counter[bytes](), Counter[bytes]()
     conditions = constant(network.conditions, evidence.device)
-    for block in network.blocks(evidence, network.circuit.cost, doubt=False):
+    for block in network.blocks(evidence, network.circuit.cost, with_std=False):
         world, missing = atoms.most_probable_world(block), atoms.missing_atoms(block)
         if missing is not None:
             world = world[:, ~missing.any(0)]

@@ -56,15 +56,15 @@ class Family:
         places = (Domain("", tuple(range(len(members)))),) if len(members) > 1 else ()
         self.concept = Concept(name, tuple(range(len(first.cuts) + 1)), places, given=first.given)
 
-    def output(self, evidence: Evidence, doubt: bool) -> Output:
-        """With `doubt`, a number that has a `_std` is normal about its value."""
+    def output(self, evidence: Evidence, with_std: bool) -> Output:
+        """If `with_std`, a number that has a `_std` is normal about its value."""
         cells = self._read(evidence)
         value = self._value(cells)
         interval = self._interval(value)
         shape = evidence.rows, *self.concept.shape
         gaps = [each.missing for each in cells if each.missing is not None]
         missing = torch.stack(gaps).any(0).view(shape) if gaps else None
-        if not doubt or all(each.std is None for each in cells):
+        if not with_std or all(each.std is None for each in cells):
             return Output(self.concept, "values", interval.reshape(shape), missing)
         probs = self._probabilities(cells, interval)
         return Output(self.concept, "probs", probs.reshape(*shape, -1), missing)

@@ -34,29 +34,29 @@ class GroundNetwork:
         self.dtype = torch.uint8 if max(self.sizes) <= 256 else torch.int64  # that holds a world
         self.has_given = program.unmasked > program.modelled
 
-    def line_up(self, evidence: Evidence, doubt: bool = True) -> Evidence:
+    def line_up(self, evidence: Evidence, with_std: bool = True) -> Evidence:
         """The same rows with outputs in the order of the atoms, the quantities' among them.
 
-        Without `doubt`, each number is taken at its value, whatever its `_std` is.
+        Unless `with_std`, each number is taken at its value, whatever its `_std` is.
         """
         program = self.program
         if not self.has_given and not program.quantities:
             return evidence
-        intervals = [family.output(evidence, doubt) for family in self._families]
+        intervals = [family.output(evidence, with_std) for family in self._families]
         outputs = [evidence.outputs[concept.name] for concept in program.concepts]
         outputs += [output for output in intervals if not output.concept.given]
         outputs += [evidence.outputs[concept.name] for concept in program.given]
         outputs += [output for output in intervals if output.concept.given]
         return replace(evidence, outputs={output.concept.name: output for output in outputs})
 
-    def blocks(self, evidence: Evidence, cost: int, doubt: bool = True) -> Iterator[Evidence]:
+    def blocks(self, evidence: Evidence, cost: int, with_std: bool = True) -> Iterator[Evidence]:
         """Lined up, as many rows at a time as are quick to work on at `cost` numbers a row."""
         chunks = [evidence]
         if self._families:  # their intervals may take far more room than the numbers do
             at_once = rows_at_once(max(cost, len(self.sizes)), CHUNK, device=evidence.device)
             chunks = [evidence.take(rows) for rows in blocks(evidence.rows, at_once)]
         for chunk in chunks:
-            lined_up = stacked(self.line_up(chunk, doubt))
+            lined_up = stacked(self.line_up(chunk, with_std))
             for rows in working_blocks(lined_up.rows, cost, evidence.device):
                 yield lined_up.take(rows)
 

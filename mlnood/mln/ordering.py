@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import inf, prod
 
 Graph = dict[int, set[int]]
+Chooser = Callable[[Graph], int | None]  # of the variable to eliminate next
 
 _SMALL = 1 << 12  # joint values, up to which any order will do
 _MIN_FILL_LIMIT = 2000  # variables; that heuristic takes quadratic time
@@ -41,7 +42,7 @@ def elimination_order(graph: Graph, sizes: Sequence[int], limit: int) -> list[in
     order: list[int] = []
     total = 0.0
     for members in components(graph):
-        heuristics: list[Callable[[Graph], Callable[[Graph], int | None]]] = [lambda _: _any]
+        heuristics: list[Callable[[Graph], Chooser]] = [lambda _: _no_preference]
         if prod(sizes[member] for member in members) > _SMALL:
             from networkx.algorithms.approximation import treewidth
 
@@ -60,12 +61,12 @@ def elimination_order(graph: Graph, sizes: Sequence[int], limit: int) -> list[in
     return order
 
 
-def _any(graph: Graph) -> None:
-    """No preference, which is also what the heuristics answer when a clique is left."""
+def _no_preference(graph: Graph) -> None:
+    """This is also what the heuristics answer when a clique is left."""
 
 
 def _eliminate(
-    graph: Graph, choose: Callable[[Graph], int | None], sizes: Sequence[int], limit: int
+    graph: Graph, choose: Chooser, sizes: Sequence[int], limit: int
 ) -> tuple[float, list[int]]:
     order, cells, settled = [], 0, False
     while graph:

@@ -111,19 +111,19 @@ def _changes(
 ) -> sparse.csr_array:
     """`uses` has a row for each grounding with that diagram: its rule, and then its atoms."""
     count = worlds.shape[1]
-    entries = [(np.empty(0), np.empty(0, np.int32), np.empty(0, np.int32))]
+    amounts, options, rules = [np.empty(0)], [np.empty(0, np.int32)], [np.empty(0, np.int32)]
     for diagram, table in uses.items():
-        rules, atoms = table[:, 0], table[:, 1:].T
+        rule_of, atoms = table[:, 0], table[:, 1:].T
         for layer, change in flips(diagram, worlds[atoms]):
             change[atoms[layer] >= network.modelled] = 0  # those are observed, and not modelled
             use, world, value = np.nonzero(change)
-            option = (network.first_value[atoms[layer, use]] + value) * count + world
-            entries.append(
-                (change[use, world, value], option.astype(np.int32), rules[use].astype(np.int32))
-            )
-    amounts, options, rules = (np.concatenate(column) for column in zip(*entries, strict=True))
+            position = network.first_value[atoms[layer, use]] + value
+            amounts.append(change[use, world, value])
+            options.append((position * count + world).astype(np.int32))
+            rules.append(rule_of[use].astype(np.int32))
+    cells = np.concatenate(options), np.concatenate(rules)
     shape = network.first_value[network.modelled] * count, network.program.rules
-    return sparse.csr_array((amounts, (options, rules)), shape=shape)
+    return sparse.csr_array((np.concatenate(amounts), cells), shape=shape)
 
 
 @lru_cache(maxsize=4)

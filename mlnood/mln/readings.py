@@ -21,7 +21,7 @@ from mlnood.mln.missing import expected_false
 from mlnood.mln.network import GroundNetwork
 
 READINGS = ("expected", "hard", "map", "strict")
-_WITH_DOUBT = ("expected", "map")
+_WITH_STD = ("expected", "map")
 _BYTE_ROWS = 1 << 10  # from which a circuit is quicker on bytes
 _FIRMEST = 10  # nats of conflict from one grounding; single precision could not tell more
 
@@ -37,12 +37,12 @@ def _reads_one_world(evidence: Evidence, reading: str) -> bool:
     """Whether the score is the energy of the most probable world."""
     if reading not in ("hard", "expected"):
         return False
-    has_doubt = reading == "expected"
+    is_expected = reading == "expected"
     for output in *evidence.outputs.values(), *evidence.masks.values():
-        if output.missing is not None or (has_doubt and output.kind != "values"):
+        if output.missing is not None or (is_expected and output.kind != "values"):
             return False
     for number in evidence.numbers.values():
-        if number.missing is not None or (has_doubt and number.std is not None):
+        if number.missing is not None or (is_expected and number.std is not None):
             return False
     return True
 
@@ -72,7 +72,7 @@ class WeightedNetwork:
 
     def blocks(self, evidence: Evidence, reading: str) -> Iterator[Evidence]:
         """Lined up for a reading. The hard ones take each number at its value."""
-        return self.network.blocks(evidence, self.network.circuit.cost, reading in _WITH_DOUBT)
+        return self.network.blocks(evidence, self.network.circuit.cost, reading in _WITH_STD)
 
     def scores(self, evidence: Evidence, reading: str) -> Iterator[Tensor]:
         """Block by block, each (rows,) and in float64."""
@@ -82,7 +82,9 @@ class WeightedNetwork:
         if tables is None:
             blocks = self.blocks(evidence, "hard")
             return (self._energy(atoms.most_probable_world(block)) for block in blocks)
-        return map(tables.of_evidence, network.blocks(evidence, tables.cost(evidence), doubt=False))
+        return map(
+            tables.of_evidence, network.blocks(evidence, tables.cost(evidence), with_std=False)
+        )
 
     def _score(self, block: Evidence, reading: str) -> Tensor:
         if reading == "map":

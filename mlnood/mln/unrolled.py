@@ -5,6 +5,7 @@ linear in the state, and steps that do not depend on each other form one level.
 """
 
 from collections import defaultdict
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -26,47 +27,36 @@ class Level(NamedTuple):
     transposed: sparse.csr_array
 
 
+Group = list[tuple[int, Step]]  # the steps of one level, each with the number of its result
+
+
 class UnrolledPlan:
     def __init__(self, plan: Elimination, rule_of: np.ndarray, rules: int) -> None:
-        factors, inputs = plan.factors, len(plan.factors.cells) + len(plan.free)
-        # The final sum is a step too, over a variable with one value.
-        steps = [*plan.steps, Step(-1, (-1,), (1,), [(table, (1,)) for table in plan.totals])]
-        depth, groups = [0] * inputs, defaultdict(list)
-        for table, step in enumerate(steps, inputs):
-            depth.append(1 + max((depth[source] for source, _ in step.inputs), default=0))
-            groups[depth[-1], step.shape[step.scope.index(step.variable)]].append((table, step))
+        factors, groups = plan.factors, _by_level(plan)
+        results = sum(_result_cells(step) for group in groups for _, step in group)
+        self.rules, self.size = rules, rules + results
 
-        # `cells` turns the state into all the factors' and results' cells, end to end.
+        # All the factors' cells and then all the results', as `cells @ state + constant`.
         base, false_cells, false_groundings = factors.entries
-        results = sum(prod(s.shape) // k for (_, k), group in groups.items() for _, s in group)
-        false = (-np.ones(len(false_cells)), (false_cells, rule_of[false_groundings]))
-        blocks = sparse.csr_array(false, shape=(len(base), rules)), sparse.eye_array(results)
-        cells, constant = sparse.block_diag(blocks, "csr"), np.pad(base, (0, results))
-        first = dict(enumerate(starts(factors.cells)[:-1].tolist()))
+        penalties = -np.ones(len(false_cells)), (false_cells, rule_of[false_groundings])
+        of_weights = sparse.csr_array(penalties, shape=(len(base), rules))
+        cells = sparse.block_diag([of_weights, sparse.eye_array(results)], "csr")
+        constant = np.pad(base, (0, results))
 
-        self.rules, self.size, self._levels, done = rules, rules + results, [], 0
-        for (_, values), group in sorted(groups.items()):
-            width = sum(prod(step.shape) for _, step in group) // values
-            grid, at = np.arange(values * width).reshape(values, width), 0
-            rows, columns = [np.empty(0, int)], [np.empty(0, int)]
+        first_cell = dict(enumerate(starts(factors.cells)[:-1].tolist()))  # of each table
+        self._levels: list[Level] = []
+        done = 0
+        for group in groups:
+            adder = _adder(group, first_cell, len(constant))
+            start = done
             for table, step in group:
-                axis, count = step.scope.index(step.variable), prod(step.shape) // values
-                for source, shape in step.inputs:
-                    if source in first:  # the unary potentials are all zero
-                        own = np.broadcast_to(np.arange(prod(shape)).reshape(shape), step.shape)
-                        columns.append(first[source] + np.moveaxis(own, axis, 0).ravel())
-                        rows.append(grid[:, at : at + count].ravel())
-                first[table], at = len(base) + done + at, at + count
-            entries = np.concatenate(rows), np.concatenate(columns)
-            adder = sparse.csr_array(
-                (np.ones(len(entries[0])), entries), (grid.size, len(constant))
-            )
+                first_cell[table] = len(base) + done
+                done += _result_cells(step)
             matrix = adder @ cells
             reads = np.unique(matrix.indices)
-            matrix, writes = matrix[:, reads], slice(rules + done, rules + done + width)
-            offset = (adder @ constant).reshape(grid.shape)
+            matrix, writes = matrix[:, reads], slice(rules + start, rules + done)
+            offset = (adder @ constant).reshape(-1, done - start)
             self._levels.append(Level(reads, writes, offset, matrix, matrix.T.tocsr()))
-            done += width
 
     def _passes(self, weights: np.ndarray) -> tuple[float, np.ndarray, list[np.ndarray]]:
         """log Z; its derivative by each entry of the state; each level's conditionals."""
@@ -107,3 +97,40 @@ class UnrolledPlan:
                 change[reads] += transposed @ joint.reshape(-1, width)
             result[:, start : start + width] = change[: self.rules]
         return result
+
+
+def _by_level(plan: Elimination) -> list[Group]:
+    """Steps of equal depth whose variables have equally many values, the shallowest first."""
+    first_result = len(plan.factors.cells) + len(plan.free)
+    # The final sum is a step too, over a variable with one value.
+    final = Step(-1, (-1,), (1,), [(table, (1,)) for table in plan.totals])
+    depth = [0] * first_result
+    groups: dict[tuple[int, int], Group] = defaultdict(list)
+    for table, step in enumerate([*plan.steps, final], first_result):
+        depth.append(1 + max((depth[source] for source, _ in step.inputs), default=0))
+        groups[depth[table], _values(step)].append((table, step))
+    return [groups[key] for key in sorted(groups)]
+
+
+def _values(step: Step) -> int:
+    return step.shape[step.scope.index(step.variable)]
+
+
+def _result_cells(step: Step) -> int:
+    return prod(step.shape) // _values(step)
+
+
+def _adder(group: Group, first_cell: dict[int, int], all_cells: int) -> sparse.csr_array:
+    """From the cells of all tables to the sums of each step's inputs, as (values, results)."""
+    first_result = starts([_result_cells(step) for _, step in group])
+    sums = np.arange(_values(group[0][1]) * first_result[-1]).reshape(-1, first_result[-1])
+    rows, columns = [np.empty(0, int)], [np.empty(0, int)]
+    for (_, step), (start, stop) in zip(group, pairwise(first_result), strict=True):
+        axis = step.scope.index(step.variable)
+        for source, shape in step.inputs:
+            if source in first_cell:  # the others are unary potentials, which are all zero
+                own = np.broadcast_to(np.arange(prod(shape)).reshape(shape), step.shape)
+                columns.append(first_cell[source] + np.moveaxis(own, axis, 0).ravel())
+                rows.append(sums[:, start:stop].ravel())
+    entries = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_array((np.ones(len(entries[0])), entries), (sums.size, all_cells))

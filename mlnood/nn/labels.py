@@ -105,7 +105,7 @@ class Labeller:
 
     def _known_atoms(self, evidence: Evidence) -> Tensor:
         """(rows, atoms): the concepts' values and then the numbers' intervals, or UNKNOWN."""
-        lined_up = self._compiled.network().line_up(evidence, doubt=False)
+        lined_up = self._compiled.network().line_up(evidence, with_std=False)
         world = most_probable_world(lined_up)
         missing = missing_atoms(lined_up)
         return (world if missing is None else world.masked_fill(missing, UNKNOWN)).T
