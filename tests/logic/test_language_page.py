@@ -24,6 +24,6 @@ def test_the_rule_examples_form_one_file_with_the_stated_groundings():
 
 def test_the_stated_limits_are_the_real_ones():
     names = "INCLUDE_DEPTH NESTING DIGITS VALUES ALL_VALUES ATOMS RULES GROUNDINGS DEFINED_TERMS"
-    names += " FORMULA_SIZE PROGRAM_SIZE DIAGRAM_STEPS"
+    names += " FORMULA_SIZE PROGRAM_SIZE DIAGRAM_STEPS QUANTITIES THRESHOLDS CASES RULE_CASES"
     real = [f"{limits.FILE_BYTES >> 20} MiB", *(f"{getattr(limits, n):,}" for n in names.split())]
     assert re.findall(r"\| (\d[^|]*) \|\n", PAGE.partition("## Limits")[2]) == real
