@@ -40,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="rows to learn the open weights from (default: DATA)",
     )
     add("--objective", default="likelihood", help="'labels' learns from the _labels columns")
+    add("--best", default="world", help="values from the best world, or each largest 'marginal'")
     add("--method", default="auto", help="auto, exact or approximate")
     add(
         "--error-rate",
@@ -66,7 +67,9 @@ def run(args: argparse.Namespace) -> None:
 
     with opened(args, args.data, args.output) as data:
         _fit(mln, data, args)
-        infer = mln.inferrer(method=args.method, error_rate=args.error_rate, seed=args.seed)
+        infer = mln.inferrer(
+            method=args.method, best=args.best, error_rate=args.error_rate, seed=args.seed
+        )
 
         def batches() -> Iterator[Columns]:
             done = 0

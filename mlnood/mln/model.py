@@ -196,16 +196,23 @@ class MLN:
     # Inference for each row
 
     def infer(
-        self, data: Any, *, method: str = "auto", error_rate: float = 0.0, seed: int = 0
+        self,
+        data: Any,
+        *,
+        method: str = "auto",
+        best: str = "world",
+        error_rate: float = 0.0,
+        seed: int = 0,
     ) -> Inferred:
         """What is probably true of each row: P(z | row) ∝ q(z | row) exp(Σ wᵢ nᵢ(z)).
 
         Absent columns and empty cells are inferred. Observed values are certain, unless
         `error_rate` says how often they are wrong. `method` is "exact", "approximate", or "auto"
-        for exact wherever that is within reach.
+        for exact wherever that is within reach. The `best` values are those of the most probable
+        "world", or those of the largest "marginal", which are quicker but may break hard rules.
         """
         table = as_table(data)
-        infer = self.inferrer(method=method, error_rate=error_rate, seed=seed)
+        infer = self.inferrer(method=method, best=best, error_rate=error_rate, seed=seed)
         found = Inferred.joined(self.inference.map(table, infer, "inferring"), table)
         found.quality.warn()
         return found

@@ -55,6 +55,13 @@ def test_a_sure_colour_corrects_an_unsure_class():
     assert "Solved 1 row exactly" in repr(found)
 
 
+def test_the_largest_marginals_need_not_be_a_possible_world():
+    model = mln("domain i: 1..3\nconcept x(i)\ncount(x(k) for k in i) = 1 @ hard")
+    row = {"x_logits": [[0, 0.1, 0]]}
+    assert model.infer(row)["x"].tolist() == [[0, 1, 0]]
+    assert model.infer(row, best="marginal")["x"].tolist() == [[0, 0, 0]]
+
+
 def test_the_karate_club():
     model = mln("domain person: 0..33\n" + SMOKERS)
     friends = networkx.to_numpy_array(networkx.karate_club_graph(), weight=None)

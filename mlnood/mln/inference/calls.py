@@ -22,7 +22,6 @@ from mlnood.mln.inference.planner import METHODS, Planner
 from mlnood.mln.inference.question import Question, has_labels, places, read_labels
 from mlnood.mln.inference.result import Inferred, joined_by_key
 from mlnood.mln.inference.solving import log_mass, solve
-from mlnood.mln.inference.surprise import surprise
 from mlnood.mln.readings import finite_weights
 
 T = TypeVar("T")
@@ -37,6 +36,7 @@ class Inference:
         self.compiled, self.rules = compiled, compiled.rules
         self._grounds: dict[frozenset[str], Grounds] = {}
         self._planners: dict[tuple[frozenset[str], bytes, str], Planner] = {}
+        self._surprise: tuple[Planner, Callable[..., Tensor]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Inference, (self.compiled,)
@@ -70,11 +70,13 @@ class Inference:
         weights: np.ndarray,
         temperatures: Mapping[str, float],
         method: str = "auto",
+        best: str = "world",
         error_rate: float = 0.0,
         seed: int = 0,
     ) -> Callable[[Table], Inferred]:
         """A function that infers one chunk of a table."""
         check_choice("method", method, METHODS)
+        check_choice("setting for best", best, ("world", "marginal"))
         check_number("error_rate", error_rate, at_least=0, below=0.5)
         check_seed(seed)
 
@@ -83,7 +85,8 @@ class Inference:
             planner = self.planner(evidence.masked, weights, method)
             question = Question.of(planner.grounds, evidence, temperatures, error_rate)
             parts = list(planner.plan(question.facts()))
-            return Inferred.of(question, solve(planner, question, parts, seed))
+            solution = solve(planner, question, parts, seed, needs_best=best == "world")
+            return Inferred.of(question, solution, by_marginals=best == "marginal")
 
         return infer_chunk
 
@@ -102,9 +105,7 @@ class Inference:
         def of_chunk(chunk: Table) -> dict[str, Tensor]:
             evidence = self.read(chunk, gaps)
             grounds = self.grounds(evidence.masked)
-            finite = finite_weights(weights, grounds.groundings_per_rule)
-            planner = self.planner(evidence.masked, finite, "exact")
-            by_atom = surprise(planner, Question.of(grounds, evidence))
+            by_atom = self._surprise_under(evidence.masked, weights)(Question.of(grounds, evidence))
             concepts = grounds.modelled_concepts
             return {
                 concept.name: by_atom[atoms].T.reshape(-1, *concept.shape)
@@ -112,6 +113,15 @@ class Inference:
             }
 
         return joined_by_key(self.map(table, of_chunk, "scoring"), table)
+
+    def _surprise_under(self, masked: frozenset[str], weights: np.ndarray) -> Callable[..., Tensor]:
+        from mlnood.mln.inference.surprise import Surprise  # which loads scipy.sparse
+
+        finite = finite_weights(weights, self.grounds(masked).groundings_per_rule)
+        planner, kept = self.planner(masked, finite, "exact"), self._surprise
+        if kept is None or kept[0] is not planner:
+            kept = self._surprise = planner, Surprise(planner)
+        return kept[1]
 
     # Learning. These objectives have no counts that sum up the data, so they hold its rows.
 

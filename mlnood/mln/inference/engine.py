@@ -34,7 +34,8 @@ class Engine(ABC):
         self.model, self.weights = model, weights
 
     @abstractmethod
-    def solve(self, unary: Tensor, world: Tensor, seed: int) -> Answer: ...
+    def solve(self, unary: Tensor, world: Tensor, seed: int, needs_best: bool = True) -> Answer:
+        """Without `needs_best`, the answer may hold any world."""
 
     @abstractmethod
     def sample(self, unary: Tensor, world: Tensor, count: int, seed: int) -> tuple[Tensor, float]:
@@ -59,20 +60,34 @@ class ExactEngine(Engine):
     def draw(self, unary: Tensor, world: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """Independent worlds, (atoms, count)."""
 
-    def solve(self, unary: Tensor, world: Tensor, seed: int) -> Answer:
+    def solve(self, unary: Tensor, world: Tensor, seed: int, needs_best: bool = True) -> Answer:
         marginals, consistent = self.marginals(unary, world)
+        best = self._best_given(marginals, unary, world) if needs_best else world.clone()
+        return Answer(marginals, best, consistent, torch.zeros(len(consistent)))
+
+    def _best_given(self, marginals: Tensor, unary: Tensor, world: Tensor) -> Tensor:
+        """The best worlds, with a search only where the marginals do not prove `world` best."""
         # If its atoms' doubts add up to less than a half, so does the mass of all other worlds.
         positions = world + constant(self.model.first_value[:-1, None])
         doubt = len(world) - marginals.gather(0, positions).sum(0)
         unsure = (doubt > 0.49).nonzero()[:, 0]
+        if len(unsure) > len(doubt) / 2:  # picking them out would cost more than it saves
+            return self.best_world(unary, world)
         best = world.clone()
         if len(unsure):
             best[:, unsure] = self.best_world(unary[:, unsure], world[:, unsure])
-        return Answer(marginals, best, consistent, torch.zeros(len(consistent)))
+        return best
 
     def sample(self, unary: Tensor, world: Tensor, count: int, seed: int) -> tuple[Tensor, float]:
         generator = torch.Generator().manual_seed(seed)
         return self.draw(unary, world, count, generator), 0.0
+
+
+def first_best(options: Tensor) -> Tensor:
+    """The index of the largest along the first axis."""
+    if len(options) == 2:  # several times as fast
+        return (options[1] > options[0]).long()
+    return options.max(0).indices
 
 
 def gumbel_choice(options: Tensor, generator: torch.Generator) -> Tensor:

@@ -88,7 +88,8 @@ class Conditioned:
 
     def marginals(self, method: str, seed: int) -> QueryResult:
         planner = Planner(self._grounds, self._weights, method)
-        answer, engines = solve(planner, self._question, self._all_parts(method), seed)
+        parts = self._all_parts(method)
+        answer, engines = solve(planner, self._question, parts, seed, needs_best=False)
         concepts, marginals = self._grounds.modelled_concepts, {}
         for concept, (_, values) in zip(concepts, places(concepts), strict=True):
             by_value = answer.marginals[values].view(*concept.shape, -1)

@@ -15,7 +15,7 @@ from mlnood.data import Table
 from mlnood.display import Records, Tabular, counted, listing
 from mlnood.logic.program import Atom
 from mlnood.mln.fit import FitResult
-from mlnood.mln.inference.engine import TOLERANCE, Engine
+from mlnood.mln.inference.engine import TOLERANCE, Engine, first_best
 from mlnood.mln.inference.question import Question, places
 from mlnood.mln.inference.solving import Solution
 from mlnood.schema import Concept
@@ -155,7 +155,7 @@ class Inferred(Qualified, Tabular, Mapping[str, Tensor]):
     quality: Quality
 
     @classmethod
-    def of(cls, question: Question, solution: Solution) -> "Inferred":
+    def of(cls, question: Question, solution: Solution, by_marginals: bool) -> "Inferred":
         marginals, best, consistent, error = solution.answer
         concepts = list(question.grounds.network.program.concepts)
         predicted = question.world.masked_fill(question.missing | question.absent, -1)
@@ -165,11 +165,12 @@ class Inferred(Qualified, Tabular, Mapping[str, Tensor]):
             name, shape = concept.name, (len(error), *concept.shape)
             probs = marginals[values].view(-1, len(concept.values), len(error))
             wrong = _others(probs, question.world[atoms, None])
+            chosen = _largest(probs, question.world[atoms], wrong) if by_marginals else best[atoms]
             found.wrong[name] = wrong.masked_fill_(question.missing[atoms], torch.nan).T.view(shape)
             found.predicted[name] = predicted[atoms].T.view(shape)
             by_row = probs.permute(2, 0, 1).view(*shape, -1)
             found.arrays[f"{name}_probs"] = by_row[..., 1] if concept.boolean else by_row
-            found.arrays[name] = best[atoms].T.reshape(shape)
+            found.arrays[name] = chosen.T.reshape(shape)
         return found
 
     @classmethod
@@ -307,8 +308,19 @@ def _allocated(shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.from_numpy(np.empty(shape, like.numpy().dtype))
 
 
+def _largest(probs: Tensor, predicted: Tensor, wrong: Tensor) -> Tensor:
+    """Each atom's most probable value. Mostly that is the predicted one, which saves a search."""
+    if probs.shape[1] == 2:
+        return first_best(probs.transpose(0, 1))
+    largest, is_unsure = predicted.clone(), wrong >= 0.5
+    largest[is_unsure] = probs.transpose(1, 2)[is_unsure].argmax(1)
+    return largest
+
+
 def _others(probs: Tensor, value: Tensor) -> Tensor:
     """The mass of all values but one. As a sum, it stays precise where 1 − p would round to 0."""
+    if probs.shape[1] == 2:
+        return probs.gather(1, 1 - value)[:, 0]
     own = probs.gather(1, value)
     others = probs.scatter_(1, value, 0).sum(1)
     probs.scatter_(1, value, own)

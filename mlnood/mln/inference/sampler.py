@@ -61,7 +61,7 @@ class Sampler(Engine):
         self.steps = [_Step(a, model.values_of(a), self.conditionals.of(a)) for a in members]
         self.heaviest = np.abs(self.finite_weights[model.rule_of] * model.times).max(initial=1)
 
-    def solve(self, unary: Tensor, world: Tensor, seed: int) -> Answer:
+    def solve(self, unary: Tensor, world: Tensor, seed: int, needs_best: bool = True) -> Answer:
         return self._solve(unary.numpy(), np.random.default_rng(seed))[0]
 
     def sample(self, unary: Tensor, world: Tensor, count: int, seed: int) -> tuple[Tensor, float]:

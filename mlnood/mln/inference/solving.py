@@ -17,9 +17,11 @@ class Solution(NamedTuple):
     engines: list[Engine]
 
 
-def solve(planner: Planner, question: Question, parts: list[Part], seed: int) -> Solution:
+def solve(
+    planner: Planner, question: Question, parts: list[Part], seed: int, needs_best: bool
+) -> Solution:
     unary, world = question.unary, question.world
-    found = [_solve_part(planner, part, question, seed) for part in parts]
+    found = [_solve_part(planner, part, question, seed, needs_best) for part in parts]
     engines = [engine for _, used in found for engine in used]
     if len(parts) == 1 and parts[0].atoms is ALL:
         return Solution(found[0][0], engines)
@@ -39,10 +41,10 @@ def solve(planner: Planner, question: Question, parts: list[Part], seed: int) ->
 
 
 def _solve_part(
-    planner: Planner, part: Part, question: Question, seed: int
+    planner: Planner, part: Part, question: Question, seed: int, needs_best: bool
 ) -> tuple[Answer, list[Engine]]:
     unary, world = share(part, question.unary, question.world)
-    answer, engines = part.engine.solve(unary, world, seed), [part.engine]
+    answer, engines = part.engine.solve(unary, world, seed, needs_best), [part.engine]
     if part.engine.exact and not answer.consistent.all():
         # No world is possible there, so the next best breaks as few hard groundings as it can.
         rows = ~answer.consistent

@@ -14,7 +14,7 @@ from torch.nn.functional import embedding_bag
 from mlnood.memory import working_blocks
 from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.factors import IMPOSSIBLE
-from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, gumbel_choice
+from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, first_best, gumbel_choice
 from mlnood.mln.inference.ground import GroundModel
 from mlnood.mln.inference.trellis_builder import Layer, Trellis
 
@@ -57,8 +57,8 @@ class _Step:
         self.atom = layer.atom
         self.values = slice(first_value, first_value + size)
         self.arc_shape = size, next_states, -1
-        self.following = constant(layer.following)
-        self.potentials = constant(-layer.costs.clip(max=IMPOSSIBLE))
+        self.following = constant(layer.following.T.copy())  # (values, states), as is the next
+        self.potentials = constant(-layer.costs.T.clip(max=IMPOSSIBLE).copy())
         state, value = np.nonzero(np.isfinite(layer.costs))
         arc = value * next_states + layer.following[state, value]
         entries = np.exp(-layer.costs[state, value])
@@ -78,6 +78,9 @@ class TrellisEngine(ExactEngine):
         ]
         self._least_cost = min(trellis.least_cost, IMPOSSIBLE)
         self.work = trellis.work
+        # Masses are scaled back to 1 whenever the paths have multiplied by another 2⁸.
+        bits = np.cumsum([0, *(np.log2(layer.costs.shape[1]) for layer in trellis.layers)])
+        self._rescales = (np.diff(bits // 8) > 0).tolist()
         self._moves = sum(layer.costs.size for layer in trellis.layers)
 
     def marginals(self, unary: Tensor, world: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,20 +104,22 @@ class TrellisEngine(ExactEngine):
     def _forward_backward(self, probs: Tensor, marginals: Tensor) -> Tensor:
         """Fill in `marginals`. Returns the least mass that the two passes had in common."""
         forward, arcs = probs.new_ones(1, probs.shape[1]), []
-        for step in self._steps:
+        for step, rescales in zip(self._steps, self._rescales, strict=True):
             arcs.append((step.to_arcs @ forward).view(step.arc_shape))
             forward = arcs[-1].mul_(probs[step.values, None]).sum(0)
-            forward /= forward.sum(0)
+            if rescales:
+                forward /= forward.sum(0)
         backward, totals = torch.ones_like(forward), []
-        for step in reversed(self._steps):
+        for step, rescales in zip(self._steps[::-1], self._rescales[::-1], strict=True):
             through, ahead = arcs.pop(), probs[step.values]
-            if len(backward) > 1:  # a single state has the mass 1
+            if len(backward) > 1:  # a single state's mass only scales what comes before it
+                if rescales:
+                    backward /= backward.sum(0)
                 through = through.mul_(backward).sum(1, keepdim=True)
                 ahead = (ahead[:, None] * backward).flatten(0, 1)
             totals.append(through[:, 0].sum(0))
             torch.div(through[:, 0], totals[-1], out=marginals[step.values])
             backward = step.from_arcs @ ahead
-            backward /= backward.sum(0)
         return torch.stack(totals).amin(0)
 
     def log_sum(self, unary: Tensor, world: Tensor) -> Tensor:
@@ -127,9 +132,8 @@ class TrellisEngine(ExactEngine):
     def best_world(self, unary: Tensor, world: Tensor) -> Tensor:
         best = torch.empty_like(world)
         for some in working_blocks(world.shape[1], self._moves):
-            own = unary[:, some].double()
-            ahead = self._values_ahead(own, torch.amax)
-            self._walk(own, ahead, best[:, some], lambda options: options.max(0).indices)
+            ahead = self._values_ahead(unary[:, some], torch.amax)
+            self._walk(unary[:, some], ahead, best[:, some], first_best)
         return best
 
     def draw(self, unary: Tensor, world: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -143,9 +147,9 @@ class TrellisEngine(ExactEngine):
         """For each state of each layer, the log-potentials of the paths from it, reduced."""
         ahead = [unary.new_zeros(1, unary.shape[1])]
         for step in reversed(self._steps):
-            moves = ahead[-1].index_select(0, step.following.T.flatten())
-            moves = moves.view(*step.following.T.shape, -1)
-            moves += step.potentials.T[..., None]
+            moves = ahead[-1].index_select(0, step.following.view(-1))
+            moves = moves.view(*step.following.shape, -1)
+            moves += step.potentials[..., None].to(unary.dtype)
             moves += unary[step.values, None]
             ahead.append(reduce(moves, 0))
         return ahead[::-1]
@@ -157,7 +161,10 @@ class TrellisEngine(ExactEngine):
         columns = worlds.shape[1]
         state = torch.zeros(columns, dtype=torch.long)
         for step, after in zip(self._steps, ahead[1:], strict=True):
-            options = after.expand(-1, columns).gather(0, step.following[state].T)
-            value = choose(options + step.potentials[state].T + unary[step.values])
-            worlds[step.atom] = value
-            state = step.following[state, value]
+            states = state.expand(len(step.following), -1)
+            following = step.following.gather(1, states)
+            options = after.expand(-1, columns).gather(0, following)
+            options += step.potentials.to(options.dtype).gather(1, states)
+            options += unary[step.values]
+            value = worlds[step.atom] = choose(options)
+            state = following.gather(0, value[None])
