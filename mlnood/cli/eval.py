@@ -6,10 +6,10 @@ Where the inliers have labels, it also shows the networks' accuracy before and a
 import argparse
 from typing import TYPE_CHECKING
 
-from mlnood.cli.common import add_alpha, add_json, add_model, by_name
+from mlnood.cli.common import add_alpha, add_json, add_model, by_name, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import Tabular, printable, to_json
-from mlnood.errors import SettingError
+from mlnood.errors import DataError, SettingError, TooWideError
 
 if TYPE_CHECKING:
     from mlnood.data import Table
@@ -50,7 +50,13 @@ def run(args: argparse.Namespace) -> None:
             sets = {name: load(path, client=inliers.client) for name, path in paths.items()}
             results["outliers"] = detector.compare(inliers, sets, args.alpha, refine=args.refine)
         if detector.mln is not None and _can_correct(detector.mln, inliers):
-            results["accuracy"] = detector.mln.accuracy(inliers)
+            try:  # beside outliers it is an extra, which must not take long or stop the rest
+                method = "exact" if args.ood else "auto"
+                results["accuracy"] = detector.mln.accuracy(inliers, method=method)
+            except (DataError, TooWideError) as error:
+                if not args.ood:
+                    raise
+                say(f"No accuracy is shown: {error}")
     if not results:
         raise SettingError(f"nothing to measure: give --ood, or _labels columns in {args.id}")
     if args.json:

@@ -19,11 +19,15 @@ if TYPE_CHECKING:
 
 Columns = dict[str, Any]
 
+_FLAT = (".csv", ".tsv")  # formats with one number in each cell
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "model", metavar="MODEL_OR_RULES", help="a detector that `mlnood fit` saved, or a rule file"
+        "model",
+        metavar="MODEL_OR_RULES",
+        help="a detector that `mlnood fit` saved, or a .rules file",
     )
     add("data", metavar="DATA", nargs="+", help="files, folders or globs; gaps are filled in")
     add(
@@ -96,7 +100,7 @@ def _model(args: argparse.Namespace) -> "MLN":
     from mlnood.logic import Rules
     from mlnood.mln import MLN
 
-    if not _is_saved_model(Path(args.model)):
+    if Path(args.model).suffix.lower() == ".rules":
         return MLN(Rules.load(args.model))
     from mlnood.detector import Detector
 
@@ -104,14 +108,6 @@ def _model(args: argparse.Namespace) -> "MLN":
     if mln is None:
         raise SettingError(f"{args.model} was fitted without rules, so there is nothing to infer")
     return mln
-
-
-def _is_saved_model(path: Path) -> bool:
-    """A saved model starts with a length of eight bytes, whose last are zero. No text has those."""
-    if path.suffix == ".rules" or not path.is_file():
-        return path.suffix == ".mlnood"
-    with path.open("rb") as file:
-        return file.read(8).endswith(b"\0\0")
 
 
 def _fit(mln: "MLN", data: "Table", args: argparse.Namespace) -> None:
@@ -147,6 +143,3 @@ def _layout(
     patterns = read_query(query_source(args.query), modelled)
     cells = [(each.concept, each.cells(modelled[each.concept])) for each in patterns]
     return lambda found, first_row: found.by_atom(cells, first_row), []
-
-
-_FLAT = (".csv", ".tsv")

@@ -17,7 +17,7 @@ from mlnood.mln.arrays import constant
 from mlnood.mln.compiled import METHODS, CompiledRules
 from mlnood.mln.counts import Counts
 from mlnood.mln.explain import RuleExplanation, RuleExplanations
-from mlnood.mln.fit import FitResult
+from mlnood.mln.fit import FitResult, maximise
 from mlnood.mln.inference.accuracy import Accuracy, accuracy
 from mlnood.mln.inference.calls import Inference
 from mlnood.mln.inference.queries import Conditioned
@@ -117,7 +117,8 @@ class MLN:
         elif objective == "labels":
             result = self.inference.fit_labels(as_table(data), method)
         elif self.inference.needs_evidence:
-            result = self.inference.fit_evidence_first(as_table(data), method, gaps)
+            likelihood = self.inference.evidence_likelihood(as_table(data), method, gaps)
+            result = maximise(self.rules, likelihood)
         else:
             result = self.compiled.fit(self.count(data, method, missing), method)
         self.weights = result.weights

@@ -53,6 +53,7 @@ def test_a_sure_colour_corrects_an_unsure_class():
     assert found.wrong["class"].item() == exactly(0.7330340405)
     assert found.to_frame()["class", "color"].row(0) == ("stop", "red")
     assert "Solved 1 row exactly" in repr(found)
+    assert mln(SIGNS + " @ 2").log_partition(ROW) == exactly(math.log(0.42 * math.e**2 + 0.58))
 
 
 def test_the_largest_marginals_need_not_be_a_possible_world():
@@ -230,6 +231,32 @@ def test_the_commands(cli, tmp_path, monkeypatch):
     assert line["errors after"] == (found["class"].numpy() != data["class_labels"]).sum()
     assert line["errors after"] < line["errors before"]
     assert "accuracy after" in cli("eval", "a.mlnood", "--id", "a.npz", "--ood", "a.npz").out
+
+    np.savez("odd.npz", **data | {"color_labels": data["color_labels"] - 1})
+    done = cli("eval", "a.mlnood", "--id", "odd.npz", "--ood", "a.npz")
+    assert (done.status, "AUROC" in done.out, "No accuracy" in done.err) == (0, True, True)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_autograd_modes_change_nothing(rows):
+    model, data = mln(SIGNS + " @ 2"), {k: torch.tensor(v) for k, v in signs(rows).items()}
+    with torch.inference_mode():
+        first = model.infer(data)["class_probs"]
+    data["class_logits"].requires_grad_()
+    assert torch.equal(model.infer(data)["class_probs"], first)
+
+
+def test_a_cluster_gives_the_same_answers():
+    distributed = pytest.importorskip("distributed")
+    model, data = mln(SIGNS), signs(200)
+    options = {"processes": False, "n_workers": 1, "protocol": "inproc", "dashboard_address": None}
+    with distributed.Client(**options) as client:
+        remote = mlnood.load(data, client=client)
+        weights = model.fit(remote, objective="labels").weights
+        torch.testing.assert_close(dict(model.infer(remote)), dict(model.infer(data)))
+        torch.testing.assert_close(model.surprise(remote), model.surprise(data))
+        torch.testing.assert_close(model.log_prob(remote), model.log_prob(data))
+    torch.testing.assert_close(model.fit(data, objective="labels").weights, weights)
 
 
 def test_traffic_signs_are_corrected(shared_data):

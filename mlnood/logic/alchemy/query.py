@@ -1,5 +1,6 @@
 """Queries as Alchemy and Tuffy write them: predicates, or atoms with variables and constants."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -58,7 +59,7 @@ class Pattern(NamedTuple):
 
 def query_source(given: str) -> Source:
     """What a user typed: the name of a file, or the query itself with commas between its lines."""
-    if re.search(r"[./\\]", given) and "(" not in given:
+    if given.lower().endswith(".db") or os.path.isfile(given):  # noqa: PTH113 (it may be too long)
         return Source.read(Path(given))
     return Source(re.sub(r",(?![^(]*\))", "\n", given), "<query>")
 

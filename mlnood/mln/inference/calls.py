@@ -13,7 +13,7 @@ from mlnood.data import Evidence, Table
 from mlnood.data.evidence import check_same_masks
 from mlnood.display import listing
 from mlnood.errors import DataError
-from mlnood.logic import limits
+from mlnood.logic import Rule, limits
 from mlnood.memory import MEDIUM, SAMPLE, rows_at_once
 from mlnood.mln.compiled import CompiledRules
 from mlnood.mln.fit import FitResult, maximise
@@ -22,6 +22,7 @@ from mlnood.mln.inference.planner import METHODS, Planner
 from mlnood.mln.inference.question import Question, has_labels, places, read_labels
 from mlnood.mln.inference.result import Inferred, joined_by_key
 from mlnood.mln.inference.solving import log_mass, solve
+from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.readings import finite_weights
 
 T = TypeVar("T")
@@ -126,6 +127,13 @@ class Inference:
     # Learning. These objectives have no counts that sum up the data, so they hold its rows.
 
     def fit_labels(self, table: Table, method: str) -> FitResult:
+        from mlnood.mln.inference.learning import with_temperatures
+
+        likelihood, features = self.label_likelihood(table, method)
+        return with_temperatures(maximise(features, likelihood), len(self.rules))
+
+    def label_likelihood(self, table: Table, method: str) -> tuple[Likelihood, list[Rule]]:
+        """P(labels | row), and what it weighs: the rules, then each output's log-probabilities."""
         from mlnood.mln.inference import labels, learning  # which load scipy.sparse
 
         concepts = [concept for concept in self.rules.concepts if not concept.given]
@@ -148,7 +156,8 @@ class Inference:
             labels.Examples.of_labels(Question.of(grounds, evidence), own, tempered)
             for evidence, own in chunks
         ]
-        return learning.fit_labels(self.rules, batches, tempered, method)
+        likelihood = learning.likelihood(self.rules, batches, len(tempered), method)
+        return likelihood, [*self.rules, *map(learning.output_feature, tempered)]
 
     @property
     def needs_evidence(self) -> bool:
@@ -157,14 +166,14 @@ class Inference:
         has_given = any(concept.given for concept in self.rules.concepts)
         return has_given and groundings > limits.GROUNDINGS // 4
 
-    def fit_evidence_first(self, table: Table, method: str, gaps: bool) -> FitResult:
+    def evidence_likelihood(self, table: Table, method: str, gaps: bool) -> Likelihood:
         """The likelihood of the most probable worlds, which serve as their own labels."""
         from mlnood.mln.inference import labels, learning
 
         chunks = list(self.map(table, lambda chunk: self.read(chunk, gaps).cpu(), "reading"))
         grounds = self._grounds_of(chunks)
         batches = [labels.Examples.of_worlds(Question.of(grounds, each)) for each in chunks]
-        return maximise(self.rules, learning.likelihood(self.rules, batches, 0, method))
+        return learning.likelihood(self.rules, batches, 0, method)
 
     def _grounds_of(self, chunks: list[Evidence]) -> Grounds:
         for evidence in chunks:

@@ -9,7 +9,7 @@ import sympy
 
 from mlnood.errors import DataError, TooWideError
 from mlnood.logic import Prior, Rule, Rules
-from mlnood.mln.fit import maximise
+from mlnood.mln.fit import FitResult
 from mlnood.mln.inference.exact import Eliminating
 from mlnood.mln.inference.labels import ExactTerms, Examples, Tally, pseudo_terms
 from mlnood.mln.inference.planner import Part, Planner
@@ -23,15 +23,17 @@ _SCALE_PRIOR, _LEAST_SCALE = Prior("normal", 1, 1), 1e-3
 _COST_OF_PASS, _COST_OF_ROW = 1 << 28, 1 << 14
 
 
-def fit_labels(
-    rules: Rules, batches: Sequence[Examples], tempered: Sequence[str], method: str
-) -> LabelFit:
-    """Maximise P(labels | row) over the open weights and the `tempered` outputs' temperatures."""
-    scales = [Rule(sympy.true, name, prior=_SCALE_PRIOR) for name in tempered]
-    found = asdict(maximise([*rules, *scales], likelihood(rules, batches, len(scales), method)))
-    pairs = zip(tempered, found["weights"][len(rules) :], strict=True)
-    temperatures = {name: 1 / max(scale, _LEAST_SCALE) for name, scale in pairs}
-    of_rules = {key: found[key][: len(rules)] for key in ("labels", "weights", "broken")}
+def output_feature(concept: str) -> Rule:
+    """Stands for an output's log-probabilities among the rules. Its weight is 1 / temperature."""
+    return Rule(sympy.true, concept, prior=_SCALE_PRIOR)
+
+
+def with_temperatures(fit: FitResult, rules: int) -> LabelFit:
+    """From a fit whose weights go on, after those of the rules, with the outputs'."""
+    found = asdict(fit)
+    scales = zip(fit.labels[rules:], fit.weights[rules:], strict=True)
+    temperatures = {name: 1 / max(scale, _LEAST_SCALE) for name, scale in scales}
+    of_rules = {key: found[key][:rules] for key in ("labels", "weights", "broken")}
     return LabelFit(**found | of_rules, temperatures=temperatures)
 
 
@@ -51,9 +53,8 @@ def likelihood(rules: Rules, batches: Sequence[Examples], outputs: int, method: 
                 options, usable = pseudo_terms(examples, model, rows, hard, outputs)
                 terms += [options] if usable.any() else []
             used += int(usable.sum())
-            false[: len(rules)] += model.false_counts(
-                examples.truth[:, rows[usable]].numpy(), len(rules)
-            )
+            worlds = examples.truth.numpy()[:, rows[usable]]
+            false += model.false_counts(worlds, len(false))
     if not used:
         raise DataError(
             "nothing to fit: every row lacks a value to learn from, or breaks a hard rule"
@@ -104,10 +105,8 @@ class _Exact(Likelihood):
         self._terms = terms
 
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        values, gradients = zip(
-            *(each.evaluate(self.soft(weights)) for each in self._terms), strict=True
-        )
-        return sum(values), np.sum(gradients, 0)
+        found = [terms.evaluate(self.soft(weights)) for terms in self._terms]
+        return sum(value for value, _ in found), np.sum([gradient for _, gradient in found], 0)
 
     def curvature(self, weights: np.ndarray) -> np.ndarray:
         """By differences. Unlabelled atoms can bend it the wrong way, and that part is dropped."""

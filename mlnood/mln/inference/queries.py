@@ -71,7 +71,11 @@ class Conditioned:
         counted = np.isfinite(weights) & ~reads_only_given
         if_all_held = weights[counted] @ self._grounds.groundings_per_rule[counted]
         settled = self._model.settled_cost(np.append(np.where(counted, weights, 0), 0))
-        return if_all_held - settled + log_sum(self._all_parts("exact"), self._question).item()
+        total = log_sum(self._all_parts("exact"), self._question).item()
+        # A row's outputs enter as probabilities, but their potentials are not normalised.
+        unary, first = self._question.unary[:, 0].numpy(), self._grounds.first_value[:-1]
+        excess = np.logaddexp.reduceat(unary, first)[~self._question.missing[:, 0].numpy()].sum()
+        return float(if_all_held - settled + total - excess)
 
     def _probability(self, query: str) -> float:
         conjuncts = self._required(self._rules.query(query))

@@ -6,6 +6,7 @@ steps cannot travel between, as under hard rules, still get their right shares. 
 run independently, and how far they disagree is the error of the answer.
 """
 
+import warnings
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,11 +27,16 @@ BUDGET = 2e10  # multiplications for one row's last round: a few seconds
 _SUREST = 200  # nats: evidence that is firmer than this, yet not certain, is taken as this firm
 _THINNING = 10  # sweeps between the draws from one chain
 _STEP_WORK = 300_000  # what the Python of one step costs, in multiplications
+_SWEEPS = 2.4  # of annealing, measuring and quenching together, for each of an effort
+_WORK_A_MINUTE = 3e11
 
 
 class _Effort(NamedTuple):
     members: int  # of each population
     sweeps: int  # for annealing, and again for measuring
+
+
+_EFFORTS = [_Effort(16, 60), _Effort(64, 90), _Effort(256, 120), _Effort(1024, 200)]
 
 
 class _Step(NamedTuple):
@@ -83,6 +89,12 @@ class Sampler(Engine):
         marginals, best = np.empty_like(unary), np.empty((self._blocks.atoms, rows), np.int64)
         consistent, error = np.empty(rows, bool), np.empty(rows, np.float32)
         waiting = np.arange(rows)
+        if (minutes := rows * self._work(self._efforts[0]) / _WORK_A_MINUTE) > 1:
+            warnings.warn(
+                f"These rules are too wide for exact inference, and sampling {rows:,} rows may "
+                f"take {minutes:.0f} minutes or more.",
+                stacklevel=2,
+            )
         for effort in self._efforts:
             per_row = 4 * self.model.first_value[-1] * POPULATIONS * effort.members
             for block in blocks(len(waiting), rows_at_once(per_row)):
@@ -107,18 +119,25 @@ class Sampler(Engine):
     @cached_property
     def _efforts(self) -> list[_Effort]:
         """Those within the budget; a model too large for any gets single chains, as long as fit."""
-        per_chain = sum(step.energies.work + 60 * len(step.values) for step in self.steps)
-        walked = sum(b.atoms.shape[1] for step in self.steps for b, *_ in step.energies.walks)
-        overhead = _STEP_WORK * (len(self.steps) + walked // 2)
 
         def work(members: int, sweeps: int) -> float:
-            return 2.4 * sweeps * (POPULATIONS * members * per_chain + overhead)
+            return self._work(_Effort(members, sweeps)) + _SWEEPS * sweeps * self._python_work
 
-        efforts = [_Effort(16, 60), _Effort(64, 90), _Effort(256, 120), _Effort(1024, 200)]
-        if affordable := [effort for effort in efforts if work(*effort) <= BUDGET]:
+        if affordable := [effort for effort in _EFFORTS if work(*effort) <= BUDGET]:
             return affordable
         members = 4 if work(4, 60) <= BUDGET else 1
         return [_Effort(members, max(30, int(BUDGET / work(members, 1))))]
+
+    def _work(self, effort: _Effort) -> float:
+        """For one row."""
+        per_chain = sum(step.energies.work + 60 * len(step.values) for step in self.steps)
+        return _SWEEPS * effort.sweeps * POPULATIONS * effort.members * per_chain
+
+    @property
+    def _python_work(self) -> int:
+        """Of one sweep, however many rows it serves."""
+        walks = [bundle for step in self.steps for bundle, *_ in step.energies.walks]
+        return _STEP_WORK * (len(self.steps) + sum(bundle.atoms.shape[1] for bundle in walks) // 2)
 
 
 class _Chains:

@@ -31,7 +31,7 @@ class Surprise:
             # An atom that shares a grounding with a missing one needs a sum over that one's values.
             is_beside_gap = (model.graph(complete=True) @ missing) & ~missing
             seen = question.seen()
-            for atom in np.flatnonzero(is_beside_gap[:modelled].any(1)):
+            for atom in np.flatnonzero(is_beside_gap[:modelled].any(1)).tolist():
                 some = rows[is_beside_gap[atom]]
                 found[atom, some] = self._with_gaps(atom, seen[:, some])
         surprises = torch.from_numpy(found)
