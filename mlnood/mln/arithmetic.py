@@ -4,6 +4,7 @@ Both follow from the quantity's slope in each number that it reads, so those tra
 No result is NaN: x / 0 is infinite with the sign of x, and what has no answer, as 0 / 0, is 0.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from mlnood.logic.quantities import Leaf, Operation, Sum
 
 class Computed(NamedTuple):
     value: Tensor
-    slopes: dict[int, Any]  # by the index of a leaf: a tensor, or a float if it is constant
+    slopes: list[tuple[int, Any]]  # for each use of a leaf: its index, and a tensor or a float
 
 
 def compute(form: Sum, leaves: Sequence[Tensor]) -> Computed:
@@ -25,7 +26,7 @@ def compute(form: Sum, leaves: Sequence[Tensor]) -> Computed:
     if len(terms) == 1 and not form.offset:
         return terms[0]
     if not terms:
-        return Computed(torch.full_like(leaves[0], float(form.offset)), {})
+        return Computed(torch.full_like(leaves[0], float(form.offset)), [])
     total = reduce(torch.add, (term.value for term in terms))
     if form.offset:
         total = total + float(form.offset)
@@ -35,7 +36,7 @@ def compute(form: Sum, leaves: Sequence[Tensor]) -> Computed:
 def rounding_error(found: Computed, leaves: Sequence[Tensor]) -> Tensor:
     """A bound on the error from storing decimals in binary, and from the arithmetic on them."""
     size = found.value.abs()
-    for index, slope in found.slopes.items():
+    for index, slope in found.slopes:  # use by use, since errors need not cancel where slopes do
         size += (leaves[index] * slope).abs_()
     precision = max(torch.finfo(leaf.dtype).eps for leaf in leaves)
     return size.mul_(2 * precision).nan_to_num_(0, 0)
@@ -43,17 +44,16 @@ def rounding_error(found: Computed, leaves: Sequence[Tensor]) -> Tensor:
 
 def standard_deviation(found: Computed, stds: Sequence[Tensor | None]) -> Tensor:
     """With the numbers independent: exact for a sum of their multiples, else to first order."""
-    moves = [
-        (std * found.slopes[index]).nan_to_num(0, 0, 0)
-        for index, std in enumerate(stds)
-        if std is not None
-    ]
+    slopes: dict[int, Any] = defaultdict(float)
+    for index, slope in found.slopes:
+        slopes[index] = slopes[index] + slope
+    moves = [(std * slopes[i]).nan_to_num(0, 0, 0) for i, std in enumerate(stds) if std is not None]
     return moves[0].abs() if len(moves) == 1 else torch.stack(moves).norm(dim=0)
 
 
 def _factor(factor: Leaf | Operation, leaves: Sequence[Tensor]) -> Computed:
     if isinstance(factor, Leaf):
-        return Computed(leaves[factor.cell], {factor.cell: 1.0})
+        return Computed(leaves[factor.cell], [(factor.cell, 1.0)])
     operands = [compute(operand, leaves) for operand in factor.operands]
     if factor.kind == "abs":
         [inner] = operands
@@ -91,13 +91,9 @@ _BINARY = {
 }
 
 
-def _chained(operands: list[tuple[Computed, Any]]) -> dict[int, Any]:
+def _chained(operands: list[tuple[Computed, Any]]) -> list[tuple[int, Any]]:
     """The chain rule, given each operand with the result's slope in it."""
-    slopes: dict[int, Any] = {}
-    for operand, outer in operands:
-        for index, inner in operand.slopes.items():
-            slopes[index] = slopes[index] + outer * inner if index in slopes else outer * inner
-    return slopes
+    return [(index, outer * inner) for each, outer in operands for index, inner in each.slopes]
 
 
 def _answered(value: Tensor) -> Tensor:

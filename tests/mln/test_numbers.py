@@ -138,6 +138,7 @@ def test_division_by_zero_and_infinities():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_decimals_mean_what_they_say(dtype):
     assert holds("x <= 0.1 and x >= 0.1", dtype, x=[0.1, 0.1001]) == [True, False]
+    assert all(holds("abs(x - y) + x = y", dtype, x=[0.1, 0.2, -0.1], y=[0.3, 1.5, 0.2]))
     cents = np.random.default_rng(0).integers(1, 100_000, (2, 2000))
     columns = {"net": cents[0] / 100, "tax": cents[1] / 100}
     assert all(holds("total = net + tax", dtype, total=cents.sum(0) / 100, **columns))
