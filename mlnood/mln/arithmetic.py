@@ -5,7 +5,7 @@ No result is NaN: x / 0 is infinite with the sign of x, and what has no answer, 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -59,7 +59,19 @@ def _factor(factor: Leaf | Operation, leaves: Sequence[Tensor]) -> Computed:
         [inner] = operands
         sign = torch.ones_like(inner.value).copysign(inner.value.detach())
         return Computed(inner.value.abs(), _chained([(inner, sign)]))
-    return reduce(_BINARY[factor.kind], operands)
+    if factor.kind == "/":
+        return reduce(_quotient, operands)
+    return _by_halves(_ASSOCIATIVE[factor.kind], operands)
+
+
+def _by_halves(
+    combine: Callable[[Computed, Computed], Computed], operands: list[Computed]
+) -> Computed:
+    """One by one, each step would rework the slopes of all the operands before it."""
+    if len(operands) == 1:
+        return operands[0]
+    middle = len(operands) // 2
+    return combine(_by_halves(combine, operands[:middle]), _by_halves(combine, operands[middle:]))
 
 
 def _times(term: Computed, size: float) -> Computed:
@@ -83,9 +95,8 @@ def _either(takes_left: Tensor, left: Computed, right: Computed) -> Computed:
     return Computed(value, _chained([(left, share), (right, 1 - share)]))
 
 
-_BINARY = {
+_ASSOCIATIVE = {
     "*": _product,
-    "/": _quotient,
     "min": lambda left, right: _either(left.value <= right.value, left, right),
     "max": lambda left, right: _either(left.value >= right.value, left, right),
 }
