@@ -17,8 +17,8 @@ def random_frame(rng, rows):
 def workloads(rng):
     """Each rule's text, and a function from a frame to the rows that break it."""
 
-    def bound(index):
-        name, threshold = f"x{index % NUMBERS}", round(rng.uniform(1, 3), 3)
+    def bound(index, least=1):
+        name, threshold = f"x{index % NUMBERS}", round(rng.uniform(least, least + 2), 3)
         if rng.random() < 0.5:
             return f"{name} <= {threshold}", lambda frame: frame[name] > threshold
         return f"{name} >= {-threshold}", lambda frame: frame[name] < -threshold
@@ -27,7 +27,8 @@ def workloads(rng):
         (first, breaks_first), (second, breaks_second) = bound(index), bound(rng.integers(NUMBERS))
         return f"{first} or {second}", lambda frame: breaks_first(frame) & breaks_second(frame)
 
-    yield "100 bounds", [bound(index) for index in range(RULES)]
+    yield "100 bounds, often broken", [bound(index) for index in range(RULES)]
+    yield "100 bounds, rarely broken", [bound(index, least=2.5) for index in range(RULES)]
     yield "100 rules of two bounds", [either(index) for index in range(RULES)]
 
 
@@ -60,7 +61,8 @@ def compare(name, rules, frame, weights, repeats):
         "comparisons alone": comparisons_alone,
         "detector": lambda: detector.score(frame),
     }
-    times = {job: 1e3 * seconds(run, repeats) for job, run in jobs.items()}
+    rounds = [{job: seconds(run, 1) for job, run in jobs.items()} for _ in range(repeats)]
+    times = {job: 1e3 * min(each[job] for each in rounds) for job in jobs}
     best = min(times["pandas"], times["pandas, adding in place"])
     return {"rules": name, "rows": len(frame)} | times | {"times faster": best / times["mlnood"]}
 
@@ -73,6 +75,6 @@ if __name__ == "__main__":
     records = [
         compare(name, rules, frame[:rows], weights, repeats)
         for name, rules in workloads(rng)
-        for rows, repeats in [(10**6, 7), (1, 50)]
+        for rows, repeats in [(10**6, 15), (1, 50)]
     ]
-    show("Threshold rules over 20 numbers, in ms (target: 1 times faster; goal: 2)", records)
+    show("Threshold rules over 20 numbers, in ms (target: as fast; goal: twice)", records)

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ class NameFiles:
         header = [cell.strip().casefold() for cell in next(reader, [])]
         for name in wanted:
             if name.text not in header:
-                found = f"it has {listing(header)}{did_you_mean(name.text, header)}"
+                found = f"its first line has {listing(header) or 'none'}{did_you_mean(name.text, header)}"
                 raise FileError(f"{column.path} has no column '{name.text}'; {found}")
         positions = [header.index(name.text) for name in wanted]
         columns: list[list[s.Name]] = [[] for _ in wanted]
@@ -96,4 +97,5 @@ def _is_table(column: s.Column) -> bool:
 
 
 def _name(cell: str, column: s.Column) -> s.Name:
-    return s.Name(cell.replace("\u00a0", " ").strip().casefold(), column.at, quoted=True)
+    composed = unicodedata.normalize("NFC", cell)  # as keyboards type accents, and Macs may not
+    return s.Name(composed.replace("\u00a0", " ").strip().casefold(), column.at, quoted=True)

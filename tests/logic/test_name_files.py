@@ -53,9 +53,9 @@ def test_tables_as_people_save_them(tmp_path, table):
 
 def test_lists_serve_concepts_domains_and_flags(tmp_path):
     text = 'concept c: from "a.txt"\ndomain d: from "a.txt"\nflags f: from "b.txt"\n'
-    rules = load(tmp_path, text, a_txt="No entry\r\n\r\n 30 \r\n", b_txt="young\nsmiling")
+    rules = load(tmp_path, text, a_txt="No entry\r\n\r\n 30 \r\n", b_txt="young\nblase\u0301")
     assert rules.concepts[0].values == rules.domains[0].objects == ("no entry", 30)
-    assert [concept.name for concept in rules.concepts[1:]] == ["young", "smiling"]
+    assert [concept.name for concept in rules.concepts[1:]] == ["young", "blasé"]
 
 
 @pytest.mark.parametrize(
