@@ -43,10 +43,10 @@ def declarations_for(table: Table) -> Declarations:
         found.declared += table.concepts()
     predicted = {concept.name for concept in found.declared}
     for name in table:
-        if PREDICTED_NAME.fullmatch(name) or re.fullmatch(r".+_mask(_.+)?", name):
-            continue  # these are part of a declaration already
+        if PREDICTED_NAME.fullmatch(name):
+            continue  # it is part of a declaration already
         try:
-            _refuse_by_name(name, predicted)
+            _refuse_by_name(table, name, predicted)
             cells = _Cells(table, name)
             declared = cells.declaration()
             if predicted and not cells.has_fractions:
@@ -63,7 +63,7 @@ def declarations_for(table: Table) -> Declarations:
     return found
 
 
-def _refuse_by_name(name: str, predicted: set[str]) -> None:
+def _refuse_by_name(table: Table, name: str, predicted: set[str]) -> None:
     if name in predicted:
         raise _LeftOut("the network's outputs of the same name come first")
     if _ID_NAME.fullmatch(name):
@@ -71,8 +71,10 @@ def _refuse_by_name(name: str, predicted: set[str]) -> None:
     if name.endswith("_score"):  # in a plain table, such as credit_score, it is just a number
         if predicted:
             raise _LeftOut("a detector's score, for --base")
+    elif name.endswith("_mask") and np.ndim(table[name]) == 1:
+        return  # such as face_mask: a mask of objects would have an axis for them
     elif is_layout_name(name):
-        raise _LeftOut("labels or features, which need no declaration")
+        raise _LeftOut("labels, features or a mask, which need no declaration")
 
 
 def _leave_out_deviations(found: Declarations) -> None:

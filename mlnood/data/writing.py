@@ -149,8 +149,9 @@ def _cell_shape(dtype: "pl.DataType") -> tuple[int, ...]:
 
 def _check_lengths(columns: Columns) -> None:
     lengths = {name: length(column) for name, column in columns.items()}
-    first = next(iter(lengths), "")
-    rows = lengths.get(first)
+    if not lengths:
+        raise DataError("there is nothing to write: the batch has no columns")
+    first, rows = next(iter(lengths.items()))
     if rows is None:
         raise DataError(f"column '{first}' needs one entry for each row")
     for name, size in lengths.items():

@@ -116,6 +116,12 @@ def test_names_stay_text_and_long_lists_are_wrapped(cli):
     assert max(map(len, text.splitlines())) <= 100
 
 
+def test_a_column_is_a_mask_only_if_it_has_objects(cli):
+    Path("a.csv").write_text("face_mask,seat_mask_0,seat_mask_1\nyes,1,0\nno,1,1\n")
+    text = cli("init", "a.csv").out
+    assert text.startswith("concept face_mask\n") and "Left out seat_mask_0, seat_mask_1" in text
+
+
 def test_nothing_to_declare_says_why(cli):
     Path("a.csv").write_text("id,site\n1,north\n2,north\n")
     done = cli("init", "a.csv")
