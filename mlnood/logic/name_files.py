@@ -66,8 +66,9 @@ class NameFiles:
         header = [cell.strip().casefold() for cell in next(reader, [])]
         for name in wanted:
             if name.text not in header:
-                found = f"its first line has {listing(header) or 'none'}{did_you_mean(name.text, header)}"
-                raise FileError(f"{column.path} has no column '{name.text}'; {found}")
+                found = f"its first line has {listing(header) or 'none'}"
+                hint = did_you_mean(name.text, header)
+                raise FileError(f"{column.path} has no column '{name.text}'; {found}{hint}")
         positions = [header.index(name.text) for name in wanted]
         columns: list[list[s.Name]] = [[] for _ in wanted]
         for row in reader:
