@@ -32,7 +32,7 @@ _HOMES = {
     "posterior": "bayes",
     "shift_posterior": "bayes",
 }
-_PARTS = {*_HOMES.values(), "baselines", "nn", "report"}
+_PARTS = {*_HOMES.values(), "baselines", "nn", "report", "export", "sklearn"}
 
 __all__ = [
     "MLN",

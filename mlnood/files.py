@@ -10,6 +10,10 @@ from mlnood.errors import FileError
 
 PathLike = str | os.PathLike[str]
 
+_RULES_AND_DATA = {".rules", ".mln", ".db", ".cnf", ".toml", ".txt", ".xml"}
+_RULES_AND_DATA |= {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".gz", ".bz2", ".xz"}
+_RULES_AND_DATA |= {".npz", ".npy", ".parquet", ".pq", ".pt", ".pth", ".safetensors"}
+
 
 def shipped(folder: str) -> Path:
     """`grammars` or `rules`: inside the package in a wheel, beside it in a checkout."""
@@ -41,6 +45,16 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def check_model_output(path: PathLike | None) -> None:
+    """Refuse to put a model in place of rules or data, which nothing could make again."""
+    if not path or Path(path).suffix.lower() not in _RULES_AND_DATA or not Path(path).is_file():
+        return
+    with Path(path).open("rb") as file:
+        start = file.read(64)
+    if start and b'{"mlnood":' not in start:  # with which the header of a saved model begins
+        raise FileError(f"{path} holds rules or data; choose another path for the model")
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:

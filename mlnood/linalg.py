@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from mlnood.memory import CACHED, blocks, rows_at_once
+from mlnood.recording import is_recording
 
 T = TypeVar("T")
 
 _SHARING = Lock()
+_BAND = 256  # columns; narrower products run below full speed
 
 
 def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
@@ -23,13 +25,18 @@ def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
     return blocks(len(features), size)
 
 
+def in_numpy(values: Tensor) -> bool:
+    """Whether NumPy can stand in for torch here."""
+    return values.is_cpu and not is_recording()
+
+
 def native(values: Tensor) -> Any:
     """On a CPU, a NumPy view: its BLAS is the faster, and takes XᵀX by syrk at half price.
 
     Torch and NumPy have a thread pool each, and one spins while the other waits for its cores.
     A pass over the rows therefore stays in one library, using the operators that they share.
     """
-    if not values.is_cpu:
+    if not in_numpy(values):
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
@@ -61,10 +68,18 @@ def add_product(total: Tensor, left: Any, right: Any) -> None:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` amid torch code: by NumPy where that repays the change of thread pools."""
-    large = left.numel() * right.shape[-1] > 2**32
-    if left.is_cpu and (large or torch.get_num_threads() == 1):
+    if in_numpy(left) and (torch.get_num_threads() == 1 or left.numel() * right.shape[-1] > 2**32):
         return torch.from_numpy(left.numpy() @ right.numpy())
     return left @ right
+
+
+def triangular_product(rows: Tensor, lower: Tensor) -> Tensor:
+    """`rows @ lower.T`. A wide one goes in bands, which skip nearly half of the work as zeros."""
+    width = lower.shape[0]
+    if width < 2 * _BAND:
+        return product(rows, lower.T)
+    ends = range(_BAND, width + _BAND, _BAND)
+    return torch.cat([product(rows[:, :end], lower[end - _BAND : end, :end].T) for end in ends], 1)
 
 
 def top_k(values: Any, k: int, group: int) -> tuple[Any, Any]:
@@ -75,7 +90,7 @@ def top_k(values: Any, k: int, group: int) -> tuple[Any, Any]:
     """
     rows, width = values.shape
     groups = width // group
-    if groups <= 2 * k:
+    if groups <= 2 * k or is_recording():
         columns = _largest_columns(values, k)
         return _take(values, columns), columns
     xp = library(values)

@@ -6,6 +6,8 @@ block: little work wants blocks that stay in cache, and much work needs larger o
 
 import torch
 
+from mlnood.recording import is_recording
+
 CACHED = 2**18  # stays in one core's cache
 SMALL = 2**20
 MEDIUM = 2**21
@@ -30,7 +32,9 @@ def rows_at_once(
 
 
 def blocks(rows: int, size: int) -> list[slice]:
-    """Consecutive runs of at most `size` rows."""
+    """Consecutive runs of at most `size` rows. A graph takes all of its rows at once."""
+    if is_recording():
+        return [slice(None)]
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 

@@ -53,6 +53,7 @@ def _detector_with_fusion_rule(old: State) -> State:
         },
         "seen": old["seen"],
         "notes": old["notes"],
+        "columns": {},
         "settings": {"reading": reading, "target": target, "method": method, "missing": missing},
         "chooses_bases": False,
         "learns_weights": mln is not None and mln["fit"] is not None,

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlnood import migrations
 from mlnood.errors import Error, FileError
-from mlnood.files import PathLike, atomic
+from mlnood.files import PathLike, atomic, check_model_output
 
 # What code raises when a state lacks the keys, types or shapes that it expects.
 _BAD_STATE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
@@ -25,6 +26,12 @@ _BAD_STATE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 def save(path: PathLike, kind: str, state: Any) -> None:
     """Write `state`, whole or not at all. `kind` says what it is, such as "detector"."""
+    check_model_output(path)
+    with atomic(path) as scratch:
+        scratch.write_bytes(_to_bytes(kind, state))
+
+
+def _to_bytes(kind: str, state: Any) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     text = json.dumps(_encode(state, tensors))
     header = {
@@ -33,8 +40,19 @@ def save(path: PathLike, kind: str, state: Any) -> None:
         "state": text,
         "sha256": _checksum(text, tensors),
     }
-    with atomic(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(tensors, {"mlnood": json.dumps(header)}))
+    return safetensors.torch.save(tensors, {"mlnood": json.dumps(header)})
+
+
+def to_tensor(kind: str, state: Any) -> torch.Tensor:
+    """The bytes of a saved file, in a form that any `state_dict` can hold."""
+    return torch.frombuffer(bytearray(_to_bytes(kind, state)), dtype=torch.uint8)
+
+
+def from_tensor(saved: torch.Tensor, kind: str) -> Any:
+    with TemporaryDirectory() as folder:  # safetensors gives the header of nothing but a file
+        path = Path(folder, "state")
+        saved.cpu().numpy().tofile(path)
+        return load(path, kind)
 
 
 def load(path: PathLike, kind: str) -> Any:

@@ -1,6 +1,8 @@
 """The main job through the command line, and what each command does with bad input."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 from mlnood import Detector, load
-from mlnood.cli import COMMANDS
+from mlnood.cli import COMMANDS, main
 
 RULES = """
 concept class: {stop, ahead, limit}
@@ -182,3 +184,41 @@ def test_monitor_goes_on_from_its_state(cli, model):
     alarm = cli("monitor", model, "odd.npz", "--state", "watch.mlnood", "--json")
     found = json.loads(alarm.out)
     assert (alarm.status, found["rows"], found["moved"]) == (3, 800, "rules")
+
+
+def test_redirected_output_is_utf8_whatever_the_system_s_encoding():
+    Path("a.rules").write_text("concept color: {grün, żółty}\ncolor = żółty\n", encoding="utf-8")
+    command = [sys.executable, "-m", "mlnood", "fmt", "--stdout", "a.rules"]
+    as_on_windows = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, capture_output=True, env=as_on_windows)
+    assert "żółty".encode() in done.stdout
+
+
+def test_a_quoted_glob_means_the_sets_that_a_shell_would_give(cli, model):
+    np.savez("odd2.npz", **signs(3))
+    quoted = cli("eval", model, "--id", "test.npz", "--ood", "odd*.npz")
+    assert quoted.out == cli("eval", model, "--id", "test.npz", "--ood", "odd.npz", "odd2.npz").out
+
+
+@pytest.mark.parametrize("name", ["other.rules", "odd.npz"])
+def test_a_model_never_replaces_rules_or_data(cli, model, name):
+    Path("other.rules").write_text(RULES)
+    before = Path(name).read_bytes()
+    assert "holds rules or data" in cli("fit", "signs.rules", "val.npz", "-o", name).err
+    assert "holds rules or data" in cli("calibrate", model, "val.npz", "-o", name).err
+    assert Path(name).read_bytes() == before
+    for _ in range(2):
+        Detector.load(model).save("model.safetensors")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM cannot be caught")
+def test_sigterm_leaves_no_file_behind(cli, model, monkeypatch):
+    def assess(*_):
+        assert any("partial" in path.name for path in Path().iterdir())
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Detector, "assess", assess)
+    before = set(Path().iterdir())
+    with pytest.raises(SystemExit, match="143"):
+        main(["score", model, "test.npz", "-o", "scores.csv"])
+    assert set(Path().iterdir()) == before

@@ -70,7 +70,7 @@ class IsolationForest(Base):
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         def mean_length(features: Tensor) -> Tensor:
-            node = fitted["roots"].expand(len(features), -1)
+            node = fitted["roots"].expand(features.shape[0], -1)
             for _ in range(8):  # the deepest tree over scikit-learn's 256 rows
                 tested = features.gather(1, fitted["feature"].take(node))
                 right = tested > fitted["threshold"].take(node)

@@ -13,8 +13,8 @@ from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.layout import Needs
 from mlnood.baselines.logits import energy
 from mlnood.baselines.views import Views
-from mlnood.linalg import in_threads, library, native, product, top_k
-from mlnood.memory import rows_at_once
+from mlnood.linalg import in_numpy, in_threads, library, native, product, top_k
+from mlnood.memory import blocks, rows_at_once
 
 
 @dataclass(eq=False)
@@ -137,7 +137,7 @@ class KNN(Base):
         bank, unit = fitted["bank"], views.unit_features
         k = min(self.k, len(bank))
         columns = native(bank).T
-        if unit.is_cpu and len(unit) > 1024:  # products read this layout faster, which pays
+        if in_numpy(unit) and len(unit) > 1024:  # products read this layout faster, which pays
             columns = np.ascontiguousarray(columns)
 
         def kth_cosine(rows: Tensor) -> Tensor:
@@ -146,6 +146,7 @@ class KNN(Base):
 
         # Wide rows come in larger blocks, which a product needs to run at full speed.
         fewest = max(unit.shape[1] // 4, 64)
-        parts = unit.split(rows_at_once(len(bank), at_least=fewest, device=unit.device))
+        size = rows_at_once(len(bank), at_least=fewest, device=unit.device)
+        parts = [unit[rows] for rows in blocks(views.rows, size)]
         cosines = torch.cat(in_threads(kth_cosine, parts))
         return (2 - 2 * cosines).clamp_(min=0).sqrt_()

@@ -4,16 +4,20 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import linear, normalize, pad
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
 from mlnood.baselines.views import Views
-from mlnood.linalg import in_threads, library, native, product
+from mlnood.linalg import in_threads, library, native, product, triangular_product
 from mlnood.memory import blocks
+
+# A covariance of more logits than this would take too long, and too many rows, to learn.
+_FOLDED_WIDTH = 1024
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -80,7 +84,7 @@ class Mahalanobis(Base):
         return fitted | {"origin": origin, "whiten": whiten, "means": means, "halves": halves}
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
-        white = product(self._points(views, fitted) - fitted["origin"], fitted["whiten"].T)
+        white = triangular_product(self._points(views, fitted) - fitted["origin"], fitted["whiten"])
         # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2), with the classes down the rows for a fast maximum
         nearest = product(fitted["means"], white.T).sub_(fitted["halves"]).amax(0)
         return vector_norm(white, dim=1).square_().sub_(nearest, alpha=2)
@@ -106,8 +110,23 @@ class Pattern(Mahalanobis):
     name = "pattern"
     needs = Needs.PLAIN
 
+    def _prepare(self, views: Views) -> Fitted:
+        width = views.all_logits.shape[1]
+        if width <= _FOLDED_WIDTH:
+            return {}
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], "f4"), width)
+        return {"signs": torch.from_numpy(signs).to(views.evidence.device)}
+
+    def _logits(self, views: Views, fitted: Fitted) -> Tensor:
+        """Many logits are added up, with random signs, into fewer, which keeps their angles."""
+        if "signs" not in fitted:
+            return views.all_logits
+        signed = views.all_logits * fitted["signs"]
+        padded = pad(signed, (0, -signed.shape[1] % _FOLDED_WIDTH))
+        return padded.unflatten(1, (-1, _FOLDED_WIDTH)).sum(1)
+
     def _points(self, views: Views, fitted: Fitted) -> Tensor:
-        return normalize(views.all_logits)
+        return normalize(self._logits(views, fitted))
 
     def _ridge(self, rows: int, width: int) -> float:
         """Few rows for their width give a noisy covariance, which shrinkage steadies."""
@@ -136,9 +155,11 @@ class Joint(Pattern):
     needs = Needs.PLAIN | Needs.FEATURES
 
     def _prepare(self, views: Views) -> Fitted:
-        return {"features": views.features.mean(0), "logits": views.all_logits.mean(0)}
+        fitted = super()._prepare(views)
+        logits = self._logits(views, fitted)
+        return fitted | {"features": views.features.mean(0), "logits": logits.mean(0)}
 
     def _points(self, views: Views, fitted: Fitted) -> Tensor:
         features = normalize(views.features - fitted["features"])
-        logits = normalize(views.all_logits - fitted["logits"])
+        logits = normalize(self._logits(views, fitted) - fitted["logits"])
         return torch.cat([features, logits], dim=1)

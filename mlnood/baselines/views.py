@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mlnood.baselines.layout import Layout
 from mlnood.data import Evidence
-from mlnood.memory import LARGE, rows_at_once
+from mlnood.data.array_checks import surely_finite
+from mlnood.memory import LARGE, blocks, rows_at_once
 from mlnood.schema import Concept
 
 
@@ -50,7 +51,7 @@ class Views:
         blocks = []
         for concept in self.layout.plain:
             logits = self.logits_of(concept).float()
-            if not logits.sum().isfinite():  # a probability of 0 stands 30 nats below the largest
+            if not surely_finite(logits):  # a probability of 0 stands 30 nats below the largest
                 logits = logits.where(logits.isfinite(), logits.amax(1, keepdim=True) - 30)
             if concept.boolean:
                 blocks.append(logits[:, 1:] - logits[:, :1])
@@ -99,4 +100,4 @@ def in_blocks(job: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tens
     # Wide rows come in larger blocks, which a product needs to run at full speed.
     fewest = max(rows.shape[1] // 2, 64)
     size = rows_at_once(width, LARGE, at_least=fewest, device=rows.device)
-    return torch.cat([job(block) for block in rows.split(size)])
+    return torch.cat([job(rows[block]) for block in blocks(rows.shape[0], size)])

@@ -4,10 +4,14 @@ Only the chosen command is imported, and it imports torch inside `run`, so help 
 """
 
 import argparse
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from mlnood.cli.common import say
@@ -31,6 +35,7 @@ COMMANDS = {
     "refine": "refine a batch's scores at test time",
     "posterior": "analyse rule weights under a sparse prior",
     "discover": "search for rules",
+    "export": "write a detector as one ONNX file",
     "report": "write a self-contained HTML report",
 }
 
@@ -48,9 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"mlnood.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     args = parser.parse_args(words or ["--help"])
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _exiting_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: say(f"mlnood: warning: {message}")
             status = args.run(args) or 0
         sys.stdout.flush()
@@ -67,3 +75,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"mlnood: {error.filename or 'cannot write to standard output'}: {error.strerror}")
         return 1
     return status
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By default that signal ends Python on the spot, and leaves half-written files behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -5,7 +5,7 @@ import argparse
 from mlnood.cli.common import add_json, by_name, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import table, to_json
-from mlnood.files import check_outputs
+from mlnood.files import check_model_output, check_outputs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> None:
         outliers = {kind: load(path) for kind, path in by_name(args.outliers).items()}
         for other in [train, *outliers.values()]:
             check_outputs([args.output], () if other is None else other.paths)
+        check_model_output(args.output)
         detector.fit(data, train=train, head=args.head, outliers=outliers or None)
     detector.save(args.output)
 

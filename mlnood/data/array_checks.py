@@ -5,6 +5,8 @@ import math
 import numpy as np
 from torch import Tensor
 
+from mlnood.recording import is_recording, note_refused
+
 
 class ArrayError(Exception):
     """What is wrong with an array, for a caller who knows its name. Users never see this class."""
@@ -16,6 +18,9 @@ class ArrayError(Exception):
 
 def refuse_cells(bad: Tensor, tensor: Tensor, cause: str) -> None:
     """Raise an error for the first bad cell, if there is one; `{}` in `cause` shows its value."""
+    if is_recording():
+        note_refused(bad)
+        return
     if not bad.any():
         return
     position = int(bad.byte().argmax())
@@ -33,6 +38,8 @@ def check_finite(tensor: Tensor) -> None:
 
 def surely_finite(tensor: Tensor) -> bool:
     """In one pass, with no temporary. Huge values may give a false alarm, so look closer."""
+    if is_recording():
+        return False
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.element_size() > 2 or not tensor.numel():
@@ -42,7 +49,9 @@ def surely_finite(tensor: Tensor) -> bool:
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
-    """The least and the greatest cell, or NaN if there is one."""
+    """The least and the greatest cell, or NaN if there is one or they are not known."""
+    if is_recording():
+        return math.nan, math.nan
     if tensor.numel() == 1:
         value = tensor.item()
         return value, value

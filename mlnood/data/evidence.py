@@ -78,6 +78,8 @@ class Evidence:
     def take(self, rows: slice | Tensor | np.ndarray) -> "Evidence":
         """Some rows, by a slice, indices or a Boolean mask."""
         if isinstance(rows, slice):
+            if rows == slice(None):
+                return self
             count = len(range(self.rows)[rows])
             if count == self.rows:
                 return self

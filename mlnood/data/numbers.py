@@ -15,6 +15,7 @@ from mlnood.data.output import with_row_shape
 from mlnood.data.store import ColumnStore
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
+from mlnood.recording import any_true
 from mlnood.schema import Concept, Number
 
 
@@ -112,10 +113,11 @@ def _read_cells(
             x = x.float() if x.is_floating_point() else x.double()
         if absent is not None:
             x = x.masked_fill(absent, 0)
-        if surely_finite(x) or not (empty := x.isnan()).any():
+        if surely_finite(x) or not any_true(empty := x.isnan()):
             return x, None
         if not missing:
             refuse_cells(empty, x, "the cell is empty")
+            return x, None
     except ArrayError as error:
         raise store.blame(error, location) from None
     return x.masked_fill(empty, 0), empty
@@ -125,6 +127,6 @@ def _check_std(std: Tensor) -> None:
     if not std.numel():
         return
     low, high = extremes(std.detach())
-    if low < 0 or high == torch.inf:
+    if not (low >= 0 and high < torch.inf):
         cause = "{} is not a standard deviation; if the column means something else, rename it"
         refuse_cells((std < 0) | std.isinf(), std, cause)

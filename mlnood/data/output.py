@@ -18,6 +18,8 @@ from mlnood.data.arrays import BLANKS, as_array, as_numbers, text
 from mlnood.data.layout import index_of
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
+from mlnood.linalg import in_numpy
+from mlnood.recording import any_true
 from mlnood.schema import OTHER, Concept, Value
 
 Kind = Literal["logits", "probs", "values"]
@@ -53,7 +55,7 @@ class Output:
         if self.concept.boolean:
             threshold = 0 if self.kind == "logits" else 0.5
             return (self.tensor > threshold).long()
-        if self.tensor.is_cpu:  # NumPy's is vectorised, and nearly three times as fast
+        if in_numpy(self.tensor):  # NumPy's is vectorised, and nearly three times as fast
             return torch.from_numpy(self.floats().numpy(force=True).argmax(-1))
         return self.tensor.argmax(-1)
 
@@ -180,7 +182,8 @@ def _check_sums(probs: Tensor) -> None:
     for steps in (10_000, 1_000, 100):
         scaled = probs.double() * steps
         is_rounded = ((scaled - scaled.round()).abs() <= 1e-7 * steps).all(-1)
-        tolerance[is_rounded] = min(max(SUM_TOLERANCE, 0.501 * values / steps), 0.5)
+        allowed = min(max(SUM_TOLERANCE, 0.501 * values / steps), 0.5)
+        tolerance = tolerance.masked_fill(is_rounded, allowed)
     refuse_cells((sums - 1).abs() > tolerance, sums, "the probabilities sum to {}, not to 1")
 
 
@@ -222,7 +225,7 @@ def _codes_to_indices(x: Tensor, codes: Sequence[int | None], concept: Concept) 
     cause = _not_a_value("{}", concept) + "; a network's outputs go in a _logits or _probs column"
     if concept.boolean:
         refuse_cells((x.abs() != 1) & (x != 0), x, cause)
-        if (x == 0).any():
+        if any_true(x == 0):
             cause = "{} beside 0 may mean false or unknown; use 0 and 1, or -1 and 1"
             refuse_cells(x == -1, x, cause)
         return x == 1

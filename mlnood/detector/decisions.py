@@ -1,6 +1,7 @@
 """From p-values to alarms."""
 
 import math
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlnood.checks import check_rate
-from mlnood.detector.scorer import Ranks
+from mlnood.detector.scorer import Ranks, Scorer
 from mlnood.errors import SettingError
 
 DEFAULT_ALPHA = 0.05
@@ -53,3 +54,14 @@ def fdr_threshold(p_values: Tensor, fdr: float) -> float:
     ranks = torch.arange(1, len(rising) + 1, device=rising.device, dtype=torch.float64)
     passing = rising[rising <= fdr * ranks / len(p_values)]
     return float(passing[-1]) if len(passing) else 0.0
+
+
+def score_threshold(scorer: Scorer, alpha: float) -> float:
+    """A row is flagged at `alpha` if its score is above this."""
+    ranks = scorer.ranks
+    Decision.of(alpha, None, ranks)
+    too_common = int((ranks.p_values > alpha).sum())  # they fall as the scores rise
+    threshold = sys.float_info.max  # if no p-value is small enough
+    if too_common <= len(ranks.scores):
+        threshold = float(ranks.scores[too_common - 1])
+    return min(threshold, math.nextafter(scorer.fusion.always_flag, 0))

@@ -13,13 +13,15 @@ from mlnood import storage
 from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
 from mlnood.checks import check_choice, check_count
 from mlnood.data import Table, as_table, named_sets
-from mlnood.detector import fitting, refinement
+from mlnood.detector import fitting, recalibration, refinement
+from mlnood.detector.columns import columns_of
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
 from mlnood.detector.decisions import Decision
 from mlnood.detector.door import layout_for
 from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitted import Fitted
+from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
@@ -110,7 +112,7 @@ class Detector:
 
     def calibrate(self, data: Any) -> Self:
         """Take p-values from these new in-distribution rows. Scores stay as they are."""
-        self._fitted = fitting.calibrate(self._state, as_table(data))
+        self._fitted = recalibration.calibrate(self._state, as_table(data))
         return self
 
     # What was fitted
@@ -297,7 +299,17 @@ class Detector:
                 results[REFINED][kind] = evaluate(*scores.split([usual.rows, odd.rows]))
         return Comparison(dict(results), self.drift(inlier_table, alpha, scored=usual))
 
-    # Files
+    # Files and export
+
+    def module(self, example: Any = None) -> ScoreModule:
+        """A torch module from {column: tensor} to (score, p_value), which exports and compiles.
+
+        It reads its columns in the form that the fit's data had, or else in that of `example`.
+        """
+        fitted = self._state
+        if example is not None:
+            fitted = replace(fitted, columns=columns_of(fitted.door, as_table(example)))
+        return ScoreModule(fitted)
 
     def save(self, path: PathLike) -> None:
         """Write one file that holds the rules and all that was fitted, and no code."""

@@ -12,6 +12,7 @@ from mlnood import baselines
 from mlnood.baselines import Layout
 from mlnood.data import Evidence, Table
 from mlnood.detector.calibration import Calibration
+from mlnood.detector.columns import Columns, usual_columns
 from mlnood.detector.door import Door
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.levels import Levels
@@ -29,10 +30,15 @@ class Fitted:
     calibration: Calibration
     seen: Tensor  # fingerprints of the rows that base detectors learned from
     notes: list[str]
+    columns: Columns  # as the fit's data had them; empty if it is not known
 
     @cached_property
     def door(self) -> Door:
         return Door(self.scorer.parts, self.gaps)
+
+    @cached_property
+    def input_columns(self) -> Columns:
+        return self.columns or usual_columns(self.door)
 
     @cached_property
     def levels(self) -> Levels:
@@ -82,6 +88,7 @@ class Fitted:
             "calibration": self.calibration.state(),
             "seen": self.seen,
             "notes": self.notes,
+            "columns": self.columns,
         }
 
     @classmethod
@@ -94,7 +101,8 @@ class Fitted:
         parts = Parts.of(layout, bases, mln, state["reading"])
         scorer = Scorer(parts, Fusion.from_state(state["fusion"]), Ranks(**state["ranks"]))
         calibration = Calibration.from_state(state["calibration"])
-        fitted = cls(scorer, mln, gaps, calibration, state["seen"], state["notes"])
+        seen, notes, columns = (state[key] for key in ("seen", "notes", "columns"))
+        fitted = cls(scorer, mln, gaps, calibration, seen, notes, columns)
         fitted._use_everything_once()
         return fitted
 

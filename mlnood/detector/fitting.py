@@ -9,26 +9,23 @@ A conformal p-value holds if the calibration rows score as new rows would. Two t
   counts with the higher of two scores: under those, and under the ones learned without its fold.
 """
 
-import operator
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from mlnood.baselines import BASES, Base, Column, Layout, Needs, Views, resolve
-from mlnood.baselines.base import to_learn
-from mlnood.data import Evidence, Table
+from mlnood.baselines import BASES, Base, Column, Layout, Views, resolve
+from mlnood.data import Table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.choice import automatic_bases
-from mlnood.detector.copies import fingerprints, given_again, groups_of_copies, times_given
-from mlnood.detector.door import Door, in_chunks
+from mlnood.detector.columns import columns_of
+from mlnood.detector.copies import given_again, times_given
+from mlnood.detector.door import Door
 from mlnood.detector.fitted import Fitted
-from mlnood.detector.folds import Fold, deal, most_typical
 from mlnood.detector.fusion import Fusion
+from mlnood.detector.held_out import HeldRows, table_prints
 from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.detector.weighing import dropped_parts, fit_fusion
@@ -39,7 +36,7 @@ from mlnood.mln import MLN
 
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
 ROUNDING = 5e-3  # nats by which single precision can move a fused score
-_FEWEST = 4  # rows; fewer cannot be held out, or give a p-value that matters
+_ROWS_TO_SPLIT, _WIDE = 8000, 512  # rows, and features and logits together
 
 
 @dataclass
@@ -61,18 +58,22 @@ class Fitting:
         door = Door(parts, self.gaps)
 
         trained, seen = self._train_bases(door, bases, table, train)
-        parts = parts.with_bases(trained)
         learners = {name: base for name, base in bases.items() if base.learns}
         untrained = {name: base for name, base in learners.items() if name not in trained}
         if untrained:
-            self.notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
             table = self._sample(table)
+        if untrained and self._repays_one_split(table):
+            table, also_trained, also_seen = self._train_on_part(door, untrained, table)
+            trained, seen, untrained = trained | also_trained, torch.cat([seen, also_seen]), {}
+        elif untrained:
+            self.notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
+        parts = parts.with_bases(trained)
 
         rows = None
         if untrained or table.rows <= MANY:
             # The paper's few numbers, and given weights, cannot remember a row's near copies.
             near = bool(untrained) or (self._learns_weights and self.method != "paper")
-            rows = _HeldRows(door, table, untrained, near)
+            rows = HeldRows(door, table, untrained, near)
             parts, raw = rows.cross_fit(parts, untrained)
             door.check_scores(raw, table)
             if untrained:
@@ -92,7 +93,8 @@ class Fitting:
                 held_out.append(RULES)
         calibration = Calibration.of(door, table, raw, scores, held_out, times)
         scorer = Scorer(parts, fusion, Ranks.of(scores, ROUNDING, times))
-        return Fitted(scorer, mln, self.gaps, calibration, seen, self.notes)
+        columns = columns_of(door, table)
+        return Fitted(scorer, mln, self.gaps, calibration, seen, self.notes, columns)
 
     @property
     def _learns_weights(self) -> bool:
@@ -152,17 +154,33 @@ class Fitting:
             return nothing
 
         train = self._sample(train)
-        prints = _table_prints(door, train)
-        is_new = ~given_again(prints, _table_prints(door, table))
+        prints = table_prints(door, train)
+        is_new = ~given_again(prints, table_prints(door, table))
         if 2 * is_new.sum() < len(is_new):  # it is the calibration data again
             return nothing
         evidence = door.read_to_learn(train, learners.values())
         views = Views(evidence if is_new.all() else evidence.take(is_new), self.layout)
         return {name: base.fitted_on(views) for name, base in learners.items()}, prints[is_new]
 
+    def _repays_one_split(self, table: Table) -> bool:
+        """Whether ten fits would take long, while a quarter of the rows is enough to calibrate."""
+        logits = sum(len(concept.values) - 1 for concept in self.layout.plain)
+        return table.rows >= _ROWS_TO_SPLIT and (self.layout.width or 0) + logits >= _WIDE
+
+    def _train_on_part(
+        self, door: Door, learners: Mapping[str, Base], table: Table
+    ) -> tuple[Table, dict[str, Base], Tensor]:
+        """The rows left to calibrate on, the bases, and the prints of the rows that taught them."""
+        rows = HeldRows(door, table, learners, near=True, folds=4)
+        fold = rows.folds[0]
+        views = Views(rows.evidence.take(fold.others), self.layout)
+        trained = {name: base.fitted_on(views) for name, base in learners.items()}
+        self.notes.append(f"Fitted {', '.join(learners)} on {len(fold.others):,} of the rows.")
+        return table.take(fold.held_out.sort().values), trained, rows.prints[fold.others]
+
     def _without_optimism(
         self,
-        rows: "_HeldRows",
+        rows: HeldRows,
         parts: Parts,
         fusion: Fusion,
         raw: RawScores,
@@ -201,104 +219,3 @@ class Fitting:
                 f"above all others, so no other row can have a p-value under "
                 f"{forbidden / len(raw.forbidden):.2g}. If they are ordinary, the rule is not hard."
             )
-
-
-class _HeldRows:
-    """Calibration rows that are few enough to hold in memory, dealt into folds.
-
-    Copies share a fold, and with `near` so do near copies.
-    """
-
-    def __init__(self, door: Door, table: Table, learners: Mapping[str, Base], near: bool) -> None:
-        layout = self.layout = door.layout
-        also = to_learn(learners.values()) if learners else Needs.NOTHING
-        if layout.width is not None:
-            also |= Needs.FEATURES
-        self.evidence = door.read(table, also)
-        self.prints = fingerprints(self.evidence, layout)
-        groups = groups_of_copies(self.evidence, layout, self.prints, near)
-        self.folds = deal(groups, self.prints) if table.rows >= _FEWEST else []
-
-    def cross_fit(self, parts: Parts, learners: Mapping[str, Base]) -> tuple[Parts, RawScores]:
-        """The parts to keep, and each row's raw scores from bases that did not learn from it."""
-        if not learners or not self.folds:
-            parts = parts.with_bases(self._fit(learners, self.evidence))
-            self.as_new = in_chunks(parts, self.evidence)
-            return parts, self.as_new
-
-        fits = [self._fit(learners, self.evidence.take(fold.others)) for fold in self.folds]
-        unseen = torch.empty(len(learners), self.evidence.rows, dtype=torch.float64)
-        for fold, bases in zip(self.folds, fits, strict=True):
-            alone = Parts.of(self.layout, bases, None, parts.reading)
-            unseen[:, fold.held_out] = in_chunks(alone, self.evidence.take(fold.held_out)).parts
-
-        parts = parts.with_bases(fits[most_typical(self.folds, unseen)])
-        self.as_new = in_chunks(parts, self.evidence)
-        raw = self.as_new._replace(parts=self.as_new.parts.clone())
-        raw.parts[[parts.names.index(name) for name in learners]] = unseen
-        return parts, raw
-
-    def under_refitted_weights(
-        self, parts: Parts, raw: RawScores, learned_weights: bool
-    ) -> Iterator[tuple[Fold, RawScores]]:
-        """Each fold, and its raw scores under rule weights that were learned without it."""
-        compiled = parts.compiled
-        # A weight turns on the few rows that break its rule, which among a thousand hardly matter.
-        if not (compiled and learned_weights and self.evidence.rows < 1000 * len(compiled.rules)):
-            yield from ((fold, raw.take(fold.held_out)) for fold in self.folds)
-            return
-        held_out = [self.evidence.take(fold.held_out) for fold in self.folds]
-        counts = [compiled.count(evidence) for evidence in held_out]
-        for index, fold in enumerate(self.folds):
-            unseen = raw.take(fold.held_out)
-            others = reduce(operator.add, counts[:index] + counts[index + 1 :])
-            if others.rows:
-                weights = torch.tensor(compiled.fit(others).weights, dtype=torch.float64)
-                rules = Parts(self.layout, {}, compiled, weights, parts.reading)
-                found = in_chunks(rules, held_out[index])
-                unseen = found._replace(parts=torch.cat([unseen.parts[:-1], found.parts]))
-            yield fold, unseen
-
-    def _fit(self, learners: Mapping[str, Base], evidence: Evidence) -> dict[str, Base]:
-        views = Views(evidence, self.layout)
-        return {name: base.fitted_on(views) for name, base in learners.items()}
-
-
-def calibrate(fitted: Fitted, table: Table) -> Fitted:
-    """Calibrated on these rows instead, less any that base detectors learned from."""
-    door, scorer = fitted.door, fitted.scorer
-    prints = _table_prints(door, table)
-    learned = given_again(prints, fitted.seen)
-    _warn_of_learned_rows(learned)
-    if learned.all():
-        return fitted
-    if learned.any():
-        table, prints = table.take(~learned), prints[~learned]
-    raw = door.raw_scores(scorer.parts, table, "calibrating")
-    scores, times = scorer.fusion(raw)[1], times_given(prints)
-    recalibrated = Scorer(scorer.parts, scorer.fusion, Ranks.of(scores, ROUNDING, times))
-    calibration = Calibration.of(door, table, raw, scores, [], times)
-    return replace(fitted, scorer=recalibrated, calibration=calibration)
-
-
-def _warn_of_learned_rows(learned: Tensor) -> None:
-    count = int(learned.sum())
-    if count > len(learned) / 100:  # more than the odd duplicate
-        outcome = "; nothing has changed" if count == len(learned) else ""
-        warnings.warn(
-            f"left out {count:,} of {len(learned):,} rows, which the base detectors learned from "
-            f"and would score too well{outcome}",
-            stacklevel=4,
-        )
-
-
-def _table_prints(door: Door, table: Table) -> Tensor:
-    layout = door.layout
-
-    def of_chunk(chunk: Table) -> Tensor:
-        if layout.width and "features" in chunk:
-            return fingerprints(layout.read(chunk, Needs.FEATURES), layout)
-        present = [concept for concept in layout.predicted if chunk.has(concept)]
-        return fingerprints(Evidence.read(chunk, present, (), door.gaps), layout)
-
-    return table.join(of_chunk, layout.chunk_rows)

@@ -16,13 +16,13 @@ class Fold(NamedTuple):
     others: Tensor  # rows to learn from instead: equally many for every fold
 
 
-def deal(groups: np.ndarray, prints: Tensor) -> list[Fold]:
+def deal(groups: np.ndarray, prints: Tensor, folds: int) -> list[Fold]:
     """Folds of about equal size that split no group.
 
     Rows are listed in the order of their fingerprints, so that no fit depends on the data's order.
     """
     sizes = np.bincount(groups)
-    fold_of_group = _balanced(sizes, min(FOLDS, len(sizes)))
+    fold_of_group = _balanced(sizes, min(folds, len(sizes)))
     order = prints.argsort(stable=True)
     fold_of_row = torch.from_numpy(fold_of_group[groups])[order]
     learned_rows = len(order) - int(fold_of_row.bincount().max())

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mlnood.detector.scored import RawScores
-from mlnood.detector.tails import TAILS, Tail
+from mlnood.detector.tails import TAILS, Empirical, Stacked, Tail
 
 
 class Hypothesis(NamedTuple):
@@ -43,6 +43,8 @@ class Fusion(nn.Module):
     ) -> None:
         super().__init__()
         self.tails = nn.ModuleList(tails)
+        empirical = [tail for tail in tails if isinstance(tail, Empirical)]
+        self.stacked = Stacked(empirical) if len(empirical) == len(tails) else None
         self.hypotheses, self.veto, self.always_flag = list(hypotheses), veto, always_flag
         _, weights, conflict_weights, offsets = zip(*hypotheses, strict=True)
         self.register_buffer("weights", torch.tensor(weights, dtype=torch.float64))
@@ -55,15 +57,15 @@ class Fusion(nn.Module):
 
     def surprisals(self, parts: Tensor) -> Tensor:
         """A part with nothing to read gives 1, the mean surprisal of an in-distribution row."""
+        if self.stacked is not None:
+            return self.stacked(parts).nan_to_num_(nan=1.0)
         found = torch.stack([tail(part) for tail, part in zip(self.tails, parts, strict=True)])
         return found.nan_to_num_(nan=1.0)
 
     def by_hypothesis(self, surprisals: Tensor, conflict: Tensor) -> Tensor:
-        """(hypotheses, rows). Summed in one order for every row, so that equal rows tie."""
+        """(hypotheses, rows)."""
         total = torch.addcmul(self.offsets, self.conflict_weights, conflict)
-        for weights, part in zip(self.weights.T[..., None], surprisals, strict=True):
-            total.addcmul_(weights, part)
-        return total
+        return total.addmm_(self.weights, surprisals)
 
     def forward(self, raw: RawScores) -> tuple[Tensor, Tensor]:
         """The surprisals, (parts, rows), and the scores."""

@@ -24,8 +24,6 @@ _ALL_RANKS = 2**15  # scores, up to which each is kept
 class Parts(nn.Module):
     """The bases and the weighted rules, each of which gives a row its own raw score."""
 
-    weights: Tensor | None
-
     def __init__(
         self,
         layout: Layout,
@@ -38,7 +36,8 @@ class Parts(nn.Module):
         self.layout, self.compiled, self.reading = layout, compiled, reading
         self.bases = nn.ModuleList(bases.values())
         self.names = [*bases, RULES] if compiled else [*bases]
-        self.register_buffer("weights", None if weights is None else weights.clone())
+        self.weights = None if weights is None else weights.detach().cpu().clone()
+        self._weight_array = None if self.weights is None else self.weights.numpy()
 
     @classmethod
     def of(cls, layout: Layout, bases: Mapping[str, Base], mln: MLN | None, reading: str) -> Self:
@@ -80,8 +79,8 @@ class Parts(nn.Module):
         forbidden = conflict.bool()
         with torch.no_grad(), torch.autocast(evidence.device.type, enabled=False):
             parts = [base(views).double() for base in self.bases]
-            if self.compiled is not None and self.weights is not None:
-                arguments = evidence, self.weights.numpy(force=True), self.reading
+            if self.compiled is not None and self._weight_array is not None:
+                arguments = evidence, self._weight_array, self.reading
                 if with_conflict:
                     found = self.compiled.score_with_conflict(*arguments, self.layout.spreads)
                     reading, conflict, hard_broken = found

@@ -4,12 +4,14 @@ Every tail here rises with the score and stays finite.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
+from torch.nn.utils.rnn import pad_sequence
 
 TAIL_SHARE = 0.05  # of the rows, to which the exponential tail is fitted
 LARGEST_RAW = 1e200  # raw scores are clipped to this size
@@ -22,13 +24,11 @@ class Empirical(nn.Module):
 
     knots: Tensor
     heights: Tensor
-    slopes: Tensor
 
     def __init__(self, knots: Tensor, heights: Tensor) -> None:
         super().__init__()
         self.register_buffer("knots", knots)
         self.register_buffer("heights", heights)
-        self.register_buffer("slopes", (heights.diff() / knots.diff()).nan_to_num(0, 0, 0))
 
     @classmethod
     def fit(cls, scores: np.ndarray, bounded: bool = False) -> Self:
@@ -50,7 +50,9 @@ class Empirical(nn.Module):
         else:
             scale = np.mean(tail - edge) if len(tail) else (edge - lowest or abs(edge) or 1.0)
         # With nothing above the edge, the tail starts just past it, at the share of no row.
-        start = tail[0] if len(tail) else knots[-1] + 1e-6 * scale
+        # A reading gets some room, since the same broken rule costs a little more after a refit.
+        room = scale * (0.5 if bounded else 1e-6)
+        start = tail[0] if len(tail) else knots[-1] + room
         start_height = np.log((rows + 2) / (1 + len(tail)))
 
         # Far-flung knots on both sides keep the order of scores that no calibration row had.
@@ -64,14 +66,41 @@ class Empirical(nn.Module):
         return cls(torch.from_numpy(all_knots), torch.from_numpy(all_heights))
 
     def forward(self, scores: Tensor) -> Tensor:
-        knots = self.knots
-        scores = scores.clamp(knots[0], knots[-1])
-        segment = torch.bucketize(scores, knots[1:-1], right=True)
-        past_knot = scores.sub_(knots.take(segment))
-        return self.heights.take(segment).addcmul_(self.slopes.take(segment), past_knot)
+        return Stacked([self])(scores.reshape(1, -1)).view(scores.shape)
 
     def state(self) -> dict[str, Any]:
         return {"knots": self.knots, "heights": self.heights}
+
+
+class Stacked(nn.Module):
+    """Several empirical tails as one, from (parts, rows) to the same, in a handful of steps."""
+
+    lowest: Tensor
+    highest: Tensor
+    inner_knots: Tensor
+    lines: Tensor
+    first_line: Tensor
+
+    def __init__(self, tails: Sequence[Empirical]) -> None:
+        super().__init__()
+        knots = [tail.knots for tail in tails]
+        self.register_buffer("lowest", torch.stack([each[:1] for each in knots]))
+        self.register_buffer("highest", torch.stack([each[-1:] for each in knots]))
+        inner = pad_sequence([each[1:-1] for each in knots], True, padding_value=math.inf)
+        self.register_buffer("inner_knots", inner)
+        lines = []  # for each segment: where it starts, its height there, and its slope
+        for tail in tails:
+            slopes = (tail.heights.diff() / tail.knots.diff()).nan_to_num(0, 0, 0)
+            lines.append(torch.stack([tail.knots[:-1], tail.heights[:-1], slopes], dim=1))
+        padded = pad_sequence(lines, batch_first=True)
+        self.register_buffer("lines", padded.flatten(0, 1))
+        self.register_buffer("first_line", torch.arange(len(tails))[:, None] * padded.shape[1])
+
+    def forward(self, scores: Tensor) -> Tensor:
+        scores = scores.clamp(self.lowest, self.highest)
+        segment = torch.searchsorted(self.inner_knots, scores, right=True)
+        start, height, slope = embedding(segment + self.first_line, self.lines).unbind(2)
+        return torch.addcmul(height, slope, scores - start)
 
 
 def _bulk(scores: np.ndarray, edge_at: int) -> tuple[np.ndarray, np.ndarray]:

@@ -68,6 +68,14 @@ def probabilities(evidence: Evidence) -> list[Tensor]:
     return blocks
 
 
+def in_double_precision(evidence: Evidence) -> Evidence:
+    outputs = dict(evidence.outputs)
+    for name, output in outputs.items():
+        if output.kind != "values":
+            outputs[name] = replace(output, tensor=output.tensor.double())
+    return replace(evidence, outputs=outputs)
+
+
 def least_cost(evidence: Evidence, world: Tensor) -> Tensor:
     """−log q of the most probable `world`, (rows,).
 

@@ -19,6 +19,7 @@ from mlnood.mln import atoms
 from mlnood.mln.arrays import constant, starts, strides
 from mlnood.mln.elimination import MAX_CELLS
 from mlnood.mln.factors import Factors, Scope
+from mlnood.recording import is_recording
 
 _MANY_ROWS = 1 << 14  # from which merged tables repay their making
 _MERGED_CELLS = 1 << 15  # of one merged table, which should stay in cache
@@ -81,7 +82,7 @@ class EnergyTables:
         return found if len(cells) == 1 else found.view(cells.shape).sum(0)
 
     def _merges(self, evidence: Evidence) -> bool:
-        return self._can_merge and evidence.rows >= _MANY_ROWS
+        return self._can_merge and not is_recording() and evidence.rows >= _MANY_ROWS
 
     @cached_property
     def _merged(self) -> list[_Merged]:

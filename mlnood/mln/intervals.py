@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data import Evidence, Output
+from mlnood.linalg import in_numpy
 from mlnood.logic.program import Quantity
 from mlnood.logic.quantities import Leaf, Operation, Sum, template
 from mlnood.mln import arithmetic
@@ -117,7 +118,7 @@ class Family:
 
     def _interval(self, value: Tensor) -> Tensor:
         edges = self._edges[value.dtype]
-        if len(edges) > _FEW_CUTS or not value.is_cpu:
+        if len(edges) > _FEW_CUTS or not in_numpy(value):
             return torch.bucketize(value.contiguous(), constant(edges, value.device), right=True)
         values = np.ascontiguousarray(value.numpy())  # NumPy compares several times as fast
         interval = (values >= edges[0]).view(np.uint8)

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from functools import lru_cache, reduce
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlnood.logic.program import Diagram, Program
 from mlnood.logic.quantities import Cut
 from mlnood.mln.arrays import constant, nonzero, starts
 from mlnood.mln.intervals import Measured
+from mlnood.recording import is_recording
 
 _WIDEST = 256  # states of a layer, past which comparing each pair of them would take too long
 _FARTHEST = 1e100  # of a value or a distance, so that infinite ones stay finite
@@ -47,7 +49,11 @@ class Overshoots:
         )
         spread = constant([spreads.get(name, 1.0) for name in self._names], device)[quantities]
         false = false.index_select(0, groundings)
-        use, row = nonzero(false)  # few rows break any one rule
+        if is_recording():  # a graph has to take every cell
+            use = torch.arange(len(groundings))[:, None].expand(-1, rows).flatten()
+            row = torch.arange(rows).repeat(len(groundings))
+        else:
+            use, row = nonzero(false)  # few rows break any one rule
 
         def of_use(values: Tensor) -> Tensor:
             return values.index_select(0, use)
@@ -60,6 +66,8 @@ class Overshoots:
         # A missing value gives NaN here, and one that no threshold would mend gives infinity.
         spreads_past = distance.nan_to_num_(0, 0).div_(of_use(spread)).clamp_(0, _FARTHEST)
         nats = spreads_past.log1p_().mul_(of_use(blame[groundings]))
+        if is_recording():
+            return (nats.view(len(groundings), rows) * false).sum(0)
         if false.is_floating_point():
             nats *= false[use, row]
         return nats.new_zeros(rows).index_add_(0, row, nats)

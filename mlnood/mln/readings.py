@@ -19,11 +19,12 @@ from mlnood.mln.energy import EnergyTables
 from mlnood.mln.engines import Engine, choose_engine
 from mlnood.mln.missing import expected_false
 from mlnood.mln.network import GroundNetwork
+from mlnood.recording import is_recording
 
 READINGS = ("expected", "hard", "map", "strict")
 _WITH_STD = ("expected", "map")
 _BYTE_ROWS = 1 << 10  # from which a circuit is quicker on bytes
-_FIRMEST = 10  # nats of conflict from one grounding; single precision could not tell more
+_FIRMEST = 10  # nats of conflict from one grounding, so that no one rule counts without bound
 
 
 def finite_weights(weights: np.ndarray, groundings_per_rule: np.ndarray) -> np.ndarray:
@@ -110,9 +111,10 @@ class WeightedNetwork:
             if is_certain:
                 false, score, conflict = self._sure_conflict(block)
             else:
-                false = self.false_groundings(block, "expected")
-                score = self.weights @ false.double()
-                conflict = -(false * self._lost_if_false.to(false.dtype)).log1p_().sum(0).double()
+                # The conflict turns on 1 − P(false), which single precision would round away.
+                false = self.false_groundings(atoms.in_double_precision(block), "expected").double()
+                score = self.weights @ false
+                conflict = -(false * self._lost_if_false).log1p_().sum(0)
             if spreads is not None and network.program.quantity_at:
                 blame = -self._lost_if_false[:, 0].clamp(max=0)
                 conflict += network.overshoots.total(false, blame, network.measure(block), spreads)
@@ -125,7 +127,8 @@ class WeightedNetwork:
         Such a row's conflict is its score, but for what the firmest weights are clipped by.
         """
         world = atoms.most_probable_world(block, self.network.dtype)
-        false = self.network.false_in(world, in_bytes=block.rows >= _BYTE_ROWS)
+        in_bytes = not is_recording() and block.rows >= _BYTE_ROWS
+        false = self.network.false_in(world, in_bytes)
         score = self._tables.of_evidence(block) if self._tables else self.weights @ false.double()
         return false, score, score - self._clipped_by @ false[self._clipped].double()
 

@@ -15,8 +15,9 @@ from mlnood.nn.backbones import ConvNet, Pretrained, jitter
 from mlnood.nn.images import ImageFiles, labelled_images, read_image
 from mlnood.nn.labels import accuracy, derive_labels
 from mlnood.nn.losses import RuleLoss
+from mlnood.nn.module import DetectorModule
 from mlnood.nn.network import ConceptNetwork
-from mlnood.nn.outputs import DetectorModule, Outputs, collect
+from mlnood.nn.outputs import Outputs, collect
 from mlnood.nn.reader import Reader
 from mlnood.nn.training import train
 

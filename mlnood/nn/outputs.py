@@ -1,4 +1,4 @@
-"""From networks and their inputs to a data set, or straight to a detector's scores."""
+"""From networks and their inputs to a data set."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mlnood.data import Head
-from mlnood.detector import Detector
-from mlnood.detector.explanation import Explanations
 from mlnood.nn.batches import Batches, device_of, seeded
 from mlnood.nn.heads import given_names
 from mlnood.nn.network import ConceptNetwork
 from mlnood.nn.pooling import Pool
 from mlnood.nn.reader import Name, Networks, Reader, split_columns
-
-Given = Mapping[str, Any] | None  # the columns that rules read, but that no network predicts
 
 
 class Outputs(dict[str, Any]):
@@ -74,36 +70,3 @@ def _label_columns(
 
 def _concatenated(pieces: list[Any]) -> Any:
     return torch.cat(pieces) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
-
-
-class DetectorModule(nn.Module):
-    """A network and its fitted detector as one module, from images to scores.
-
-    `network` and the options are those that `collect` was given for the detector's data. If the
-    rules have given concepts or numbers, each call also takes those columns.
-    """
-
-    def __init__(self, network: Networks, detector: Detector, **options: Any) -> None:
-        super().__init__()
-        if isinstance(network, ConceptNetwork):
-            network.check(detector.rules)
-        self.outputs = Reader(network, **options)
-        self.detector = detector
-
-    def forward(self, images: Any, given: Given = None) -> Tensor:
-        return self.detector.score(self._rows(images, given))
-
-    @torch.no_grad()
-    def p_value(self, images: Any, given: Given = None) -> Tensor:
-        return self.detector.p_value(self._rows(images, given))
-
-    @torch.no_grad()
-    def predict(self, images: Any, alpha: float = 0.05, given: Given = None) -> Tensor:
-        return self.detector.predict(self._rows(images, given), alpha=alpha)
-
-    @torch.no_grad()
-    def explain(self, images: Any, given: Given = None) -> Explanations:
-        return self.detector.explain(self._rows(images, given))
-
-    def _rows(self, images: Any, given: Given) -> dict[str, Any]:
-        return {**(given or {}), **self.outputs(images)}

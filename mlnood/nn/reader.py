@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mlnood.baselines.live import evaluating
 from mlnood.checks import check_choice
@@ -84,7 +86,10 @@ class Reader(nn.Module):
     def forward(self, inputs: Any) -> dict[str, Tensor]:
         x = as_tensor(inputs, "the inputs")
         outputs: dict[Name, Any] = {}
-        with evaluating(self), _recording_calls(self._possible_heads) as calls:
+        is_compiling = torch.compiler.is_compiling()
+        calls: list[_Call] = []
+        noting = _NotingLinears(calls) if is_compiling else _hooked(self._possible_heads, calls)
+        with evaluating(self), noting:
             for name, network in zip(self._names, self.networks, strict=True):
                 outputs |= self._outputs_in(name, network(x.to(device_of(network, x.device))))
         if "features" in outputs:
@@ -94,7 +99,13 @@ class Reader(nn.Module):
                 found = tuple(output.shape) if isinstance(output, Tensor) else describe(output)
                 raise DataError(f"{name!r} needs one row for each of {len(x)} inputs, not {found}")
         self._settle_target(outputs)
-        self._find_head(outputs, calls)
+        if is_compiling:  # when tensors have no memory to share, and no head is asked for
+            of_target = outputs.get(self._column_name(self.target or "class"))
+            for call in calls:
+                if call.output is of_target:
+                    outputs.setdefault("features", call.input)
+        else:
+            self._find_head(outputs, calls)
         return {name: column.to(x.device) for name, column in self._columns(outputs).items()}
 
     def _outputs_in(self, name: Name, returned: Any) -> dict[Name, Any]:
@@ -138,7 +149,8 @@ class Reader(nn.Module):
             if isinstance(name, str) and name.endswith(("_logits", "_probs"))
         }
         if self.target is None and predicted:
-            self.target = max(predicted, key=lambda name: predicted[name].shape[1:][-1:])
+            widths = [each.shape[-1] if each.ndim > 1 else 0 for each in predicted.values()]
+            self.target = list(predicted)[widths.index(max(widths))]
         elif self.target is None:
             self.target = next((name for name in self._names if name != "features"), "class")
         elif predicted and self._column_name(self.target) not in outputs:
@@ -198,9 +210,8 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 @contextmanager
-def _recording_calls(layers: list[nn.Linear]) -> Iterator[list[_Call]]:
-    """Note each time that one of the layers maps plain vectors."""
-    calls = []
+def _hooked(layers: list[nn.Linear], calls: list[_Call]) -> Iterator[None]:
+    """Note in `calls` each time that one of the layers maps plain vectors."""
 
     def note(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         if arguments and output.ndim == 2:
@@ -209,4 +220,18 @@ def _recording_calls(layers: list[nn.Linear]) -> Iterator[list[_Call]]:
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note))
-        yield calls
+        yield
+
+
+class _NotingLinears(TorchFunctionMode):
+    """The same while torch is compiling, when no hook can be added. It cannot tell the layer."""
+
+    def __init__(self, calls: list[_Call]) -> None:
+        super().__init__()
+        self.calls = calls
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func is nn.functional.linear and output.ndim == 2:
+            self.calls.append(_Call(None, args[0], output))
+        return output
