@@ -29,7 +29,7 @@ def _detector_with_fusion_rule(old: State) -> State:
     learners = [name for name, base in bases if base["fitted"]]
     scores = calibration["scores"]
     return {
-        "layout": layout | {"concepts": concepts, "spreads": []},
+        "layout": layout | {"concepts": concepts, "spreads": [], "numbers": []},
         "bases": bases,
         "mln": mln,
         "reading": reading,

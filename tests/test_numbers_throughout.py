@@ -76,16 +76,17 @@ def test_your_own_candidates_may_have_thresholds(way):
     assert others.candidates == 1
 
 
-def test_with_only_numbers_the_search_needs_candidates():
+def test_a_search_over_numbers_alone():
     rules = Rules.parse("number speed\nnumber gear")
     speed = TRAIN["speed"]
     rows = {"speed": speed, "gear": speed / 25}
-    with pytest.raises(mlnood.Error, match="proposes no thresholds"):
-        discover(rules, rows)
+    assert discover(rules, rows).findings[0].rule.startswith("abs(gear - 0.04 * speed) <= ")
+    with pytest.raises(mlnood.Error, match="no thresholds to try"):
+        discover(rules, rows, rows, rows, method="paper")
     candidates = ["speed > 125 -> gear > 4.9"]
     assert len(discover(rules, rows, candidates=candidates).findings) == 1
     nothing = discover(rules, rows, candidates=candidates, max_rules=0)
-    assert not nothing.findings and nothing.detector.score(rows).unique().numel() == 1
+    assert not nothing.findings and len(nothing.bounds) == 4
 
 
 @pytest.fixture(scope="module")

@@ -10,18 +10,19 @@ from typing import Any
 from mlnood.baselines.base import Base
 from mlnood.baselines.classic import GMM, LOF, IsolationForest
 from mlnood.baselines.features import DICE, KNN, SHE, ReAct, ViM
-from mlnood.baselines.gaussian import Joint, Mahalanobis, Pattern, UnitMahalanobis
+from mlnood.baselines.gaussian import Joint, Mahalanobis, Pattern, Profile, UnitMahalanobis
 from mlnood.baselines.layout import Layout, Needs
 from mlnood.baselines.live import Live
 from mlnood.baselines.logits import KL, MSP, ODIN, Energy, Ensemble, Entropy, GradNorm, MaxLogit
 from mlnood.baselines.own import Column, Own
+from mlnood.baselines.tables import Neighbours
 from mlnood.baselines.views import Views
 from mlnood.errors import SettingError
 
 _KINDS: tuple[type[Base], ...] = (
     *(MSP, Ensemble, ODIN, Energy, MaxLogit, Entropy, KL, GradNorm),
     *(Mahalanobis, UnitMahalanobis, ViM, SHE, DICE, ReAct, KNN, IsolationForest, LOF, GMM),
-    *(Pattern, Joint),
+    *(Pattern, Joint, Profile, Neighbours),
 )
 BASES = {kind.name: kind for kind in _KINDS}
 
@@ -48,8 +49,10 @@ __all__ = [
     "Mahalanobis",
     "MaxLogit",
     "Needs",
+    "Neighbours",
     "Own",
     "Pattern",
+    "Profile",
     "ReAct",
     "UnitMahalanobis",
     "ViM",

@@ -1,4 +1,4 @@
-"""Mahalanobis distances to the classes, in four views of a row."""
+"""Mahalanobis distances to the classes, in five views of a row."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, normalize, pad
+from torch.nn.functional import linear, logsigmoid, normalize, pad
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
@@ -118,10 +118,13 @@ class Pattern(Mahalanobis):
         return {"signs": torch.from_numpy(signs).to(views.evidence.device)}
 
     def _logits(self, views: Views, fitted: Fitted) -> Tensor:
-        """Many logits are added up, with random signs, into fewer, which keeps their angles."""
+        return self._folded(views.all_logits, fitted)
+
+    def _folded(self, outputs: Tensor, fitted: Fitted) -> Tensor:
+        """Many outputs are added up, with random signs, into fewer, which keeps their angles."""
         if "signs" not in fitted:
-            return views.all_logits
-        signed = views.all_logits * fitted["signs"]
+            return outputs
+        signed = outputs * fitted["signs"]
         padded = pad(signed, (0, -signed.shape[1] % _FOLDED_WIDTH))
         return padded.unflatten(1, (-1, _FOLDED_WIDTH)).sum(1)
 
@@ -142,6 +145,21 @@ class Pattern(Mahalanobis):
         for concept in views.layout.plain:
             scores = views.pool(concept, scores)  # NaN where the concept is missing
         return scores
+
+
+@dataclass(eq=False)
+class Profile(Pattern):
+    """Mahalanobis on the direction of the Boolean concepts' probabilities.
+
+    A network calls nearly every attribute of a strange input absent, which breaks no rule. The
+    direction shows that the little which it does see is an unusual mixture.
+    """
+
+    name = "profile"
+
+    def _points(self, views: Views, fitted: Fitted) -> Tensor:
+        # In logs, so that the direction survives where every probability is tiny.
+        return normalize(self._folded(logsigmoid(views.all_logits).softmax(1), fitted))
 
 
 @dataclass(eq=False)

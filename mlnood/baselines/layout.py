@@ -30,6 +30,7 @@ class Needs(Flag):
     LABELS = auto()  # the target's true value, if the data has it
     PREDICTED = auto()  # every concept that came as logits or probabilities
     PLAIN = auto()  # those of them that have no arguments
+    OBSERVED = auto()  # the observed concepts and the numbers that have no arguments
     FEATURES = auto()
     TABLE = auto()  # the rows as they came, for the user's own code
 
@@ -44,6 +45,7 @@ class Layout:
     width: int | None  # of the features
     head: tuple[Tensor, Tensor] | None  # weight and bias
     spreads: dict[str, float] = field(default_factory=dict)  # of the quantities that rules compare
+    plain_numbers: tuple[Number, ...] = ()  # those that the rules declare, with no arguments
 
     @classmethod
     def of(
@@ -80,6 +82,8 @@ class Layout:
         Rules read every concept, their `numbers` and the masks of their `domains`: give those two
         if there are rules.
         """
+        if Needs.OBSERVED in needs and domains is None:
+            numbers = self.plain_numbers
         features = self._features(table) if Needs.FEATURES in needs else None
         concepts = self._needed_concepts(table, needs) if domains is None else self.concepts
         if domains is None:
@@ -121,6 +125,8 @@ class Layout:
             needed += self.predicted
         if Needs.PLAIN in needs:
             needed += self.plain
+        if Needs.OBSERVED in needs:
+            needed += self.observed
         names = {concept.name for concept in needed if concept}
         return [concept for concept in self.concepts if concept.name in names]
 
@@ -190,6 +196,11 @@ class Layout:
         return [concept for concept in self.predicted if not concept.domains]
 
     @cached_property
+    def observed(self) -> list[Concept]:
+        """The concepts without arguments that come as values."""
+        return [each for each in self.concepts if not each.domains and each not in self.predicted]
+
+    @cached_property
     def chunk_rows(self) -> int:
         """Rows to score at a time: enough to share the overhead, few enough to stay in cache."""
         outputs = sum(math.prod(c.shape) * len(c.values) for c in self.concepts)
@@ -204,6 +215,7 @@ class Layout:
             "width": self.width,
             "head": self.head and list(self.head),
             "spreads": list(self.spreads.items()),
+            "numbers": [[number.name, number.given] for number in self.plain_numbers],
         }
 
     @classmethod
@@ -213,7 +225,8 @@ class Layout:
         predicted = tuple(concepts[index] for index in state["predicted"])
         head = state["head"] and tuple(state["head"])
         spreads = {name: float(spread) for name, spread in state["spreads"]}
-        return cls(concepts, predicted, target, state["width"], head, spreads)
+        numbers = tuple(Number(str(name), given=given is True) for name, given in state["numbers"])
+        return cls(concepts, predicted, target, state["width"], head, spreads, numbers)
 
 
 def _concept_state(concept: Concept) -> dict[str, Any]:

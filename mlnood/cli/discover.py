@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--min-gain", type=float, metavar="DELTA", help="what a rule must add to the metric")
     add("--metric", default="auroc", help="auroc (the default), fpr95, aupr, aupr_in or aupr_out")
     add("--candidates", type=Path, metavar="FILE", help="try only the rules in this file")
-    add("--size", type=int, metavar="N", help="the most literals in a generated rule (2)")
+    add("--size", type=int, metavar="N", help="the most literals in a generated rule (2 or 3)")
     add("--forms", type=_names, metavar="A,B", help="of implies, or, and, xor")
     add("--exclude", type=_names, action="extend", default=[], metavar="A,B", help="concepts")
     add("--min-support", type=float, default=0.5, metavar="SHARE", help="of inliers (0.5)")
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         steps = found.trace.records()
         write(args.trace, {name: [step[name] for step in steps] for name in steps[0]})
     show(found, args)
-    if not args.json:
+    if not args.json and found.kind != "density":  # whose best rules would scroll away
         print()
         show(found.trace, args)
     if not args.output:
@@ -98,6 +98,8 @@ def _by_network(outliers: list[Any], networks: int) -> list[Any] | None:
 
 
 def _base(names: list[str] | None) -> list[str] | str | None:
-    if not names or names == ["none"]:
+    if not names:
         return None
+    if names == ["none"]:
+        return []
     return "auto" if names == ["auto"] else names

@@ -23,3 +23,13 @@ def automatic_bases(layout: Layout, table: Table, method: str) -> list[str]:
             names.append("vim")
         names.append("joint" if has_pattern else "mahalanobis_unit")
     return names
+
+
+def bases_for_description(layout: Layout, table: Table) -> list[str]:
+    """For rules that describe whole rows, as a search without outliers finds them."""
+    names = automatic_bases(layout, table, "default")
+    if "pattern" in names and all(concept.boolean for concept in layout.plain):
+        names.append("profile")
+    if not layout.predicted and (layout.observed or layout.plain_numbers):
+        names.append("neighbours")
+    return names

@@ -87,6 +87,7 @@ def layout_for(table: Table, mln: MLN | None, target: str | None, head: Any, gap
         return Layout.of(table, None, target, head)
     rules = mln.rules
     layout = Layout.of(table, rules.concepts, target, head)
+    layout = replace(layout, plain_numbers=tuple(n for n in rules.numbers if not n.domains))
     if not rules.numbers or not len(rules):
         return layout
     if table.rows > _SPREAD_ROWS:

@@ -15,9 +15,11 @@ from mlnood.data import Evidence
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.scored import RULES, RawScores, ScoredRows
 from mlnood.detector.tails import LARGEST_RAW
+from mlnood.logic.reads import names_read
 from mlnood.mln import MLN, CompiledRules
 
 SURE = 0.9  # the probability from which the networks count as sure that a hard rule is broken
+_SEVERAL = 8  # concepts; fewer may well each have a rule that is meant as a fact
 _ALL_RANKS = 2**15  # scores, up to which each is kept
 
 
@@ -63,9 +65,19 @@ class Parts(nn.Module):
         return self.weights is not None and bool(self.weights.isinf().any())
 
     @property
+    def rates_every_output(self) -> bool:
+        """Whether each of several predicted concepts has a rule about it alone: a base rate."""
+        if self.compiled is None or len(self.layout.predicted) < _SEVERAL:
+            return False
+        reads = [names_read(rule) for rule in self.compiled.rules]
+        rated = {name for names in reads if len(names) == 1 for name in names}
+        return all(concept.name in rated for concept in self.layout.predicted)
+
+    @property
     def judges_familiarity(self) -> list[bool]:
         """For each part, whether it is a base that is blind to how the concepts go together."""
-        blind = {name for name, base in self.named_bases.items() if Needs.PLAIN not in base.needs}
+        together = Needs.PLAIN | Needs.OBSERVED
+        blind = {name for name, base in self.named_bases.items() if not base.needs & together}
         return [name in blind for name in self.names]
 
     def with_bases(self, bases: Mapping[str, Base]) -> "Parts":

@@ -96,7 +96,11 @@ def _default_hypotheses(
 ) -> list[Hypothesis]:
     kept = torch.ones(len(parts.names), dtype=torch.float64)
     kept[list(dropped)] = 0
-    hypotheses = [Hypothesis(NEW, (kept / kept.sum()).tolist())]
+    of_new = kept.clone()
+    if parts.rates_every_output and kept[:-1].any():
+        # Shown something new, networks fall back on common values, which base rates favour.
+        of_new[-1] = 0
+    hypotheses = [Hypothesis(NEW, (of_new / of_new.sum()).tolist())]
     if parts.has_rules and kept[-1]:
         judges = kept * torch.tensor(parts.judges_familiarity)
         weights = -_DISCOUNT * judges / judges.sum().clamp(min=1)

@@ -80,6 +80,11 @@ class Rules(Tabular):
         return tuple(self._vocabulary.numbers.values())
 
     @property
+    def names(self) -> set[str]:
+        """Of the concepts, the numbers and the definitions."""
+        return set(self._vocabulary.names())
+
+    @property
     def domains(self) -> tuple[Domain, ...]:
         return tuple(self._vocabulary.domains.values())
 
@@ -188,6 +193,12 @@ class Rules(Tabular):
     def with_rules(self, rules: Iterable[Rule]) -> "Rules":
         """These declarations with other rules over them, such as `Rule(formula)`."""
         return Rules(self._vocabulary, rules)
+
+    def without(self, names: Iterable[str]) -> "Rules":
+        """Without the declarations of these concepts and numbers, which no rule may read."""
+        # The other atoms have new numbers, so the rules are grounded afresh.
+        rules = [Rule(r.formula, r.name, r.weight, r.prior, r.written) for r in self]
+        return Rules(self._vocabulary.without(set(names)), rules)
 
     def _followed_by(self, vocabulary: Vocabulary, rules: list[Rule]) -> "Rules":
         longer = Rules(vocabulary, rules)

@@ -115,6 +115,20 @@ class Vocabulary:
         """One that can take further declarations, while this one stays as it is."""
         return Vocabulary(**{key: copy(value) for key, value in vars(self).items()})
 
+    def without(self, names: set[str]) -> "Vocabulary":
+        """A concept or number stays all the same if it is a flag, or another line may name it."""
+        lines = [line for _, line in self.declarations]
+        named = " ".join(show_define(line) for line in lines if isinstance(line, s.DefineLine))
+        for line in lines:
+            choices = getattr(line, "values", None) or getattr(line, "objects", None)
+            named += f" {choices.text}" if isinstance(choices, s.Name) else ""
+        smaller = Vocabulary(files=self.files)
+        for source, line in self.declarations:
+            is_plain = isinstance(line, s.ConceptLine | s.NumberLine)
+            if not (is_plain and line.name.text in names and line.name.text not in named):
+                smaller.declare(source, line)
+        return smaller
+
     def declares(self, name: str) -> bool:
         """Whether it is a concept, a number or a definition. Those share one set of names."""
         kinds = self.concepts, self.numbers, self.defines, self.lookups

@@ -89,11 +89,7 @@ def option_blocks(
     network: GroundNetwork, worlds: Counter[bytes], hard: np.ndarray
 ) -> Iterator[Options]:
     """The options of a tally of worlds, as many worlds at a time as are quick to work on."""
-    by_diagram = defaultdict(list)
-    for grounding in network.program.groundings:
-        if grounding.atoms:
-            by_diagram[grounding.diagram].append((grounding.rule, *grounding.atoms))
-    uses = {diagram: np.array(rows) for diagram, rows in by_diagram.items()}
+    uses = _uses(network, network.program.rules)
     first_value = network.first_value[: network.modelled + 1]
     cost = first_value[-1]
     for diagram, rows in uses.items():
@@ -104,6 +100,19 @@ def option_blocks(
         barred = np.flatnonzero(changes @ hard.astype(float))
         taken = first_value[:-1, None] + values[: network.modelled, block]
         yield Options(changes, barred, taken, times[block], first_value)
+
+
+def option_changes(network: GroundNetwork, worlds: np.ndarray, rules: int) -> sparse.csr_array:
+    """`Options.changes` of the first so many rules, for worlds that are (atoms, rows)."""
+    return _changes(network, _uses(network, rules), worlds)[:, :rules]
+
+
+def _uses(network: GroundNetwork, rules: int) -> dict[Diagram, np.ndarray]:
+    by_diagram = defaultdict(list)
+    for grounding in network.program.groundings:
+        if grounding.atoms and grounding.rule < rules:
+            by_diagram[grounding.diagram].append((grounding.rule, *grounding.atoms))
+    return {diagram: np.array(rows) for diagram, rows in by_diagram.items()}
 
 
 def _changes(

@@ -3,9 +3,10 @@
 literals, generate   candidates as rows of literals, and the lists of them
 candidates, sets     the rules to try, and the rows to try them on
 paper, refits        the published greedy pass; every refit of a batch done at once
-stepwise             best first, with removals and swaps, for either of these two models:
-contrast, density    logistic weights against outliers; pseudo-likelihood without them
+contrast, stepwise   logistic weights against outliers, best first, with removals and swaps
 labelled             the inliers and outliers that `contrast` fits, in folds
+density/             the search without outliers
+figures              how often a rule applies, its confidence and its lift
 job, clock           what a search is given; its progress and time limit
 run, result          `discover`, and what it returns
 """

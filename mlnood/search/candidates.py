@@ -165,15 +165,6 @@ class Candidates:
         generated = [marks[value_of(rows)].sum(1) for _, rows in self._blocks]
         return np.concatenate([-1 - np.arange(len(self.explicit)), *generated])
 
-    def restates_frequencies(self) -> np.ndarray:
-        """Which are generated literals or parities that read a concept of over two values."""
-        many_valued = np.array([len(each.values) > 2 for each in self.literals.concepts], bool)
-        found = [np.zeros(len(self.explicit), bool)]
-        for form, rows in self._blocks:
-            is_literal_or_parity = form == "xor" or rows.shape[1] == 1
-            found.append(many_valued[self.literals.concept_of[rows]].any(1) & is_literal_or_parity)
-        return np.concatenate(found)
-
     def groundings(self) -> np.ndarray:
         explicit = self.explicit.ground().groundings_per_rule
         return np.r_[explicit, np.ones(len(self) - len(self.explicit), int)]

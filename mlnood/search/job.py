@@ -1,4 +1,4 @@
-"""What each of the three searches is given, and what it hands back."""
+"""What each of the three searches is given, and what those with outliers hand back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,6 +58,8 @@ class Job:
     base: Any
     target: str | None
     head: Any
+    generates: bool  # whether it makes its own candidates
+    size: int  # the most literals in one of those
 
     @property
     def rules(self) -> Rules:
@@ -125,7 +127,7 @@ class Job:
         return Trace(metric, steps, chosen)
 
     def detector(self, rules: Rules, sets: NetworkSets, inliers: Table | None) -> Detector:
-        """The paper's is fitted on the training rows, and the others on unseen ones if possible."""
+        """The paper's is fitted on the training rows, and any other on unseen ones if possible."""
         method = "paper" if self.kind == "paper" else "default"
         detector = Detector(rules, self.base, target=self.target, method=method)
         if self.kind == "paper" or inliers is None:

@@ -70,8 +70,7 @@ def labelled_rows(job: Job) -> LabelledRows:
         mean_outliers = np.mean([sample.rows for role, (sample, _) in drawn.items() if role >= 0])
         for role, (sample, positions) in drawn.items():
             _check_enough(role, sample.rows)
-            # The same seed for each network, so that an image is in one fold for all of them.
-            order = np.random.default_rng([job.seed, role - _TRAIN]).permutation(sample.rows)
+            order = _shuffled(job, role, sample.rows)
             if role == _INLIER:  # p-values are valid only from rows that the search never saw
                 aside, order = np.array_split(order, 2)
                 calibration.append(tables[role].take(positions[np.sort(aside)]))
@@ -92,6 +91,19 @@ def labelled_rows(job: Job) -> LabelledRows:
     return LabelledRows(
         sample, whole.network, whole.role, whole.fold, whole.weight, offset, calibration
     )
+
+
+def seen_inliers(job: Job) -> Evidence:
+    """In-distribution rows of the first network, none of which will be set aside."""
+    sets = next(iter(job.networks.values()))
+    sample, _ = draw(job.candidates.explicit, sets.train, MAX_ROWS, job.seed)
+    order = _shuffled(job, _INLIER, sample.rows)
+    return sample.take(order if sets.inliers is not None else np.array_split(order, 2)[1])
+
+
+def _shuffled(job: Job, role: int, rows: int) -> np.ndarray:
+    """The same order for each network, so that an image is in one fold for all of them."""
+    return np.random.default_rng([job.seed, role - _TRAIN]).permutation(rows)
 
 
 def _by_role(sets: NetworkSets) -> dict[int, Table]:

@@ -10,21 +10,34 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mlnood.baselines import Layout
 from mlnood.checks import check_choice, check_count, check_number, check_seed
 from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
+from mlnood.detector.choice import bases_for_description
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules, quote
 from mlnood.logic.formula import constant, negated
+from mlnood.logic.reads import names_read
 from mlnood.mln import CompiledRules, Counts
 from mlnood.search import contrast, labelled, paper
 from mlnood.search.candidates import Candidates, with_candidates
 from mlnood.search.clock import Clock
+from mlnood.search.figures import tallies
 from mlnood.search.generate import profiles
 from mlnood.search.job import Job, Selection
 from mlnood.search.literals import FORMS
 from mlnood.search.result import Discovery, Finding
-from mlnood.search.sets import Metric, NetworkSets, by_network, draw
+from mlnood.search.sets import (
+    Metric,
+    NetworkSets,
+    Split,
+    by_network,
+    draw,
+    empty_cells,
+    read,
+    split,
+)
 
 _PAPERS_MIN_GAIN = 0.01
 
@@ -60,11 +73,13 @@ def discover(
     min_gain: what a rule must add to the metric; by default 0.01 for "paper", and otherwise 0.
     metric: "auroc", "fpr95", "aupr", or a function of (inlier, outlier) scores to make high.
     candidates: your own, as Rules, a .rules file, text, or a list of texts; templates expand.
-    size, forms: or else generate them, from up to `size` (2) literals joined by "implies", "or",
-        "and" and "xor". The paper's method has only "implies" unless told otherwise.
+    size, forms: or else generate them, from up to `size` literals (2; without outliers, 3)
+        joined by "implies", "or", "and" and "xor". The paper's method has only "implies".
     exclude: concepts that no candidate may read.
-    min_support: the share of inliers in which a rule must hold (not for "paper").
+    min_support: the share of inliers in which a rule must hold, in the default search with
+        outliers.
     base, target, head: as for `Detector`, to find rules that complement base detectors.
+        Without outliers, bases that suit the data are the default, and `base=[]` gives none.
     time_limit: seconds after which, as on Ctrl-C, the best result so far is returned.
     """
     clock = Clock(time_limit)
@@ -79,25 +94,16 @@ def discover(
     forms = _checked_forms(forms, published)
     if min_gain is None:
         min_gain = _PAPERS_MIN_GAIN if published else 0.0
-    written = rules if candidates is None else with_candidates(rules, candidates)
-    if written.numbers and not written.ground().atoms:
-        raise SettingError(
-            "there are only numbers, and the search proposes no thresholds: "
-            "list candidates that compare them, such as `speed > 120 -> gear > 4`"
-        )
-    Detector(_at_least_one(written), base, target=target)  # so that a bad base is refused at once
     networks = by_network(train, inliers, outliers)
     kind = _kind_of_search(networks, published, outliers_given=outliers is not None)
-
     first_train = next(iter(networks.values())).train
-    sample, _ = draw(rules, first_train, labelled.MAX_ROWS, seed)
-    observed = sample.most_probable()
-    if candidates is None:
-        to_try = _generated(rules, observed, _names(exclude), forms, size, published)
-    else:
-        to_try = Candidates(written, len(rules), _names(exclude))
+
+    written = rules if candidates is None else with_candidates(rules, candidates)
+    written, excluded = _without_unread(written, _names(exclude), first_train, kind)
+    if written.concepts:  # so that a bad base is refused at once
+        Detector(_at_least_one(written), base, target=target)
     job = Job(
-        candidates=to_try,
+        candidates=Candidates(written, len(rules), excluded),
         networks=networks,
         metric=Metric(metric),
         max_rules=math.inf if max_rules is None else max_rules,
@@ -106,11 +112,88 @@ def discover(
         seed=seed,
         clock=clock,
         kind=kind,
-        base=base,
+        base=None if base == [] and kind != "density" else base,
         target=target,
         head=head,
+        generates=candidates is None,
+        size=size or (3 if kind == "density" else 2),
     )
-    return _write_up(job, _select(job), _remarks(observed, generated=candidates is None))
+    if kind == "density":
+        return _without_outliers(job)
+    observed = draw(written, first_train, labelled.MAX_ROWS, seed)[0].most_probable()
+    if job.generates:
+        job = replace(job, candidates=_generated(job, observed, forms, with_profiles=size is None))
+    if written.numbers and not job.candidates.explicit.ground().atoms:
+        raise SettingError(
+            "there are only numbers, and this search has no thresholds to try: "
+            "list candidates that compare them, such as `speed > 120 -> gear > 4`"
+        )
+    selection = paper.select(job) if published else contrast.select(job)
+    return _write_up(job, selection, observed)
+
+
+def _without_unread(
+    rules: Rules, exclude: list[str], train: Table, kind: str
+) -> tuple[Rules, list[str]]:
+    """The rules less the excluded declarations that the detector is not to read, and the rest.
+
+    It cannot read an absent column. An observed one, such as a label, it would read by its base.
+    """
+    excluded = Candidates(rules, len(rules), exclude).excluded
+    unread = excluded.difference(*map(names_read, rules))
+    first_rows = next(train.chunks(64))
+    for concept in rules.concepts:
+        if concept.name in unread and train.has(concept):
+            is_observed = first_rows.output(concept, missing=True).kind == "values"
+            if kind != "density" or not is_observed:
+                unread.remove(concept.name)
+    if unread:
+        rules = rules.without(unread)
+    return rules, sorted(excluded & rules.names)
+
+
+def _without_outliers(job: Job) -> Discovery:
+    from mlnood.search.density import describe  # which needs scipy.sparse
+
+    splits = {
+        name: split(job.candidates.explicit, sets, job.seed) for name, sets in job.networks.items()
+    }
+    searched = Evidence.concat([each.searched for each in splits.values()])
+    searched = searched.take(np.random.default_rng(job.seed).permutation(searched.rows))
+    held_out = Evidence.concat([each.held_out for each in splits.values()])
+    found = describe(job, searched, held_out)
+
+    gaps = bool(empty_cells(searched) or empty_cells(held_out))
+    detectors = {
+        name: _default_detector(job, found.rules, each, gaps) for name, each in splits.items()
+    }
+    return Discovery(
+        rules=found.rules,
+        kept=job.candidates.kept,
+        findings=found.findings,
+        detectors=detectors,
+        trace=found.trace,
+        kind=job.kind,
+        candidates=found.tried,
+        stopped=job.clock.stopped,
+        remarks=_remarks(job, searched),
+        held_out=next(iter(splits.values())).calibration,
+        associations=found.associations,
+        bounds=found.bounds,
+    )
+
+
+def _default_detector(job: Job, rules: Rules, sets: Split, gaps: bool) -> Detector:
+    """Its bases learn from the searched rows, and the held-out ones calibrate it."""
+    base = job.base
+    if base is None or (isinstance(base, str) and base == "auto"):
+        layout = Layout.of(sets.calibration, rules.concepts, job.target, job.head)
+        layout = replace(layout, plain_numbers=tuple(n for n in rules.numbers if not n.domains))
+        offered = bases_for_description(layout, sets.train)
+        base = [name for name in bases_for_description(layout, sets.calibration) if name in offered]
+    missing = "marginalise" if gaps else "error"
+    detector = Detector(_at_least_one(rules), base, target=job.target, missing=missing)
+    return detector.fit(sets.calibration, train=sets.train, head=job.head)
 
 
 def _check_ranges(
@@ -150,32 +233,23 @@ def _kind_of_search(networks: dict[str, NetworkSets], published: bool, outliers_
     return "density"
 
 
-def _select(job: Job) -> Selection:
-    if job.kind == "paper":
-        return paper.select(job)
-    if job.kind == "contrast":
-        return contrast.select(job)
-    from mlnood.search import density  # which needs scipy.sparse
-
-    return density.select(job)
-
-
 def _generated(
-    rules: Rules,
-    observed: Evidence,
-    exclude: list[str],
-    forms: Sequence[str],
-    size: int | None,
-    published: bool,
+    job: Job, observed: Evidence, forms: Sequence[str], with_profiles: bool
 ) -> Candidates:
-    to_try = Candidates(rules, len(rules), exclude)
-    if published:
-        to_try.generate_published(forms, size or 2)
+    rules, excluded = job.rules, sorted(job.candidates.excluded)
+    if job.kind == "paper":
+        to_try = Candidates(rules, len(rules), excluded)
+        to_try.generate_published(forms, job.size)
         return to_try
-    if size is None and "implies" in forms:
-        added = map(Rule, profiles(observed, to_try.literals.concepts))
-        to_try = Candidates(rules.with_rules([*rules, *added]), len(rules), exclude)
-    to_try.generate(forms, size or 2)
+    added = []
+    if with_profiles and "implies" in forms:
+        added += profiles(observed, job.candidates.literals.concepts)
+    if rules.numbers or rules.domains:
+        from mlnood.search.density import proposals  # which needs scipy.sparse
+
+        added += proposals(job, labelled.seen_inliers(job))
+    to_try = Candidates(rules.with_rules([*rules, *map(Rule, added)]), len(rules), excluded)
+    to_try.generate(forms, job.size)
     return to_try
 
 
@@ -188,21 +262,23 @@ def _names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _remarks(train: Evidence, generated: bool) -> list[str]:
-    concepts = [output.concept for output in train.outputs.values()]
+def _remarks(job: Job, train: Evidence) -> list[str]:
     values = {name: output.values() for name, output in train.outputs.items()}
     unvarying = [name for name, column in values.items() if column.min() == column.max()]
-    relations = [concept.name for concept in concepts if concept.domains and generated]
-    numbers = list(train.numbers) if generated else []
+    concepts, numbers = job.rules.concepts, job.rules.numbers
+    if job.kind == "paper":
+        unread = [each.name for each in concepts if each.domains] + [each.name for each in numbers]
+    else:
+        unread = [each.name for each in concepts if len(each.domains) > 2]
+        unread += [each.name for each in numbers if each.domains]
     lists = {
         "These concepts never vary in the training rows": unvarying,
-        "These concepts have arguments, so only your own candidates can read them": relations,
-        "These are numbers, so only your own candidates can read them": numbers,
+        "For these, only your own candidates are tried": unread if job.generates else [],
     }
     return [f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names]
 
 
-def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
+def _write_up(job: Job, selection: Selection, observed: Evidence) -> Discovery:
     """Fix the weights, negate the rules whose weights are negative, and fit the detectors."""
     kept = job.candidates.kept
     as_tried = job.with_rules(selection.chosen)
@@ -214,6 +290,11 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
     )
 
     support = _support(rules[kept:], trains)
+    held_out = None if selection.calibration is None else selection.calibration[0]
+    if held_out is not None:
+        counted = tallies(rules[kept:], read(rules, held_out))
+    else:
+        counted = tallies(rules[kept:], observed)
     findings = [
         Finding(
             rule=rule.text,
@@ -223,18 +304,22 @@ def _write_up(job: Job, selection: Selection, remarks: list[str]) -> Discovery:
             stability=None if selection.stability is None else float(selection.stability[at]),
             candidate=as_tried[kept + at].text,
             index=int(selection.chosen[at]) - kept,
+            places=range(kept + at, kept + at + 1),
+            **counted[at].figures()._asdict(),
         )
         for at, rule in enumerate(rules[kept:])
     ]
     return Discovery(
         rules=rules,
+        kept=kept,
         findings=findings,
         detectors=_detectors(job, rules, selection),
         trace=selection.trace,
         kind=job.kind,
         candidates=selection.tried,
         stopped=job.clock.stopped,
-        remarks=remarks,
+        remarks=_remarks(job, observed),
+        held_out=held_out,
     )
 
 

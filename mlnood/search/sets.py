@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,16 @@ from torch import Tensor
 
 from mlnood.checks import check_choice
 from mlnood.data import Evidence, Table, as_table
+from mlnood.data.numbers import read_number
 from mlnood.data.sets import by_name, named_sets
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
 from mlnood.metrics import auroc, evaluate
 
 METRICS = ("auroc", "fpr95", "aupr", "aupr_in", "aupr_out")
+
+_FEWEST_ROWS, _MOST_ROWS = 2, 100_000  # for a search without outliers
+_HELD_OUT, _MOST_HELD_OUT = 0.2, 10_000
 
 
 class Metric:
@@ -95,18 +99,20 @@ def _one_for_each(networks: list[str], sets: dict[str, Any], what: str) -> dict[
     return sets
 
 
-def read(rules: Rules, table: Table) -> Evidence:
-    return Evidence.read(table, rules.concepts, rules.domains, numbers=rules.numbers).cpu()
+def read(rules: Rules, table: Table, gaps: bool = False) -> Evidence:
+    return Evidence.read(table, rules.concepts, rules.domains, gaps, rules.numbers).cpu()
 
 
-def draw(rules: Rules, table: Table, limit: float, seed: int) -> tuple[Evidence, np.ndarray]:
+def draw(
+    rules: Rules, table: Table, limit: float, seed: int, gaps: bool = False
+) -> tuple[Evidence, np.ndarray]:
     """At most `limit` rows of a stream, whatever its chunks, and their positions in it.
 
     Each row gets a random key, and those with the least keys are kept.
     """
     random = np.random.default_rng(seed)
     parts, keys, positions, seen = [], [], [], 0
-    for part in table.map(lambda chunk: read(rules, chunk), label="reading"):
+    for part in table.map(lambda chunk: read(rules, chunk, gaps), label="reading"):
         parts.append(part)
         keys.append(random.random(part.rows))
         positions.append(seen + np.arange(part.rows))
@@ -117,3 +123,47 @@ def draw(rules: Rules, table: Table, limit: float, seed: int) -> tuple[Evidence,
             keys = [np.concatenate(keys)[kept]]
             positions = [np.concatenate(positions)[kept]]
     return Evidence.concat(parts), np.concatenate(positions)
+
+
+class Split(NamedTuple):
+    """One network's in-distribution rows, for a search without outliers."""
+
+    searched: Evidence
+    held_out: Evidence
+    train: Table  # the rows of `searched`, or more
+    calibration: Table  # the rows of `held_out`, or more
+
+
+def split(rules: Rules, sets: NetworkSets, seed: int) -> Split:
+    """The inliers are held out or, if there are none, some of the training rows are."""
+    rows, positions = draw(rules, sets.train, _MOST_ROWS, seed, gaps=True)
+    _refuse_empty_columns(rules, sets.train, rows)
+    if sets.inliers is not None:
+        held_out, _ = draw(rules, sets.inliers, _MOST_HELD_OUT, seed, gaps=True)
+        return Split(rows, held_out, sets.train, sets.inliers)
+    if rows.rows < _FEWEST_ROWS:
+        raise DataError(f"a search needs {_FEWEST_ROWS} rows or more, not {rows.rows}")
+    order = np.random.default_rng(seed).permutation(rows.rows)
+    aside = min(math.ceil(_HELD_OUT * rows.rows), _MOST_HELD_OUT)
+    unseen, seen = np.sort(order[:aside]), np.sort(order[aside:])
+    train, calibration = sets.train.take(positions[seen]), sets.train.take(positions[unseen])
+    return Split(rows.take(seen), rows.take(unseen), train, calibration)
+
+
+def _refuse_empty_columns(rules: Rules, table: Table, rows: Evidence) -> None:
+    """An absent column reads as empty cells. Reading it strictly gives the message for it."""
+    first_rows = next(table.chunks(64))
+    for concept in rules.concepts:
+        if not table.has(concept):
+            first_rows.output(concept)
+    for number in rules.numbers:
+        missing = rows.numbers[number.name].missing
+        if missing is not None and missing.all():
+            read_number(first_rows, number)
+
+
+def empty_cells(rows: Evidence) -> dict[str, Tensor]:
+    """For each concept or number that has any."""
+    marks = {name: output.missing for name, output in rows.outputs.items()}
+    marks |= {name: measured.missing for name, measured in rows.numbers.items()}
+    return {name: each for name, each in marks.items() if each is not None and each.any()}

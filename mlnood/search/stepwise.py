@@ -61,8 +61,6 @@ class Model(ABC):
     costs: np.ndarray  # in nats, by id
     families: np.ndarray  # by id: equal for candidates that differ only in signs and connectives
     start: np.ndarray  # for the weights that it always holds
-    thorough = True  # whether refits are cheap enough to compare several, and to walk back
-    stages: Sequence[np.ndarray | slice] = (slice(None),)  # which of `ids` to try, in turn
 
     @abstractmethod
     def problem(self, chosen: tuple[int, ...]) -> tuple[Objective, Curvature]:
@@ -76,10 +74,10 @@ class Model(ABC):
     def scan(self, fit: Fit, clock: Clock) -> np.ndarray:
         """A rough estimate of the gain from adding each of `ids`."""
 
-    def pool(self, fit: Fit, eligible: np.ndarray | slice, clock: Clock) -> np.ndarray:
+    def pool(self, fit: Fit, clock: Clock) -> np.ndarray:
         """The most promising additions, and the variants that might replace a chosen rule."""
-        ids = self.ids[eligible]
-        promise = self.scan(fit, clock)[eligible] / self.costs[ids]
+        ids = self.ids
+        promise = self.scan(fit, clock) / self.costs[ids]
         variants = np.isin(self.families[ids], self.families[list(fit.chosen)])
         return np.union1d(ids[np.argsort(-promise, kind="stable")[:POOL]], ids[variants])
 
@@ -158,23 +156,22 @@ def _walk(model: Model, fit: Fit, max_rules: float, clock: Clock) -> Iterator[Fi
     """Each fit on the way up, until no move helps, and then on the way back to no rules."""
     if not max_rules:
         return
-    for eligible in model.stages:
-        scanned = None
-        while fit is not scanned:
-            scanned = fit
-            pool = model.pool(fit, eligible, clock)
-            failed: set[Move] = set()
-            # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
-            while len(fit.chosen) <= 2 * len(scanned.chosen):
-                better = _improve(model, fit, pool, max_rules, failed, clock)
-                if better is None:
-                    break
-                fit = better
-                yield fit
-            if fit is scanned:
-                fit = _prune(model, fit, clock)
-                yield fit
-    while fit.chosen and model.thorough:  # what was learned late may improve the shorter lists
+    scanned = None
+    while fit is not scanned:
+        scanned = fit
+        pool = model.pool(fit, clock)
+        failed: set[Move] = set()
+        # A pool suits the fit that it was chosen for, so it is renewed as the rules double.
+        while len(fit.chosen) <= 2 * len(scanned.chosen):
+            better = _improve(model, fit, pool, max_rules, failed, clock)
+            if better is None:
+                break
+            fit = better
+            yield fit
+        if fit is scanned:
+            fit = _prune(model, fit, clock)
+            yield fit
+    while fit.chosen:  # what was learned late may improve the shorter lists
         clock.tick()
         weakest = fit.chosen[losses(fit).argmin()]
         fit = model.without_negatives(model.moved(fit, [weakest]))
@@ -192,10 +189,9 @@ def _improve(
                 continue
             clock.tick()
             trials.append(model.without_negatives(model.moved(fit, *move)))
-            helps = trials[-1].merit > fit.merit + _MIN_IMPROVEMENT
-            if not helps:
+            if trials[-1].merit <= fit.merit + _MIN_IMPROVEMENT:
                 failed.add(move)
-            if len(trials) == _TRIES or (helps and not model.thorough):
+            if len(trials) == _TRIES:
                 break
         best = max(trials, key=lambda trial: trial.merit, default=fit)
         if best.merit > fit.merit + _MIN_IMPROVEMENT:

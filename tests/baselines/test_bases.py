@@ -35,6 +35,9 @@ TRAIN, TEST, OUTLIERS = rows(600, 1), rows(200, 2), rows(200, 3, inliers=False)
 MIXED = {key: torch.cat([TEST[key], OUTLIERS[key]]) for key in ("features", "class_logits")}
 
 
+OF_NETWORKS = [name for name in BASES if name != "neighbours"]  # which test_tables.py covers
+
+
 def fitted(name, data=TRAIN):
     return BASES[name]().fit(data, head=HEAD)
 
@@ -135,7 +138,7 @@ def test_classic_detectors_equal_scikit_learn():
         assert fitted(name).score(MIXED).numpy() == pytest.approx(expected, rel=1e-3, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("name", OF_NETWORKS)
 def test_separates_saves_and_follows_the_device(name, device, tmp_path):
     train, test = ({key: t.to(device) for key, t in data.items()} for data in (TRAIN, MIXED))
     before, random = copy.deepcopy([train, test]), torch.get_rng_state()
@@ -152,7 +155,7 @@ def test_separates_saves_and_follows_the_device(name, device, tmp_path):
     assert torch.equal(torch.get_rng_state(), random)
 
 
-@pytest.mark.parametrize("name", [name for name, kind in BASES.items() if kind.learns])
+@pytest.mark.parametrize("name", [name for name in OF_NETWORKS if BASES[name].learns])
 @pytest.mark.parametrize("n", [2, 9, 100])
 @pytest.mark.parametrize("alive", [0, 10])
 def test_few_rows_dead_features_and_absent_classes(name, n, alive):

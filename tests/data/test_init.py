@@ -71,8 +71,8 @@ def test_discovery_starts_from_what_init_wrote(cli):
     pl.DataFrame(PEOPLE).write_parquet("people.parquet")
     cli("init", "people.parquet", "-o", "people.rules")
     found = discover(Rules.load("people.rules"), "people.parquet")
-    assert any("smokes" in each.rule and "fr" in each.rule for each in found.findings)
-    assert "These are numbers" in str(found)
+    assert found.findings[0].rule == '"native-country" determines smokes'
+    assert any(each.rule.startswith("age >= ") for each in found.bounds)
 
 
 def test_a_table_of_only_numbers(cli):

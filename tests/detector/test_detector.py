@@ -109,7 +109,8 @@ def test_training_rows_teach_what_they_can():
 
 
 def test_every_base_works_by_name_and_reloads(tmp_path):
-    detector = Detector(None, list(BASES)).fit(rows(VAL, slice(100)), train=PAINTED, head=HEAD)
+    of_networks = [name for name in BASES if name != "neighbours"]
+    detector = Detector(None, of_networks).fit(rows(VAL, slice(100)), train=PAINTED, head=HEAD)
     detector.save(tmp_path / "model")
     assert torch.equal(Detector.load(tmp_path / "model").score(NOISE), detector.score(NOISE))
 

@@ -19,44 +19,58 @@ def run(way, rules=DECLARED, data=DATA, **settings):
     return discover(rules, *data[: WAYS[way][0]], **WAYS[way][1], **settings)
 
 
+def rules_of(found):
+    """Without the kept rules and the base rates."""
+    return found.rules.select(at for finding in found.findings for at in finding.places)
+
+
 @pytest.fixture(scope="module", params=["contrast", "density"])
 def found(request):
     return run(request.param)
 
 
 def test_planted_rules_are_found_among_decoys(found):
-    assert set(meanings(found.rules)) == set(meanings(PLANTED))
+    assert set(meanings(rules_of(found))) == set(meanings(PLANTED)) and not found.associations
     for finding in found.findings:
         assert finding.weight == pytest.approx(3.4, abs=1.2)
         assert finding.gain > 0 and finding.support > 0.9 and finding.stability >= 0.8
-    assert [step.rules for step in found.trace][:4] == [0, 1, 2, 3]
-    assert found.trace[3].held_out > found.trace[0].held_out
+        assert finding.confidence > 0.9 and finding.lift > 1.05 and 0.2 < finding.applies <= 1
+    sizes = [0, 1, 2, 3] if found.kind == "contrast" else [0, 3]
+    assert [step.rules for step in found.trace][:4] == sizes
+    assert found.trace[found.trace.chosen].held_out > found.trace[0].held_out
 
 
-def test_the_written_file_ranks_rows_as_the_detector_does(found, tmp_path):
+def test_the_written_file_scores_rows_as_the_detector_does(found, tmp_path):
     found.save(tmp_path / "found.rules")
     loaded, rows = Rules.load(tmp_path / "found.rules"), outputs(DECLARED, 300, 9)
     assert loaded == found.rules
-    assert torch.equal(MLN(loaded).score(rows).argsort(), found.detector.score(rows).argsort())
+    assert torch.allclose(MLN(loaded).score(rows), found.detector.parts(rows)["rules"], atol=1e-5)
     assert ("not a density" in str(found)) == (found.kind == "contrast")
     assert ("fitted against" in found.text) == (found.kind == "contrast")
-    assert json.loads(found.to_json())["trace"]["chosen"] == 3
+    trace = json.loads(found.to_json())["trace"]
+    assert trace["table"][trace["chosen"]]["rules"] == 3
 
 
 @pytest.mark.parametrize("way", ["contrast", "density"])
 def test_pure_noise_yields_no_rule(way):
     for seed in range(4):
         found = run(way, data=splits(DECLARED, 500, seed))
-        assert len(found.rules) == 0 and "No rule helps" in str(found)
-    assert not found.detector.predict(OUTLIERS).any()
-    assert Rules.parse(found.text) == DECLARED
+        assert not found.findings and not found.associations and "No rule helps" in str(found)
+    assert found.detector.predict(OUTLIERS).float().mean() <= (0.1 if found.detector.bases else 0)
+    assert Rules.parse(found.text) == found.base_rates
 
 
 @pytest.mark.parametrize("way", ["contrast", "density"])
 def test_three_literal_rules(way):
     truth = DECLARED.extend("a and b -> c @ 5\nd xor e xor f @ 3")
     found = run(way, data=splits(truth, 800), size=3, exclude="g")
-    assert set(meanings(found.rules)) == set(meanings(truth))
+    if way == "contrast":
+        assert set(meanings(found.rules)) == set(meanings(truth))
+    else:  # the parity comes as clauses, which make the same model
+        assert meanings(truth)[0] in meanings(rules_of(found))
+        rows = MLN(truth).sample(2000)
+        ours, best = (MLN(rules).surprise(rows)["d"].mean() for rules in (found.rules, truth))
+        assert ours < best + 0.02
 
 
 def test_an_early_proxy_is_removed():
@@ -85,16 +99,15 @@ def test_a_negative_weight_becomes_the_negated_rule(way):
 
 
 @pytest.mark.parametrize("way", ["contrast", "density"])
-def test_first_order_templates_with_absent_objects(way):
+def test_first_order_rules_with_absent_objects(way):
     declared = Rules.parse("domain slot: 0..2\nconcept s(slot)\nconcept c(slot)\nconcept t(slot)")
     data = splits(declared.extend("s(p) -> c(p) @ 4"), 500)
     for seed, rows in enumerate(data):
         rows["slot_mask"] = np.random.default_rng(seed).random((500, 3)) < 0.8
     template = "each x in {s, c, t}, y in {s, c, t}: x(p) -> y(p)"
-    assert [rule.text for rule in run(way, declared, data, candidates=template).rules] == [
-        "s(p) -> c(p)"
-    ]
-    assert "only your own candidates" in str(run(way, declared, data))
+    for candidates in template, None:
+        found = run(way, declared, data, candidates=candidates)
+        assert [finding.rule for finding in found.findings] == ["s(p) -> c(p)"]
 
 
 def test_facts_about_classes_are_found_and_their_frequencies_are_not():
@@ -153,7 +166,7 @@ def test_ctrl_c_and_the_time_limit_keep_the_best_so_far(way, monkeypatch):
     tick, moves = clock.Clock.tick, itertools.count()
 
     def interrupting(self, done=0):
-        if done and next(moves) == 1:
+        if done and next(moves) == (0 if way == "density" else 1):
             raise KeyboardInterrupt
         tick(self, done)
 

@@ -1,0 +1,87 @@
+"""A detector for observed columns, which have no logits or features to judge a row by."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from mlnood.baselines.base import Base, Fitted
+from mlnood.baselines.layout import Needs
+from mlnood.baselines.views import Views
+from mlnood.linalg import product
+from mlnood.memory import rows_at_once
+
+_MOST_VALUES = 64  # of a concept; the rarer ones count as one
+_FARTHEST = 1e3  # standard deviations, past which single precision would lose the other columns
+
+
+@dataclass(eq=False)
+class Neighbours(Base):
+    """Mean distance to the `k` nearest training rows, in the observed concepts and the numbers.
+
+    A number counts in standard deviations, and a concept with another value counts as 1. An empty
+    cell stands at its column's mean. At most `rows` training rows are kept.
+    """
+
+    name = "neighbours"
+    needs = Needs.OBSERVED
+    learns = True
+    k: int = 5
+    rows: int = 5000
+
+    def _fit(self, views: Views) -> Fitted:
+        self._require(1 <= self.k <= self.rows, "k between 1 and rows")
+        layout = views.layout
+        self._require(bool(layout.observed or layout.plain_numbers), "observed columns")
+        fitted = {}
+        for at, concept in enumerate(layout.observed):
+            counts = (
+                views.evidence.outputs[concept.name]
+                .values()
+                .bincount(minlength=len(concept.values))
+            )
+            ranks = counts.argsort(descending=True, stable=True).argsort()
+            seen = int(counts.count_nonzero())
+            fitted[f"slots{at}"] = ranks.clamp(max=min(seen, _MOST_VALUES))
+        cells = _cells(views, fitted)
+        finite = cells.nan_to_num(torch.nan, torch.nan, torch.nan)
+        mean = finite.nanmean(0).nan_to_num()
+        spread = (finite - mean).square().nanmean(0).sqrt().nan_to_num()
+        numbers = len(layout.plain_numbers)
+        spread[numbers:] = 2**0.5  # two slots differ between two values
+        fitted |= {"mean": mean, "spread": spread.where(spread > 0, 1)}
+        return fitted | {"bank": _points(views.sample(self.rows), fitted)}
+
+    def _score(self, views: Views, fitted: Fitted) -> Tensor:
+        bank, points = fitted["bank"], _points(views, fitted)
+        halves = bank.square().sum(1) / 2
+        means = []
+        for block in points.split(rows_at_once(len(bank), at_least=64, device=points.device)):
+            nearness = product(block, bank.T).sub_(halves)
+            nearest = nearness.topk(min(self.k, len(bank)), sorted=False).indices
+            # The product only picks them. Its rounding would part rows that are equal.
+            means.append((bank[nearest] - block[:, None]).norm(dim=2).mean(1))
+        return torch.cat(means)
+
+
+def _cells(views: Views, fitted: Fitted) -> Tensor:
+    """The numbers, and then a slot for each common value of each concept. NaN where empty."""
+    evidence, columns = views.evidence, []
+    for number in views.layout.plain_numbers:
+        measured = evidence.numbers[number.name]
+        columns.append((measured.value.detach()[:, None], measured.missing))
+    for at, concept in enumerate(views.layout.observed):
+        output, slots = evidence.outputs[concept.name], fitted[f"slots{at}"]
+        width = min(len(concept.values), _MOST_VALUES + 1)
+        columns.append((one_hot(slots[output.values()], width), output.missing))
+    blocks = []
+    for cells, missing in columns:
+        cells = cells.double()
+        blocks.append(cells if missing is None else cells.masked_fill(missing[:, None], torch.nan))
+    return torch.cat(blocks, 1)
+
+
+def _points(views: Views, fitted: Fitted) -> Tensor:
+    standardised = (_cells(views, fitted) - fitted["mean"]) / fitted["spread"]
+    return standardised.nan_to_num_(0).clamp_(-_FARTHEST, _FARTHEST).float()

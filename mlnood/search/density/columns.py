@@ -1,0 +1,125 @@
+"""The rows as a grid of cells, and the simple tests of one cell from which rules are made.
+
+A *column* is a concept without arguments, or such a number cut into intervals.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mlnood.data import Evidence
+from mlnood.logic import formula as f
+from mlnood.logic.quantities import Cut, Leaf
+from mlnood.logic.rules import Rules
+from mlnood.mln import atoms
+from mlnood.mln.network import GroundNetwork
+from mlnood.schema import Concept, Number
+
+UNKNOWN = -1  # stands in an empty cell
+ABSENT = -2  # stands in the cell of an absent object
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    atom: int
+    declared: Concept | Number
+    size: int  # how many values or intervals
+    cuts: tuple[Cut, ...] = ()
+    predicted: bool = False  # whether it comes from a network, as logits or probabilities
+
+    @property
+    def name(self) -> str:
+        return self.declared.name
+
+
+class Test(NamedTuple):
+    """That a column's value is among those from `first` to `last`; if `denied`, that it is not."""
+
+    column: Column
+    first: int
+    last: int
+    denied: bool = False
+
+    def opposite(self) -> "Test":
+        return self._replace(denied=not self.denied)
+
+    def by_value(self) -> np.ndarray:
+        """Whether it holds, for each of the column's values."""
+        values = np.arange(self.column.size)
+        return ((self.first <= values) & (values <= self.last)) != self.denied
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether it only rules out one of several values, and so makes a poor premise."""
+        return self.denied and not self.column.cuts and self.column.size > 2
+
+    def formula(self) -> f.Formula:
+        column = self.column
+        if isinstance(column.declared, Concept):
+            if self.denied and column.size == 2:
+                return f.literal(column.declared, 1 - self.first)
+            stated = f.literal(column.declared, self.first)
+            return f.opposite(stated) if self.denied else stated
+        number, sides = f.atom(column.declared), []
+        if self.first > 0:
+            sides.append(above(number, column.cuts[self.first - 1]))
+        if self.last < len(column.cuts):
+            sides.append(f.opposite(above(number, column.cuts[self.last])))
+        if self.denied:
+            return f.joined(f.Or, [f.opposite(side) for side in sides])
+        return f.joined(f.And, sides)
+
+
+def above(quantity: f.Term, cut: Cut) -> f.Formula:
+    return (f.Gt if cut.strict else f.Ge)(quantity, f.decimal(cut.threshold))
+
+
+def all_of(tests: Sequence[Test]) -> f.Formula:
+    return f.joined(f.And, [test.formula() for test in tests])
+
+
+def columns_of(rules: Rules, network: GroundNetwork, rows: Evidence) -> list[Column]:
+    program = network.program
+    numbers = {number.name: number for number in rules.numbers if not number.domains}
+    columns = []
+    for index, (concept, objects) in enumerate(program.atoms[: program.unmasked]):
+        size = network.sizes[index]
+        if quantity := program.quantity_at.get(index):
+            (factor, _), *more = quantity.expression.terms
+            if not more and isinstance(factor, Leaf) and factor.name in numbers:
+                columns.append(Column(index, numbers[factor.name], size, quantity.cuts))
+        elif not objects:
+            predicted = rows.outputs[concept.name].kind != "values"
+            columns.append(Column(index, concept, size, predicted=predicted))
+    return columns
+
+
+def cells_of(network: GroundNetwork, rows: Evidence) -> np.ndarray:
+    """Each atom's most probable value, UNKNOWN or ABSENT: (atoms, rows)."""
+    lined_up = network.line_up(rows.most_probable())
+    cells = atoms.most_probable_world(lined_up).numpy().astype(np.int32)
+    missing = atoms.missing_atoms(lined_up)
+    if missing is not None:
+        cells[missing.numpy()] = UNKNOWN
+    first = 0
+    for output in lined_up.outputs.values():
+        count = int(np.prod(output.concept.shape))
+        present = rows.present(output.concept)
+        if present is not None:
+            cells[first : first + count][~present.reshape(rows.rows, -1).T.numpy()] = ABSENT
+        first += count
+    return cells
+
+
+def counts_of(column: Column, cells: np.ndarray) -> np.ndarray:
+    """How many rows have each of its values."""
+    own = cells[column.atom]
+    return np.bincount(own[own != UNKNOWN], minlength=column.size)
+
+
+def looked_up(table: np.ndarray, values: np.ndarray, if_unknown: float) -> np.ndarray:
+    """The table's entry for each value."""
+    # As indices, ABSENT and UNKNOWN are the last two.
+    return np.append(table, np.full(2, if_unknown, table.dtype))[values]

@@ -1,0 +1,106 @@
+"""Columns that another column nearly determines, as a postcode does a town.
+
+Such a column depends on its parent alone, so its weights follow from counts, and the search for
+other rules treats it as another way to speak of the parent.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import xlogy
+
+from mlnood.search.clock import Clock
+from mlnood.search.density.columns import UNKNOWN, Column, counts_of
+from mlnood.search.figures import TRUE_AS_WRITTEN
+
+_COVERED = 0.8  # the least share of rows in which the parent's value must say something
+_FEWEST_ROWS = 2  # that must agree, for a value of the parent to say something
+
+
+@dataclass(frozen=True)
+class Determination:
+    parent: Column
+    child: Column
+    usual: np.ndarray  # the child's value for each of the parent's, or UNKNOWN
+    weight: float
+    gain: float  # nats, over the child's base rates
+
+
+def determinations(
+    columns: list[Column], cells: np.ndarray, taken: Collection[str], clock: Clock
+) -> list[Determination]:
+    """A forest, with parents before their children. The `taken` columns get no parent."""
+    counts = {column: counts_of(column, cells) for column in columns}
+    varied = [column for column in columns if np.count_nonzero(counts[column]) > 1]
+    # A parent tells at least as many rows apart as its child. Slips hardly sway this measure.
+    varied.sort(key=lambda column: np.square(counts[column] / counts[column].sum()).sum())
+    # With two values, a parent's rules are an equivalence, which reads better as that.
+    parents = [column for column in varied if np.count_nonzero(counts[column]) > 2]
+    found = []
+    for at, child in enumerate(varied):
+        clock.tick()
+        if child.declared.given or child.name in taken or not parents:
+            continue
+        earlier = [parent for parent in varied[:at] if parent in parents]
+        trials = (_tried(parent, child, cells) for parent in earlier)
+        best = max(filter(None, trials), key=_merit, default=None)
+        if best is not None and _merit(best) > 0:
+            found.append(best)
+    return found
+
+
+def _merit(found: Determination) -> float:
+    """The gain, less what it takes to name the child's value for each of the parent's."""
+    said = found.usual[found.usual != UNKNOWN]
+    return found.gain - len(said) * math.log(len(np.unique(said))) - 10
+
+
+def _tried(parent: Column, child: Column, cells: np.ndarray) -> Determination | None:
+    both_known = (cells[parent.atom] != UNKNOWN) & (cells[child.atom] != UNKNOWN)
+    parents, children = cells[parent.atom][both_known], cells[child.atom][both_known]
+    pairs, times = np.unique(parents.astype(np.int64) * child.size + children, return_counts=True)
+    rows = np.bincount(parents, minlength=parent.size)
+    is_usual = (2 * times > rows[pairs // child.size]) & (times >= _FEWEST_ROWS)
+    usual = np.full(parent.size, UNKNOWN)
+    usual[pairs[is_usual] // child.size] = pairs[is_usual] % child.size
+
+    agreeing = int(times[is_usual].sum())
+    could_agree = int(rows[rows >= _FEWEST_ROWS].sum())
+    if could_agree <= _COVERED * len(parents) or agreeing < TRUE_AS_WRITTEN * could_agree:
+        return None
+    # A number's intervals are a matter of choice, so only a nearly exact match means anything.
+    if (parent.cuts or child.cuts) and agreeing < 0.99 * could_agree:
+        return None
+    says = usual[parents] != UNKNOWN
+    counts = np.bincount(children[says])
+    if len(np.unique(usual[usual != UNKNOWN])) < 2:
+        return None
+    exceptions = int(says.sum()) - agreeing
+    # If the child's most common value would do nearly as well, the parent determines little.
+    if 1.5 * exceptions > counts.sum() - counts.max():
+        return None
+
+    confidence = (agreeing + 0.5) / (agreeing + exceptions + 1)
+    others = max(int(np.count_nonzero(counts)) - 1, 1)
+    with_parent = agreeing * math.log(confidence) + exceptions * math.log((1 - confidence) / others)
+    alone = xlogy(counts, counts / counts.sum()).sum()
+    weight = math.log(confidence / (1 - confidence) * others)
+    return Determination(parent, child, usual, weight, float(with_parent - alone))
+
+
+def child_energies(found: Determination, rows: int) -> np.ndarray:
+    """What each of the child's values costs, apart from the rules.
+
+    A value that only ever occurs as an exception is taken for a slip: as rare as one never seen.
+    """
+    is_usual = np.isin(np.arange(found.child.size), found.usual)
+    return np.where(is_usual, 0.0, math.log(2 * rows / is_usual.sum()))
+
+
+def parent_energies(found: Determination, rows: int) -> np.ndarray:
+    """What to add to each of the parent's values, so that the child leaves its chance as it was."""
+    mass = np.exp(-child_energies(found, rows)).sum()
+    with_rule = 1 + (mass - 1) * math.exp(-found.weight)
+    return np.log(np.where(found.usual == UNKNOWN, mass, with_rule))

@@ -1,0 +1,207 @@
+"""Which features might help a model, and what each must gain to be worth having.
+
+A few matrix products give every pair of tests its gradient and curvature at once. Longer
+conjunctions are only tried as extensions of the pairs that did best.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from scipy.special import xlog1py
+
+from mlnood.search.density.design import Design
+from mlnood.search.density.model import Conditionals, Conjunction, Contexts, Feature
+from mlnood.search.literals import is_denial, negation, value_of
+
+_MARGIN = 3.5  # nats; with it, about one search in a hundred finds a rule in pure noise
+_MOST_RANKED = 20_000  # candidates that are looked at one by one in a round
+_GROWN = 40  # conjunctions that are extended in a round
+_FEWEST_RULED_OUT = 10  # rows, by each test of a longer conjunction alone
+_WHOLE_RULE = 0  # stands for the length of a whole rule
+
+
+@dataclass(frozen=True)
+class WholeRules:
+    """The rules that are compiled, and not made of tests: the kept ones, and then candidates."""
+
+    free: list[int]  # the kept ones whose weights are to be learned
+    candidates: np.ndarray
+    atoms: np.ndarray  # for each rule, how many modelled atoms a grounding reads, up to 3
+    reads: list[frozenset[str]]
+    support: np.ndarray  # the share of its groundings that hold
+
+
+class Costs:
+    """The best of m useless candidates gains about log m by chance, and the k-th best log(m / k).
+
+    So the bar falls as more rules are found, which holds the share of false ones down (Abramovich,
+    Benjamini, Donoho and Johnstone, 2006). Gains are in nats of likelihood, whereas
+    pseudo-likelihood counts a rule's evidence once for each of its atoms.
+    """
+
+    def __init__(self, design: Design, whole: WholeRules, longest: int, least: float) -> None:
+        self._design, self._whole, self._least = design, whole, least
+        ways = [1.0] + [0.0] * longest  # to pick tests of so many different columns
+        for tests in Counter(design.roots.tolist()).values():
+            ways = [1.0] + [ways[k] + tests * ways[k - 1] for k in range(1, longest + 1)]
+        self.rivals = {k: ways[k] * (2**k if k > 2 else 1) for k in range(2, longest + 1)}
+        self.rivals[_WHOLE_RULE] = len(whole.candidates)
+        self._found: Counter[int] = Counter()
+
+    def count(self, features: Collection[Feature]) -> None:
+        self._found = Counter(map(length_of, features))
+
+    def of_length(self, length: int) -> float:
+        rivals = max(self.rivals[length] / (1 + self._found[length]), 1)
+        return max(math.log(rivals) + _MARGIN, self._least / (length or 2))
+
+    def of(self, feature: Feature) -> float:
+        """In nats of pseudo-likelihood."""
+        if isinstance(feature, int):
+            atoms = self._whole.atoms[feature]
+        else:
+            atoms = sum(self._design.is_modelled[value_of(literal)] for literal in feature)
+        return float(atoms * self.of_length(length_of(feature)))
+
+
+def length_of(feature: Feature) -> int:
+    return _WHOLE_RULE if isinstance(feature, int) else len(feature)
+
+
+def gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The log-likelihood ratio of a count that exceeds its expectation by so much.
+
+    It is taken as Poisson, since a parabola would make far too much of a few rare coincidences.
+    """
+    variance = variance.clip(1e-3)
+    ratio = (excess / variance).clip(-1)
+    return np.maximum(variance * (xlog1py(1 + ratio, ratio) - ratio), -excess * (ratio == -1))
+
+
+def _slopes(at: Conditionals, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How much more often than expected each test holds in each context, and the variance of it."""
+    variances = at.test_variances
+    taken_by_rates = np.square(variances @ contexts.T) / variances.sum(1, keepdims=True).clip(1e-3)
+    return at.test_residuals @ contexts.T, variances @ np.square(contexts).T - taken_by_rates
+
+
+def _best_first(scores: np.ndarray, least: float, most: int) -> Iterator[tuple[int, int]]:
+    hopeful = np.flatnonzero(scores > least)
+    order = hopeful[np.argsort(-scores.flat[hopeful], kind="stable")[:most]]
+    rows, columns = np.divmod(order, scores.shape[1])
+    return zip(rows.tolist(), columns.tolist(), strict=True)
+
+
+class Screen:
+    """The promising features under one model, each with its estimated gain over its cost."""
+
+    def __init__(
+        self, at: Conditionals, contexts: Contexts, costs: Costs, barred: Collection[Feature]
+    ) -> None:
+        self._at, self._contexts, self._costs, self._barred = at, contexts, costs, barred
+        self._design = at.design
+        self._roots = at.design.roots.tolist()
+        self._pair_gains = np.zeros((0, 0))
+
+    def _rare_side(self) -> np.ndarray:
+        """1 for each test that holds in under half of the rows, and else -1."""
+        means = [self._contexts.means[(2 * test,)] for test in range(len(self._roots))]
+        return np.where(np.array(means) < 0.5, 1, -1)
+
+    def pairs(self, most_for_a_test: int) -> dict[Feature, float]:
+        """Pairs that say nearly the same would share a weight, so only the best is taken."""
+        design = self._design
+        excess, variance = _slopes(self._at, self._contexts.of_tests)
+        atoms = np.add.outer(design.is_modelled, design.is_modelled, dtype=np.float32).clip(1)
+        side = self._rare_side()
+        of_rarest_cell = (excess + excess.T) * np.outer(side, side)
+        scores = gains(of_rarest_cell / atoms, (variance + variance.T) / atoms)
+        self._pair_gains = np.triu(scores) * np.not_equal.outer(design.roots, design.roots)
+
+        # A number's thresholds overlap, and a concept's values do not.
+        kinds = [test.column if test.column.cuts else test for test in design.tests]
+        cost = self._costs.of_length(2)
+        found: dict[Feature, float] = {}
+        met: set[tuple[object, int]] = set()
+        partners: Counter[object] = Counter()
+        for one, other in _best_first(self._pair_gains, cost, _MOST_RANKED):
+            meetings = {(kinds[one], self._roots[other]), (kinds[other], self._roots[one])}
+            is_busy = min(partners[kinds[one]], partners[kinds[other]]) >= most_for_a_test
+            if (
+                not is_busy
+                and met.isdisjoint(meetings)
+                and (2 * one, 2 * other) not in self._barred
+            ):
+                met |= meetings
+                partners.update([kinds[one], kinds[other]])
+                found[(2 * one, 2 * other)] = float(self._pair_gains[one, other]) / cost
+        return found
+
+    def longer(self, chosen: Sequence[Conjunction], longest: int) -> dict[Feature, float]:
+        """Extensions of the best `chosen` conjunctions or, if they are few, of the near misses."""
+        near_misses = [(2 * a, 2 * b) for a, b in _best_first(self._pair_gains, 0, _GROWN)]
+        stems = [each for each in dict.fromkeys([*chosen, *near_misses]) if len(each) < longest]
+        contexts: list[Conjunction] = []
+        for stem in stems[:_GROWN]:
+            if len(stem) == 2:  # given the base rates, a pair stands for all four of its cells
+                contexts += product(*((literal, negation(literal)) for literal in stem))
+            else:
+                contexts.append(stem)
+        if not contexts:
+            return {}
+        excess, variance = _slopes(self._at, self._contexts.centred(contexts))
+        scores = gains(excess * self._rare_side()[:, None], variance)
+        for index, context in enumerate(contexts):
+            scores[np.isin(self._design.roots, self._roots_of(context)), index] = 0
+            scores[:, index] /= self._costs.of_length(len(context) + 1)
+
+        found: dict[Feature, float] = {}
+        met: set[frozenset[int]] = set()
+        for test, index in _best_first(scores, 1, _MOST_RANKED):
+            too_rare = 2 * test + int(excess[test, index] > 0)
+            conjunction = tuple(sorted([*contexts[index], too_rare]))
+            columns = frozenset(self._roots_of(conjunction))
+            is_new = columns not in met and conjunction not in self._barred
+            if is_new and self._needs_every_test(conjunction):
+                met.add(columns)
+                found[conjunction] = float(scores[test, index])
+            if len(found) == _GROWN:
+                break
+        return found
+
+    def _needs_every_test(self, conjunction: Conjunction) -> bool:
+        """A test is idle if the others are nearly as rare without it."""
+        rows, literals = self._at.rows, np.array(conjunction)
+        holds = rows.truth[value_of(literals)] != is_denial(literals)[:, None]
+        only_failure = ~holds & (holds.sum(0) == len(literals) - 1)
+        return bool((only_failure @ rows.times).min() >= _FEWEST_RULED_OUT)
+
+    def _roots_of(self, conjunction: Conjunction) -> list[int]:
+        return [self._roots[value_of(literal)] for literal in conjunction]
+
+    def whole_rules(self, whole: WholeRules) -> dict[Feature, float]:
+        """For each set of concepts, one rule. These estimates are rough, so near misses count too.
+
+        Given the base rates, `a -> b` gains as much as `b -> a`. The truest such rival is taken.
+        """
+        ids = np.array(
+            [each for each in whole.candidates.tolist() if each not in self._barred], int
+        )
+        if not len(ids):
+            return {}
+        gradient, _, curvature = self._at.rule_slopes(self._at.rows.changes[:, ids])
+        atoms = whole.atoms[ids].clip(1)
+        scores = gains(np.abs(gradient) / atoms, curvature / atoms)
+        scores /= self._costs.of_length(_WHOLE_RULE)
+        support = np.where(gradient > 0, whole.support[ids], 1 - whole.support[ids])
+        found: dict[Feature, float] = {}
+        for reads in dict.fromkeys(whole.reads[each] for each in ids[scores > 1 / 3]):
+            rivals = np.flatnonzero([whole.reads[each] == reads for each in ids])
+            as_good = rivals[scores[rivals] > 0.95 * scores[rivals].max()]
+            truest = as_good[support[as_good].argmax()]
+            found[int(ids[truest])] = float(scores[truest])
+        return found
