@@ -1,13 +1,22 @@
 """Rules about numbers, beside the same comparisons written out in pandas."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import torch
-from common import seconds, show
+from common import show
 
 from mlnood import MLN, Detector, Rules
 
 NUMBERS, RULES = 20, 100
+
+
+def cpu_seconds(job):
+    """Both sides use one thread, so this is their wall time without the waits for other work."""
+    start = time.process_time()
+    job()
+    return time.process_time() - start
 
 
 def random_frame(rng, rows):
@@ -61,7 +70,7 @@ def compare(name, rules, frame, weights, repeats):
         "comparisons alone": comparisons_alone,
         "detector": lambda: detector.score(frame),
     }
-    rounds = [{job: seconds(run, 1) for job, run in jobs.items()} for _ in range(repeats)]
+    rounds = [{job: cpu_seconds(run) for job, run in jobs.items()} for _ in range(repeats)]
     times = {job: 1e3 * min(each[job] for each in rounds) for job in jobs}
     best = min(times["pandas"], times["pandas, adding in place"])
     return {"rules": name, "rows": len(frame)} | times | {"times faster": best / times["mlnood"]}

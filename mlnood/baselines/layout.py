@@ -204,7 +204,7 @@ class Layout:
     def chunk_rows(self) -> int:
         """Rows to score at a time: enough to share the overhead, few enough to stay in cache."""
         outputs = sum(math.prod(c.shape) * len(c.values) for c in self.concepts)
-        cells = outputs + len(self.spreads) + (self.width or 0)
+        cells = outputs + len(self.spreads) / 4 + (self.width or 0)  # an interval takes a byte
         return rows_at_once(cells + 16, SMALL, at_least=512)
 
     def state(self) -> dict[str, Any]:

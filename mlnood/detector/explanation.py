@@ -199,7 +199,7 @@ class Explanations(Tabular, Sequence[Explanation]):
         raw, surprisals = scored.raw.take(torch.tensor([at])), scored.surprisals[:, [at]]
         best = int(fusion.by_hypothesis(surprisals, raw.conflict).argmax())
         hypothesis = fusion.hypotheses[best]
-        contributions = fusion.weights[best] * surprisals[:, 0]
+        contributions = fusion.weights[best] * surprisals[:, 0] + 0.0  # or else -0 might be printed
         # The conflict and the veto come from the rules, which are the last part.
         contributions[-1] += hypothesis.conflict * raw.conflict[0] + fusion.veto * raw.forbidden[0]
         columns = raw.parts[:, 0].tolist(), surprisals[:, 0].tolist(), contributions.tolist()

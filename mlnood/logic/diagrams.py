@@ -208,8 +208,11 @@ class Forest:
         self.steps = 0
         levels, layers = [], []
         states = {root: 0}
-        while (top := min(self.level[node] for node in states)) != _LEAF:
-            width = max(len(self.children[node]) for node in states if self.level[node] == top)
+        while True:
+            first = min(states, key=self.level.__getitem__)
+            top, width = self.level[first], len(self.children[first])
+            if top == _LEAF:
+                break
             self.spend(len(states) * width)
             # A node that skips this level stays where it is, whatever the value.
             rows = [self.children[n] if self.level[n] == top else (n,) * width for n in states]

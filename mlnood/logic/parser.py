@@ -280,7 +280,7 @@ def with_keywords(words: list[Token]) -> list[Token]:
         mark(0, opener)
         if opener == "_GIVEN" and opens(1) == "_REAL":
             mark(1, "_REAL")
-    names_a_file = len(words) > 4 and words[-2].lower() == "from" and words[-1].type == "STRING"
+    names_a_file = len(words) > 4 and words[-1].type == "STRING" and words[-2].lower() == "from"
     if names_a_file and words[0].type in _ALL_DECLARATIONS:
         before = words[-4] if words[-3].type in _NAMES else words[-3]
         if before.type in ("COLON", "EQ"):

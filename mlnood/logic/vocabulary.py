@@ -131,8 +131,8 @@ class Vocabulary:
 
     def declares(self, name: str) -> bool:
         """Whether it is a concept, a number or a definition. Those share one set of names."""
-        kinds = self.concepts, self.numbers, self.defines, self.lookups
-        return any(name in kind for kind in kinds)
+        is_read = name in self.concepts or name in self.numbers
+        return is_read or name in self.defines or name in self.lookups
 
     def names(self) -> list[str]:
         return [*self.concepts, *self.numbers, *self.defines, *self.lookups]
@@ -152,6 +152,8 @@ class Vocabulary:
     def is_real(self, term: f.Term) -> bool:
         """Whether it takes arithmetic on real numbers, and not just on whole ones."""
         kind = type(term)
+        if kind in (Symbol, f.Constant):  # by far the commonest case
+            return kind is Symbol and term.name in self.numbers
         if kind in (f.Add, f.Mul, f.DefinedTerm, f.Total):
             return any(map(self.is_real, term.args))
         if isinstance(term, Rational):

@@ -101,7 +101,7 @@ class CompiledRules:
         With the `spreads` of the quantities, the conflict grows with the distance past a threshold.
         """
         weighted = self._with_weights(evidence, weights)
-        all_rows = joined(weighted.expected_with_conflict(evidence, spreads), evidence.rows, 1)
+        all_rows = weighted.expected_with_conflict(evidence, spreads)
         if reading != "expected":
             all_rows[0] = self.score(evidence, weights, reading)
         return all_rows

@@ -146,7 +146,8 @@ class _Enumerated(Likelihood):
         _, probs = self._distribution(weights)
         excess = self._excess.reshape(*probs.shape, len(weights))
         rows = probs * self._times[:, None]
-        spread = (excess - probs[:, None] @ excess) * np.sqrt(rows)[..., None]
+        spread = excess - probs[:, None] @ excess
+        spread *= np.sqrt(rows)[..., None]
         spread = spread.reshape(self._excess.shape)
         return spread.T @ spread
 

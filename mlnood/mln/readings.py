@@ -6,6 +6,7 @@ The sum for one world is its *energy*.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data import Evidence
+from mlnood.data.arrays import joined
 from mlnood.mln import atoms
 from mlnood.mln.arrays import constant
 from mlnood.mln.energy import EnergyTables
@@ -97,29 +99,54 @@ class WeightedNetwork:
 
     def expected_with_conflict(
         self, evidence: Evidence, spreads: Mapping[str, float] | None
-    ) -> Iterator[Tensor]:
+    ) -> Tensor:
         """The expected reading, the conflict and the top P(false) of a hard grounding, (3, rows).
 
         The conflict is −Σ log E[exp(−w v)] over the groundings. Like the expected reading it
         reaches a rule's weight where that is surely broken, but it gives little for mere doubt.
         Given the `spreads` of the quantities, it goes on rising as they overshoot their thresholds.
         """
-        network = self.network
         is_certain = _reads_one_world(evidence, "expected")
-        cost = network.circuit.cost // 4 if is_certain else network.circuit.cost
-        for block in network.blocks(evidence, cost):
-            if is_certain:
-                false, score, conflict = self._sure_conflict(block)
-            else:
-                # The conflict turns on 1 − P(false), which single precision would round away.
-                false = self.false_groundings(atoms.in_double_precision(block), "expected").double()
-                score = self.weights @ false
-                conflict = -(false * self._lost_if_false).log1p_().sum(0)
-            if spreads is not None and network.program.quantity_at:
-                blame = -self._lost_if_false[:, 0].clamp(max=0)
-                conflict += network.overshoots.total(false, blame, network.measure(block), spreads)
-            hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
-            yield torch.stack([score, conflict, hard_false.double()])
+        cost = self.network.circuit.cost // 4 if is_certain else self.network.circuit.cost
+
+        def of_rows(rows: Evidence) -> Tensor:
+            blocks = self.network.blocks(rows, cost)
+            found = (self._with_conflict(block, is_certain, spreads) for block in blocks)
+            return joined(found, rows.rows, 1)
+
+        broken = self._few_broken_rows(evidence) if is_certain else None
+        if broken is None:
+            return of_rows(evidence)
+        all_rows = self.weights.new_zeros(3, evidence.rows)
+        if len(broken):
+            all_rows[:, broken] = of_rows(replace(evidence, features=None).take(broken))
+        return all_rows
+
+    def _few_broken_rows(self, evidence: Evidence) -> Tensor | None:
+        """The observed rows that break a rule, if a lookup can tell and they are the fewer."""
+        if is_recording() or evidence.rows < _BYTE_ROWS:
+            return None
+        if self._tables is None or not (self.weights > 0).all():
+            return None
+        broken = torch.cat(list(self.scores(evidence, "hard"))).nonzero()[:, 0]
+        return broken if 2 * len(broken) < evidence.rows else None
+
+    def _with_conflict(
+        self, block: Evidence, is_certain: bool, spreads: Mapping[str, float] | None
+    ) -> Tensor:
+        network = self.network
+        if is_certain:
+            false, score, conflict = self._sure_conflict(block)
+        else:
+            # The conflict turns on 1 − P(false), which single precision would round away.
+            false = self.false_groundings(atoms.in_double_precision(block), "expected").double()
+            score = self.weights @ false
+            conflict = -(false * self._lost_if_false).log1p_().sum(0)
+        if spreads is not None and network.program.quantity_at:
+            blame = -self._lost_if_false[:, 0].clamp(max=0)
+            conflict += network.overshoots.total(false, blame, network.measure(block), spreads)
+        hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
+        return torch.stack([score, conflict, hard_false.double()])
 
     def _sure_conflict(self, block: Evidence) -> tuple[Tensor, Tensor, Tensor]:
         """The false groundings, the score and the conflict of rows that leave no doubt.

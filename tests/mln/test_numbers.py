@@ -351,3 +351,13 @@ def test_the_paths_for_many_rows_agree_with_the_general_one(text, merged_cells):
         quick = compiled.score_with_conflict(observed, weights, "expected", spreads)
     assert torch.equal(quick[0], general[0])
     torch.testing.assert_close(quick, general, rtol=1e-3, atol=1e-3)  # single precision, in a log
+
+
+def test_a_row_scores_the_same_alone_and_among_many_that_break_nothing():
+    rules = Rules.parse("number x\nnumber y\nx < 2\ny > -2 or x > 0\nx < 3.5 @ hard")
+    data = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 20_000)), strict=True))
+    detector = Detector(rules).fit({name: column[:500] for name, column in data.items()})
+    together = detector.score(data)
+    rows = together.argsort(descending=True)[:600:6]
+    assert together[rows[0]] > 1e6 > together[rows[1]] > together[rows[-1]]
+    torch.testing.assert_close(detector.score(as_table(data).take(rows)), together[rows])
