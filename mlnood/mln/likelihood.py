@@ -15,6 +15,7 @@ from mlnood.mln.conditions import Normaliser, normalisers, trials, with_conditio
 from mlnood.mln.counts import Counts, distinct
 from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.network import GroundNetwork
+from mlnood.mln.newton import Curvature
 
 _ENUMERATED = 1 << 20  # worlds × patterns × circuit size, up to which every world is listed
 _UNROLLED = 1 << 22  # additions in a plan, up to which each gets an entry in a sparse matrix
@@ -23,7 +24,7 @@ _UNROLLED = 1 << 22  # additions in a plan, up to which each gets an entry in a 
 class Likelihood(ABC):
     """A function of all the rules' weights, in the file's order. Hard rules' entries are ignored.
 
-    Calling it gives a tensor that autograd can differentiate once. `evaluate` and `curvature` are
+    Calling it gives a tensor that autograd can differentiate twice. `evaluate` and `curvature` are
     the same mathematics on float64 arrays, for optimisers and samplers that need no graph.
     """
 
@@ -45,6 +46,14 @@ class Likelihood(ABC):
     def curvature(self, weights: np.ndarray) -> np.ndarray:
         """Minus the Hessian: the covariance of the counts that the model expects."""
 
+    def score_variance(self, weights: np.ndarray) -> np.ndarray:
+        """How the gradient varies between data sets. For a true likelihood, as the curvature."""
+        return self.curvature(weights)
+
+    def condensed(self) -> "Likelihood":
+        """The same function, in a form that repays its making over thousands of evaluations."""
+        return self
+
     def __call__(self, weights: Tensor) -> Tensor:
         return _Differentiable.apply(torch.as_tensor(weights), self)
 
@@ -63,13 +72,20 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, likelihood: Likelihood) -> Tensor:
         value, gradient = likelihood.evaluate(_array(weights))
-        ctx.gradient = torch.from_numpy(gradient).to(weights)
+        ctx.save_for_backward(weights)
+        ctx.gradient, ctx.likelihood = torch.from_numpy(gradient).to(weights), likelihood
         return torch.tensor(value, dtype=torch.float64, device=weights.device)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream * ctx.gradient, None
+        gradient = ctx.gradient
+        if torch.is_grad_enabled():  # the caller means to differentiate again
+            (weights,) = ctx.saved_tensors
+            finite = weights.nan_to_num(posinf=0)
+            # This term is zero, but its derivative is the Hessian.
+            hessian = ctx.likelihood.hessian(weights).to(weights)
+            gradient = gradient + hessian @ (finite - finite.detach())
+        return upstream * gradient, None
 
 
 def exact_likelihood(network: GroundNetwork, counts: Counts, hard: np.ndarray) -> Likelihood:
@@ -94,7 +110,7 @@ class WithGivenRules(Likelihood):
     def __init__(self, modelled: Likelihood, network: GroundNetwork, hard: np.ndarray) -> None:
         super().__init__(modelled.counts, hard)
         self.exact, self.hessian_cost = modelled.exact, modelled.hessian_cost
-        self._modelled, self._is_given = modelled, network.given_rules
+        self._modelled, self._network, self._is_given = modelled, network, network.given_rules
         patterns, times = distinct(network, self.counts.patterns)
         self._trials = np.where(hard, 0, trials(network, patterns) @ times)
 
@@ -106,7 +122,16 @@ class WithGivenRules(Likelihood):
         return value, np.where(self._is_given, expected_false - false, gradient)
 
     def curvature(self, weights: np.ndarray) -> np.ndarray:
-        of_modelled = self._modelled.curvature(np.where(self._is_given, 0, weights))
+        return self._with_coins(self._modelled.curvature, weights)
+
+    def score_variance(self, weights: np.ndarray) -> np.ndarray:
+        return self._with_coins(self._modelled.score_variance, weights)
+
+    def condensed(self) -> Likelihood:
+        return WithGivenRules(self._modelled.condensed(), self._network, self.hard)
+
+    def _with_coins(self, matrix: Curvature, weights: np.ndarray) -> np.ndarray:
+        of_modelled = matrix(np.where(self._is_given, 0, weights))
         own = self.soft(weights)
         variance = self._trials * np.exp(-np.logaddexp(0, own) - np.logaddexp(0, -own))
         return of_modelled * np.outer(~self._is_given, ~self._is_given) + np.diag(variance)

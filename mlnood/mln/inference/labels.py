@@ -123,8 +123,9 @@ class ExactTerms:
 
 def pseudo_terms(
     examples: Examples, model: GroundModel, rows: np.ndarray, hard: np.ndarray, outputs: int
-) -> tuple[Options, np.ndarray]:
-    """The options of each labelled atom in some rows, and which of those rows are of use.
+) -> tuple[Options, np.ndarray, np.ndarray]:
+    """The options of each labelled atom in some rows; the atom and row of each; and which
+    rows are of use.
 
     An atom with no label is taken at its most probable value. If it has none of those either,
     the atoms beside it are left out.
@@ -156,7 +157,7 @@ def pseudo_terms(
     changes += sparse.csr_array((costs, (tempered, len(hard) + output[tempered])), shape)
     barred = np.flatnonzero(changes @ np.pad(hard, (0, outputs)).astype(float))
     taken = (first_option[:-1] + truth[atom, row])[:, None]
-    return Options(changes, barred, taken, np.ones(1), first_option), usable
+    return Options(changes, barred, taken, np.ones(1), first_option), np.stack([atom, row]), usable
 
 
 def _rule_changes(

@@ -1,6 +1,6 @@
 """Fit weights to labels, and fit rules that are too large to ground without their evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,11 +11,12 @@ from mlnood.errors import DataError, TooWideError
 from mlnood.logic import Prior, Rule, Rules
 from mlnood.mln.fit import FitResult
 from mlnood.mln.inference.exact import Eliminating
+from mlnood.mln.inference.ground import GroundModel
 from mlnood.mln.inference.labels import ExactTerms, Examples, Tally, pseudo_terms
 from mlnood.mln.inference.planner import Part, Planner
 from mlnood.mln.inference.result import LabelFit
 from mlnood.mln.likelihood import Likelihood
-from mlnood.mln.pseudo import Options, PseudoLikelihood
+from mlnood.mln.pseudo import Options, PseudoLikelihood, Terms
 
 # An inverse temperature is expected to be near 1, and is kept above 0.
 _SCALE_PRIOR, _LEAST_SCALE = Prior("normal", 1, 1), 1e-3
@@ -50,8 +51,8 @@ def likelihood(rules: Rules, batches: Sequence[Examples], outputs: int, method: 
             if plans:
                 usable = terms[-1].usable.numpy()[rows]
             else:
-                options, usable = pseudo_terms(examples, model, rows, hard, outputs)
-                terms += [options] if usable.any() else []
+                options, places, usable = pseudo_terms(examples, model, rows, hard, outputs)
+                terms += [(options, places, model)] if usable.any() else []
             used += int(usable.sum())
             worlds = examples.truth.numpy()[:, rows[usable]]
             false += model.false_counts(worlds, len(false))
@@ -119,6 +120,13 @@ class _Exact(Likelihood):
 class _Pseudo(PseudoLikelihood):
     """Over options that were found row by row, and not from counted worlds."""
 
-    def __init__(self, terms: list[Options], tally: Any, hard: np.ndarray) -> None:
+    def __init__(
+        self, terms: list[tuple[Options, np.ndarray, GroundModel]], tally: Any, hard: np.ndarray
+    ) -> None:
         Likelihood.__init__(self, tally, hard)
-        self._blocks = terms
+        self._blocks = [options for options, _, _ in terms]
+        self._sources = terms
+
+    def _terms(self) -> Iterator[Terms]:
+        for _, (atom, row), model in self._sources:
+            yield Terms(atom, row, model.graph(complete=True))
