@@ -24,7 +24,8 @@ from pyro.infer import MCMC, NUTS
 from mlnood import MLN, Rules, posterior
 from mlnood.bayes import RuleModel
 from mlnood.bayes.diagnostics import Diagnostics
-from mlnood.bayes.geometry import Geometry, Potential
+from mlnood.bayes.geometry import Geometry
+from mlnood.bayes.potential import Potential
 from mlnood.bayes.isolation import isolated
 from mlnood.bayes.priors import horseshoe_variance
 

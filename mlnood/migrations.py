@@ -60,11 +60,21 @@ def _detector_with_fusion_rule(old: State) -> State:
     }
 
 
+def _posterior_with_groups(old: State) -> State:
+    """Format 1 had no groups, and took a pseudo-likelihood as it came."""
+    problems = list(old["problems"])
+    if not old["exact"]:
+        problems.append(
+            "mlnood 0.1.0 left pseudo-likelihood's intervals too narrow, so run it again"
+        )
+    return old | {"groups": {}, "problems": problems}
+
+
 # For each kind: the step from format 1 to 2, then from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[State], State]]] = {
     "detector": [_detector_with_fusion_rule],
     "monitor": [],
-    "posterior": [],
+    "posterior": [_posterior_with_groups],
     "concept network": [],
     "online RTL state": [],
 }

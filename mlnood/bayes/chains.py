@@ -14,23 +14,27 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from mlnood.bayes.diagnostics import Diagnostics
-from mlnood.bayes.geometry import Geometry, Potential
+from mlnood.bayes.geometry import Geometry
 from mlnood.bayes.nuts import Nuts
+from mlnood.bayes.observed import Fit, Observed
+from mlnood.bayes.potential import Potential
+from mlnood.bayes.scales import Scales
+from mlnood.bayes.settings import DRAWS, Settings
 
-# When the caller names no number, each chain takes DRAWS at a time, up to MOST_DRAWS.
-DRAWS = 1000
-MOST_DRAWS = 4000
+MOST_DRAWS = 4000  # when the caller names no number
 
 _DRAWS_PER_ROUND = 250  # progress is reported after each round
+_STRETCH = 0.8  # the deviation of a proposed change in the log of the departures' global scale
 _WORTH_WORKERS = 8  # seconds; a new process takes a few of them to import torch
 
 
 class FreeDraws(NamedTuple):
-    """What an inference method returns: draws of the free weights alone."""
+    """What an inference method returns."""
 
-    weights: np.ndarray  # (chains, draws, free rules)
+    coefficients: np.ndarray  # (chains, draws, coefficients)
     prior_variance: np.ndarray  # of the same shape
     diverged: np.ndarray  # (chains, draws)
+    energy: np.ndarray  # (chains, draws): the Hamiltonian; NaN unless the method is NUTS
 
     @classmethod
     def concat(cls, parts: Sequence[Self], axis: int) -> Self:
@@ -44,16 +48,16 @@ class Chain:
     def __init__(
         self, geometry: Geometry, rng: np.random.Generator, warmup: int, target_accept: float
     ) -> None:
-        size = len(geometry.mode)
         self._geometry = geometry
-        self._priors = geometry.model.priors
         self._rng = rng
         self._warmup_left = warmup
-        self._nuts = Nuts(rng, step_size=size**-0.25, target_accept=target_accept)
-        self._scales = self._priors.initial_scales()
-        self._centre_on(geometry.mode)
+        is_normal = np.ones(len(geometry.mode), bool)
+        is_normal[geometry.cliffs.indices] = False
+        self._nuts = Nuts(rng, 0.5, target_accept, is_normal)
+        self._scales = geometry.prior.initial_scales()
+        self._take_up_scales()
         # Chains start far apart, so that R-hat can tell whether they have met.
-        self._position = rng.uniform(-2, 2, size)
+        self._state = self._potential(rng.uniform(-2, 2, len(geometry.mode)))
 
     @np.errstate(all="ignore")  # a trajectory that overflows is counted as divergent
     def warm_up(self) -> None:
@@ -67,42 +71,67 @@ class Chain:
     def run(self, draws: int) -> tuple[Self, FreeDraws]:
         """Take more draws. The chain is returned too, since a worker advances only its copy."""
         self.warm_up()
-        weights, variances, diverged = [], [], []
+        drawn = []
         for _ in range(draws):
-            weights.append(self._step())
-            variances.append(self._prior_variance)
-            diverged.append(self._nuts.diverged)
-        return self, FreeDraws(np.array([weights]), np.array([variances]), np.array([diverged]))
+            energy = self._step()
+            coefficients = self._state.fit.coefficients
+            drawn.append((coefficients, self._prior_variance, self._nuts.diverged, energy))
+        return self, FreeDraws(*(np.array([column]) for column in zip(*drawn, strict=True)))
 
-    def _step(self) -> np.ndarray:
-        """Redraw the weights and then the scales. Returns the weights."""
-        self._position = self._nuts.step(self._potential, self._position)
-        weights = self._potential.weights(self._position)
-        if self._scales is not None:
-            self._scales = self._priors.redraw(self._scales, weights, self._rng)
-            self._centre_on(weights)
-        return weights
+    def _step(self) -> float:
+        """Redraw the coefficients and then the scales. Returns the energy of the NUTS step."""
+        state = self._state = self._nuts.step(self._potential, self._state)
+        kinetic_energy = self._nuts.momentum.dot(self._nuts.momentum) / 2
+        if not self._scales:
+            return state.value + kinetic_energy
 
-    def _centre_on(self, weights: np.ndarray) -> None:
-        """Take up coordinates that suit the present scales, and have `weights` at their origin."""
-        self._prior_variance = self._priors.variance(self._scales)
-        self._potential = Potential(self._geometry, self._prior_variance, weights)
-        self._position = np.zeros(len(weights))
+        prior, groups, fit = self._geometry.prior, len(self._geometry.observed.groups), state.fit
+        if groups:
+            self._scales, shifted = prior.shift(self._scales, fit.coefficients, groups, self._rng)
+            fit = self._stretch_departures(fit._replace(coefficients=shifted))
+        self._scales = prior.redraw(self._scales, fit.coefficients, self._rng)
+        self._take_up_scales()
+        self._state = self._potential.at(fit)
+        # The potential's constant moves with the scales. This is its height above the lowest point,
+        # exactly so for a normal.
+        return state.position.dot(state.gradient) / 2 + kinetic_energy
+
+    def _stretch_departures(self, fit: Fit) -> Fit:
+        """A Metropolis step on the departures' global scale, which takes the departures along.
+
+        Most of them only fill out their prior, and held still they would hold the scale still too.
+        Each is stretched as its posterior's width is, so those that the data fixes hardly move.
+        """
+        geometry, prior = self._geometry, self._geometry.prior
+        *others, (local, shared) = self._scales
+        scales = [*others, Scales(local, shared * self._rng.lognormal(0, _STRETCH))]
+        information = np.append(geometry.information, geometry.curvatures.diagonal(0, 1, 2))
+        before, after = (information + 1 / prior.variance(each) for each in (self._scales, scales))
+        stretch = np.sqrt(before / after)
+        trial = geometry.observed.evaluate(fit.coefficients * stretch)
+
+        gain = trial.value + prior.log_density(scales, trial.coefficients) + np.log(stretch).sum()
+        gain -= fit.value + prior.log_density(self._scales, fit.coefficients)
+        if not gain > -self._rng.exponential():
+            return fit
+        self._scales = scales
+        return trial
+
+    def _take_up_scales(self) -> None:
+        self._prior_variance = self._geometry.prior.variance(self._scales)
+        self._potential = Potential(self._geometry, self._prior_variance)
 
 
-def sample(
-    geometry: Geometry,
-    seed: int,
-    *,
-    chains: int,
-    draws: int | None,
-    warmup: int,
-    target_accept: float,
-    workers: int | None,
-) -> FreeDraws:
-    """Run the chains. Without a number of `draws`, they go on until they have mixed."""
-    generators = np.random.default_rng(seed).spawn(chains)
-    states = [Chain(geometry, rng, warmup, target_accept) for rng in generators]
+def sample(geometry: Geometry, settings: Settings) -> FreeDraws:
+    """Run the chains. Without a number of draws, they go on until they have mixed."""
+    chains, draws, warmup, workers = (
+        settings.chains,
+        settings.draws,
+        settings.warmup,
+        settings.workers,
+    )
+    generators = np.random.default_rng(settings.seed).spawn(chains)
+    states = [Chain(geometry, rng, warmup, settings.target_accept) for rng in generators]
     length = draws or DRAWS
     progress = tqdm(
         total=chains * length, desc="sampling", unit=" draws", leave=False, disable=None
@@ -117,7 +146,7 @@ def sample(
         parallel = Parallel(min(workers, chains), return_as="generator", max_nbytes=None)
 
         drawn = _advance(states, length, parallel, progress)
-        while draws is None and _needs_more(drawn):
+        while draws is None and _needs_more(geometry.observed, drawn):
             length += DRAWS
             progress.total = chains * length
             more = _advance(states, DRAWS, parallel, progress)
@@ -131,8 +160,10 @@ def _timed_warm_up(chain: Chain) -> float:
     return time.process_time() - start
 
 
-def _needs_more(drawn: FreeDraws) -> bool:
-    return drawn.weights.shape[1] < MOST_DRAWS and not Diagnostics.of(drawn.weights).mixed
+def _needs_more(observed: Observed, drawn: FreeDraws) -> bool:
+    if drawn.diverged.shape[1] >= MOST_DRAWS:
+        return False
+    return not Diagnostics.of(observed.reported(drawn.coefficients)).mixed
 
 
 def _advance(chains: list[Chain], draws: int, parallel: Parallel, progress: tqdm) -> FreeDraws:

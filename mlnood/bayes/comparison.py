@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from mlnood.bayes.draws import WeightDraws
-from mlnood.data import Table, as_table
+from mlnood.bayes.rows import check_models_rows, log_likelihoods, map_parts
+from mlnood.data import Table
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
+from mlnood.logic import Rules
 from mlnood.memory import CHUNK, rows_at_once
 from mlnood.mln import CompiledRules
 from mlnood.schema import Concept
@@ -61,10 +63,7 @@ class RuleSetComparison(Tabular):
 
     def notes(self) -> list[str]:
         rows = self._comparable.shape[1]
-        notes = [
-            f"{self._verdict()}: first − second = {self.difference:.1f} ± "
-            f"{self.standard_error:.1f} nats on {rows:,} rows."
-        ]
+        notes = [verdict(self.difference, self.standard_error, rows)]
         impossible = self.log_density.shape[1] - rows
         if impossible:
             notes.append(
@@ -73,19 +72,31 @@ class RuleSetComparison(Tabular):
             )
         return notes
 
-    def _verdict(self) -> str:
-        if abs(self.difference) <= 2 * self.standard_error:
-            return "Neither predicts clearly better"
-        winner = "first" if self.difference > 0 else "second"
-        return f"The {winner} predicts better"
-
     def to_dict(self) -> dict[str, Any]:
         overall = {"difference": self.difference, "standard_error": self.standard_error}
         return overall | super().to_dict()
 
 
+def verdict(difference: float, standard_error: float, rows: int) -> str:
+    winner = "The first predicts better" if difference > 0 else "The second predicts better"
+    if abs(difference) <= 2 * standard_error:
+        winner = "Neither predicts clearly better"
+    return (
+        f"{winner}: first − second = {difference:.1f} ± {standard_error:.1f} nats on {rows:,} rows."
+    )
+
+
 def compare(first: WeightDraws, second: WeightDraws, data: Any) -> RuleSetComparison:
-    if set(first.rules.concepts) != set(second.rules.concepts):
+    check_comparable(first.rules, second.rules)
+    log_density = torch.stack([_log_density(each, data) for each in (first, second)])
+    if log_density.isfinite().all(0).sum() < 2:
+        raise DataError("a comparison needs at least two rows that break no hard rule")
+    trusted = not first.problems, not second.problems
+    return RuleSetComparison((len(first.rules), len(second.rules)), trusted, log_density)
+
+
+def check_comparable(first: Rules, second: Rules) -> None:
+    if set(first.concepts) != set(second.concepts):
         raise SettingError(
             "the two rule sets must declare the same concepts, or they predict different things"
         )
@@ -94,40 +105,24 @@ def compare(first: WeightDraws, second: WeightDraws, data: Any) -> RuleSetCompar
             "the two rule sets must put the same thresholds on their numbers, or they predict "
             "different things; add the other's comparisons to each, with the weight `@ 0`"
         )
-    densities = _PredictiveDensity(first), _PredictiveDensity(second)
-
-    def compare_chunk(chunk: Table) -> Tensor:
-        return torch.stack([density.log_prob(chunk) for density in densities])
-
-    sizes = len(first.rules), len(second.rules)
-    chunk_rows = rows_at_once(_DRAWS + max(sizes), CHUNK)
-    log_density = as_table(data).join(compare_chunk, chunk_rows, "comparing", dim=1)
-    if log_density.isfinite().all(0).sum() < 2:
-        raise DataError("a comparison needs at least two rows that break no hard rule")
-    trusted = not first.problems, not second.problems
-    return RuleSetComparison(sizes, trusted, log_density)
 
 
-def _intervals(posterior: WeightDraws) -> set[Concept]:
+def _intervals(rules: Rules) -> set[Concept]:
     """What the rules predict of their numbers: in which interval each quantity lies."""
-    return {quantity.concept for quantity in posterior.rules.ground().quantities}
+    return {quantity.concept for quantity in rules.ground().quantities}
 
 
-class _PredictiveDensity:
-    """P(row | w), averaged over draws of the weights w."""
+def _log_density(posterior: WeightDraws, data: Any) -> Tensor:
+    """For each row, the log of P(row | w) averaged over draws of its group's weights w."""
+    check_models_rows(posterior)
+    compiled = CompiledRules(posterior.rules)
 
-    def __init__(self, posterior: WeightDraws) -> None:
-        self._compiled = CompiledRules(posterior.rules)
-        self._draws = posterior.thinned(_DRAWS)
-        self._is_hard = torch.from_numpy(np.isinf(self._draws[0]))
-        self._soft_weights = torch.from_numpy(np.nan_to_num(self._draws, posinf=0))
+    def log_mean(group: str, rows: Table) -> Tensor:
+        draws = posterior.of(group).thinned(_DRAWS)
+        by_draw = log_likelihoods(compiled, compiled.read(rows), draws)
+        return by_draw.logsumexp(1) - math.log(len(draws))
 
-    @torch.no_grad()
-    def log_prob(self, chunk: Table) -> Tensor:
-        evidence = self._compiled.read(chunk)
-        violations = self._compiled.violations(evidence, "hard").cpu()
-        log_z = self._compiled.log_normalisers(evidence, self._draws)
-        by_draw = -violations @ self._soft_weights.T - log_z
-        log_mean = by_draw.logsumexp(1) - math.log(len(self._draws))
-        is_impossible = violations[:, self._is_hard].any(1)
-        return log_mean.masked_fill(is_impossible, -math.inf)
+    chunk_rows = rows_at_once(_DRAWS + len(posterior.rules), CHUNK)
+    parts = list(map_parts(posterior, data, log_mean, lambda _: chunk_rows, "comparing"))
+    order = np.argsort(np.concatenate([part.rows for part in parts]))
+    return torch.cat([part.result for part in parts])[order]

@@ -1,7 +1,7 @@
 """Draws of the rules' weights, and their statistics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.bayes.support import surely_matter
 from mlnood.checks import check_rate
+from mlnood.display import listing
+from mlnood.errors import SettingError, did_you_mean
 from mlnood.logic import Rules
-from mlnood.mln import MLN
-
-_SURE = 0.95  # the probability at which a rule counts as supported
-_LEAST_CORRELATION = 0.2  # between two weights; a smaller one may well be noise
+from mlnood.mln import MLN, FitResult
+from mlnood.mln.inference.result import LabelFit
 
 
 def check_level(level: Any) -> None:
@@ -25,6 +26,18 @@ def central_quantiles(level: float) -> list[float]:
     """The quantiles at the ends of the central interval that holds `level` of the draws."""
     check_level(level)
     return [(1 - level) / 2, (1 + level) / 2]
+
+
+class Groups(dict[str, Any]):
+    """Each group's posterior. Names are text, but a number finds its group too."""
+
+    def __missing__(self, name: object) -> Any:
+        if str(name) in self:
+            return self[str(name)]
+        if not self:
+            raise SettingError("this posterior has no groups: pass group= to mlnood.posterior")
+        hint = did_you_mean(str(name), self)
+        raise SettingError(f"there is no group '{name}' among {listing(self)}{hint}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +62,15 @@ class WeightDraws:
     excluded: int  # rows that break a hard rule or lack a concept
     threshold: float  # the size from which a weight matters
     problems: list[str]  # why the run cannot be trusted; empty if it can
+    broken: Tensor | None = None  # each rule's false groundings in those rows
+    energy: Tensor | None = None  # (chains, draws): the Hamiltonian, if the method is NUTS
+    turns_on_prior: Tensor | None = None  # True where another prior gives the other verdict
+    group: str | None = None  # the column that held the groups
+    groups: Groups = field(default_factory=Groups)  # with these, `samples` is the population's
+    sites: dict[str, Tensor] = field(default_factory=dict)  # the latent draws of a user's model
+    objective: str = "likelihood"  # or "labels", which also gives each output its draws of 1 / T
+    inverse_temperatures: dict[str, Tensor] = field(default_factory=dict)
+    run: str = ""  # the same for posteriors that were drawn together, such as two groups'
 
     @property
     def labels(self) -> list[str]:
@@ -95,21 +117,15 @@ class WeightDraws:
 
     @cached_property
     def supported(self) -> Tensor:
-        """True where a weight surely matters and its sign is known, and for fixed and hard rules.
+        """True where a weight surely matters, with a known sign; and for fixed and hard rules."""
+        supported = ~self.free
+        of_free = surely_matter(self.samples[..., self.free].numpy(), self.threshold)
+        supported[self.free] = torch.from_numpy(of_free)
+        return supported
 
-        Two rules that stand in for each other both look needless, although one of them is needed.
-        So rules are dropped one at a time, weakest first, and the rest are judged without them.
-        """
-        kept = self.free.nonzero()[:, 0]
-        weights = self.samples[..., self.free].flatten(0, 1)
-        while len(kept):
-            least_support, weakest = _support(weights, self.threshold).min(0)
-            if least_support >= _SURE:
-                break
-            others = kept != kept[weakest]
-            kept = kept[others]
-            weights = _given_zero_weight(weights, int(weakest))[:, others]
-        return (~self.free).index_fill(0, kept, True)
+    def of(self, group: str) -> "WeightDraws":
+        """The weights for rows of that group; for rows of no known group, the population's."""
+        return self.groups.get(group, self)
 
     def thinned(self, most: int) -> np.ndarray:
         """At most so many draws, evenly spaced over all chains, (draws, rules)."""
@@ -117,22 +133,27 @@ class WeightDraws:
         return pooled[:: math.ceil(len(pooled) / most)]
 
     def mln(self) -> MLN:
-        """The Markov logic network with the mean weights."""
-        return MLN(self.rules.with_weights(self.mean))
+        """The Markov logic network with the mean weights, and any temperatures."""
+        mln = MLN(self.rules.with_weights(self.mean))
+        if self.objective == "labels":
+            mln.fit_result = self._as_label_fit()
+        return mln
 
+    def _as_label_fit(self) -> LabelFit:
+        """The form in which an MLN keeps its temperatures."""
+        from mlnood.mln.inference.learning import with_temperatures  # which loads scipy.sparse
 
-def _support(weights: Tensor, threshold: float) -> Tensor:
-    """The share of draws in which each weight is beyond the threshold, on its likelier side."""
-    above = (weights > threshold).sum(0)
-    below = (weights < -threshold).sum(0)
-    return torch.maximum(above, below) / len(weights)
-
-
-def _given_zero_weight(weights: Tensor, rule: int) -> Tensor:
-    """The draws as they would be if `rule` weighed 0, by regressing the other weights on its."""
-    centred = weights - weights.mean(0)
-    products = centred[:, rule] @ centred
-    norms = centred.norm(dim=0)
-    correlated = products.abs() > _LEAST_CORRELATION * norms * norms[rule]
-    slopes = torch.where(correlated, products / products[rule], 0)
-    return weights - weights[:, rule, None] * slopes
+        assert self.broken is not None
+        scales = {name: float(draws.mean()) for name, draws in self.inverse_temperatures.items()}
+        fit = FitResult(
+            method="exact" if self.exact else "pseudo",
+            converged=not self.problems,
+            iterations=self.diverged.numel(),
+            log_likelihood=math.nan,
+            rows=self.rows,
+            excluded=self.excluded,
+            labels=[*self.labels, *scales],
+            weights=[*self.mean.tolist(), *scales.values()],
+            broken=self.broken.long().tolist(),
+        )
+        return with_temperatures(fit, len(self.rules))

@@ -1,4 +1,4 @@
-"""The posterior's shape, from the exact Hessian, and coordinates in which it is nearly round.
+"""The posterior's shape, from the exact Hessian.
 
 Most weights are close to jointly normal. The exception is a rule that the data never breaks. Its
 likelihood is about exp(−e^(edge − w)): flat above the edge, and falling steeply below it. That is
@@ -9,178 +9,115 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cholesky
-from scipy.linalg.lapack import dtrtri
-from scipy.special import wrightomega
 
-from mlnood.bayes.model import RuleModel
+from mlnood.bayes.observed import Observed
+from mlnood.bayes.precision import Precision, factor
+from mlnood.bayes.scales import ConditionalPrior
 from mlnood.logic import Prior
+from mlnood.mln import Likelihood
 from mlnood.mln.fit import maximise
 
 _MAX_INFLATION = 1.3  # of a weight's variance by the other rules, for its cliff to be bent
+_USUAL_DEPARTURE = 0.3  # a group's likelihood is expanded about its mode under this prior
 
 
 class Cliffs(NamedTuple):
     """Each array has one entry for each cliff."""
 
-    indices: np.ndarray  # among the free weights
+    indices: np.ndarray  # among the population's free weights
     side: np.ndarray  # 1 if the likelihood is flat above the edge, and -1 if below it
     edge: np.ndarray
 
 
 class Geometry:
-    """The log-likelihood of the free weights, to second order about their mode, and its cliffs."""
+    """The log-likelihood of the coefficients, to second order about their mode, and its cliffs."""
 
-    def __init__(self, model: RuleModel) -> None:
-        free = model.priors.free
-        weights = _most_probable_weights(model)
-        _, gradient = model.likelihood.evaluate(weights)
-        self.model = model
-        self.mode = weights[free]
-        self.gradient = gradient[free]
-        self.curvature = model.likelihood.curvature(weights)[np.ix_(free, free)]
+    def __init__(self, observed: Observed, prior: ConditionalPrior) -> None:
+        self.observed, self.prior = observed, prior
+        self.mode = _most_probable_coefficients(observed, prior)
+        self.at_mode = observed.evaluate(self.mode)
+        weights = observed.all_weights(observed.by_group(self.mode))
+        free = np.ix_(observed.free, observed.free)
+        pairs = zip(observed.likelihoods, weights, strict=True)
+        self.curvatures = np.array([likelihood.curvature(own)[free] for likelihood, own in pairs])
+        self.information = self.curvatures.sum(0).diagonal().clip(min=0)
         self.cliffs = self._find_cliffs()
 
     def _find_cliffs(self) -> Cliffs:
-        counts, free = self.model.likelihood.counts, self.model.priors.free
-        groundings = counts.rows * self.model.rules.ground().groundings_per_rule[free]
-        never_broken = counts.false[free] == 0
-        always_broken = counts.false[free] == groundings
+        free = self.observed.free
+        pooled = _Pooled(self.observed.likelihoods).counts
+        groundings = np.array([self.observed.rules[index].grounding_count for index in free], float)
+        never_broken = pooled.false[free] == 0
+        always_broken = pooled.false[free] == pooled.rows * groundings
         # On a cliff, the curvature is the number of exceptions that the model expects in the data.
-        exceptions = np.diag(self.curvature)
+        exceptions = self.information
 
         # Where other rules can stand in for this one, the cliff runs across several weights, and
         # bending one of them would only curve it. That shows as an inflated variance.
-        prior_variance = self.model.priors.variance()
-        variance = (_covariance_root(self.curvature, prior_variance) ** 2).sum(1)
+        prior_variance = self.prior.variance()[: len(free)]
+        variance = Precision(self.curvatures.sum(0), prior_variance).variances()
         inflation = variance * (exceptions + 1 / prior_variance)
 
         is_one_sided = (never_broken | always_broken) & (exceptions > 1e-6)
+        is_one_sided &= free < self.observed.written
         indices = np.flatnonzero(is_one_sided & (inflation < _MAX_INFLATION))
         side = np.where(never_broken[indices], 1.0, -1.0)
         edge = self.mode[indices] + side * np.log(exceptions[indices])
         return Cliffs(indices, side, edge)
 
-    def normal(self, prior_variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The Laplace approximation under priors of this variance: its mean, and R with RRᵀ = Σ."""
-        priors = self.model.priors
-        root = _covariance_root(self.curvature, prior_variance)
-        # The mean is one Newton step from the mode. A Laplace prior takes no part in that step:
-        # its variance sets the width, but its true slope has already set the mode.
-        gradient = self.gradient + (priors.loc - self.mode) / prior_variance
-        gradient = np.where(priors.is_laplace, 0, gradient)
-        return self.mode + root @ (gradient @ root), root
+    def normal(self, prior_variance: np.ndarray) -> tuple[np.ndarray, Precision]:
+        """The Laplace approximation's mean and precision, under priors of this variance."""
+        precision = factor(self.curvatures, prior_variance)
+        step = precision.colour(precision.pull_back(self.slope(prior_variance)))
+        return self.mode + step, precision
+
+    def slope(self, prior_variance: np.ndarray) -> np.ndarray:
+        """The log posterior's gradient at `mode`. One Newton step along it gives the mean.
+
+        A Laplace prior takes no part in that step: its variance sets the width, but its true slope
+        has already set the mode.
+        """
+        gradient = self.at_mode.gradient + (self.prior.loc - self.mode) / prior_variance
+        return np.where(self.prior.is_laplace, 0, gradient)
 
 
-def _most_probable_weights(model: RuleModel) -> np.ndarray:
-    """The mode, for all the rules. The horseshoe has a pole at zero, so its slab stands in."""
-    priors = model.priors
-    rules = list(model.rules)
-    for place, index in enumerate(priors.free):
-        loc, scale = priors.loc[place], priors.scale[place]
-        prior = Prior("laplace" if priors.is_laplace[place] else "normal", loc, scale)
-        rules[index] = replace(rules[index], prior=prior)
-    return np.array(maximise(rules, model.likelihood).weights)
+class _Totals(NamedTuple):
+    rows: int
+    excluded: int
+    false: np.ndarray
 
 
-def _covariance_root(curvature: np.ndarray, prior_variance: np.ndarray) -> np.ndarray:
-    """R such that RRᵀ is the inverse of the posterior's precision."""
-    ridge = 1e-12 * curvature.diagonal()  # redundant rules leave the curvature singular
-    precision = curvature + np.diag(1 / prior_variance + ridge)
-    inverse, _ = dtrtri(cholesky(precision, check_finite=False))
-    return inverse
+class _Pooled(Likelihood):
+    """The likelihood of all groups, if they had the same weights."""
+
+    def __init__(self, parts: list[Likelihood]) -> None:
+        totals = (sum(getattr(part.counts, name) for part in parts) for name in _Totals._fields)
+        super().__init__(_Totals(*totals), parts[0].hard)  # type: ignore[arg-type]
+        self.hessian_cost = sum(part.hessian_cost for part in parts)
+        self._parts = parts
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        values, gradients = zip(*(part.evaluate(weights) for part in self._parts), strict=True)
+        return sum(values), np.sum(gradients, 0)
+
+    def curvature(self, weights: np.ndarray) -> np.ndarray:
+        return np.sum([part.curvature(weights) for part in self._parts], 0)
 
 
-class Potential:
-    """−log p(z, data | the priors' variance), less a constant, where z is nearly standard normal.
+def _most_probable_coefficients(observed: Observed, prior: ConditionalPrior) -> np.ndarray:
+    """Near the mode. The horseshoe has a pole at zero, so its slab stands in."""
 
-    First z is mapped to u = origin + R z. Most weights are simply u. A weight on a cliff is bent:
-    it lies f(u) = t + k eᵗ past the edge, where t = asinh u and k is about the length of the
-    prior's tail. So the weight moves slowly with u on the cliff and quickly in the tail, and one
-    step size suits both. At z = 0 the weights are `origin`.
-    """
+    def most_probable(likelihood: Likelihood, priors: list[Prior]) -> np.ndarray:
+        rules = list(observed.rules)
+        for index, own in zip(observed.free, priors, strict=False):
+            rules[index] = replace(rules[index], prior=own)
+        return np.array(maximise(rules, likelihood).weights)[observed.free]
 
-    def __init__(self, geometry: Geometry, prior_variance: np.ndarray, origin: np.ndarray) -> None:
-        priors = geometry.model.priors
-        self._model = geometry.model
-        self._cliffs = geometry.cliffs
-        self._normal_precision = np.where(priors.is_laplace, 0, 1 / prior_variance)
-        self._laplace_rate = np.where(priors.is_laplace, 1 / priors.scale, 0)
-        self._origin = origin.copy()
-        if len(self._cliffs.indices):
-            self._fit_to_cliffs(geometry.curvature, prior_variance)
-        else:
-            self._root = _covariance_root(geometry.curvature, prior_variance)
-
-    def _fit_to_cliffs(self, curvature: np.ndarray, prior_variance: np.ndarray) -> None:
-        """Choose each cliff's k, and express the origin and R in terms of u."""
-        on_cliff, side, edge = self._cliffs
-        exceptions = self._expected_exceptions(prior_variance[on_cliff])
-        self._tail_length = 1 / (exceptions + prior_variance[on_cliff] ** -0.5)
-        self._origin[on_cliff] = self._straighten(side * (self._origin[on_cliff] - edge))
-
-        # Another prior variance gives another mode, and on a cliff the curvature moves with that.
-        rescale = np.ones(len(self._origin))
-        rescale[on_cliff] = np.sqrt(exceptions / curvature[on_cliff, on_cliff])
-        self._root = _covariance_root(curvature * np.outer(rescale, rescale), prior_variance)
-
-        rough_median = self._straighten(self._tail_length / 2 - np.log(exceptions))
-        _, slope, _ = self._bend(rough_median)
-        self._root[on_cliff] *= (side / slope)[:, None]
-
-    def _expected_exceptions(self, prior_variance: np.ndarray) -> np.ndarray:
-        """For each cliff, at the mode: there the exceptions balance the slope of the prior."""
-        on_cliff, side, edge = self._cliffs
-        priors = self._model.priors
-        edge_from_prior = side * (edge - priors.loc[on_cliff])
-        under_normal = wrightomega(edge_from_prior + np.log(prior_variance)) / prior_variance
-        at_prior_centre = np.exp(edge_from_prior.clip(max=30))
-        under_laplace = np.minimum(self._laplace_rate[on_cliff], at_prior_centre)
-        return np.where(priors.is_laplace[on_cliff], under_laplace, under_normal).clip(min=1e-12)
-
-    def _bend(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The distance f(u) past the edge, its slope f′, and the derivative of log f′."""
-        t = np.arcsinh(u)
-        du_dt = np.sqrt(1 + u * u)
-        tail = self._tail_length * np.exp(t)
-        df_dt = 1 + tail
-        return t + tail, df_dt / du_dt, (tail / df_dt - u / du_dt) / du_dt
-
-    def _straighten(self, past_edge: np.ndarray) -> np.ndarray:
-        """The inverse of `_bend`: u, given f(u)."""
-        return np.sinh(past_edge - wrightomega(past_edge + np.log(self._tail_length)))
-
-    def weights(self, z: np.ndarray) -> np.ndarray:
-        """The free weights at z."""
-        weights = self._origin + self._root @ z
-        on_cliff, side, edge = self._cliffs
-        if len(on_cliff):
-            past_edge, _, _ = self._bend(weights[on_cliff])
-            weights[on_cliff] = edge + side * past_edge
-        return weights
-
-    def __call__(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        """The potential at z, and its gradient."""
-        weights = self._origin + self._root.dot(z)
-        on_cliff, side, edge = self._cliffs
-        if not len(on_cliff):
-            value, gradient = self.of_weights(weights)
-            return value, gradient.dot(self._root)
-        past_edge, slope, log_slope_gradient = self._bend(weights[on_cliff])
-        weights[on_cliff] = edge + side * past_edge
-        value, gradient = self.of_weights(weights)
-        # Bending is a change of variables, so the log of its Jacobian enters the density.
-        value -= np.log(slope).sum()
-        gradient[on_cliff] = gradient[on_cliff] * side * slope - log_slope_gradient
-        return value, gradient.dot(self._root)
-
-    def of_weights(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """Minus the log posterior, and its gradient, as a function of the weights themselves."""
-        model = self._model
-        log_likelihood, gradient = model.likelihood.evaluate(model.all_weights(weights))
-        offset = weights - model.priors.loc
-        normal_slope = self._normal_precision * offset
-        prior_slope = normal_slope + self._laplace_rate * np.sign(offset)
-        # A Laplace prior's penalty is its slope times the offset, and a normal's is half of that.
-        penalty = prior_slope.dot(offset) - normal_slope.dot(offset) / 2
-        return penalty - log_likelihood, prior_slope - gradient[model.priors.free]
+    kinds = np.where(prior.is_laplace, "laplace", "normal").tolist()
+    priors = list(map(Prior, kinds, prior.loc, prior.scale))
+    population = most_probable(_Pooled(observed.likelihoods), priors)
+    if not observed.groups:
+        return population
+    nearby = [Prior("normal", weight, _USUAL_DEPARTURE) for weight in population]
+    departures = [most_probable(each, nearby) - population for each in observed.likelihoods]
+    return np.concatenate([population, *departures])

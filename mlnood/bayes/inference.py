@@ -1,33 +1,48 @@
-"""`posterior`: from rules and data to draws of the weights."""
+"""`posterior` and `model_posterior`: from rules and data to draws of the weights."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-import torch
 
 from mlnood.bayes.approximate import laplace, svi
-from mlnood.bayes.chains import DRAWS, sample
-from mlnood.bayes.diagnostics import Diagnostics
+from mlnood.bayes.chains import sample
+from mlnood.bayes.collecting import collect
 from mlnood.bayes.geometry import Geometry
 from mlnood.bayes.isolation import isolated
 from mlnood.bayes.model import RuleModel
+from mlnood.bayes.own import sample_model
+from mlnood.bayes.priors import OwnPrior
 from mlnood.bayes.result import Posterior
-from mlnood.checks import check_choice, check_count, check_number, check_rate
+from mlnood.bayes.scales import ConditionalPrior
+from mlnood.bayes.sensitivity import rival_prior
+from mlnood.bayes.settings import DRAWS, Settings
+from mlnood.data import Table
 from mlnood.errors import SettingError
 from mlnood.logic import Rules
 from mlnood.mln.fit import PRIOR_SCALE
 
-METHODS = ("nuts", "svi", "laplace")
-_MAX_NUMBERS = 1 << 27  # chains × draws × rules: a gibibyte for each array
+
+@runtime_checkable
+class Discovered(Protocol):
+    """What is needed of a search's result."""
+
+    @property
+    def rules(self) -> Rules: ...
+
+    @property
+    def held_out(self) -> Table | None: ...
 
 
 def posterior(
-    rules: Rules,
-    data: Any,
-    prior: str = "horseshoe",
+    rules: Rules | Discovered,
+    data: Any = None,
+    prior: str | OwnPrior = "horseshoe",
     seed: int = 0,
     *,
     scale: float = PRIOR_SCALE,
+    group: str | None = None,
+    objective: str = "likelihood",
     method: str = "nuts",
     chains: int = 4,
     draws: int | None = None,
@@ -41,70 +56,99 @@ def posterior(
 ) -> Posterior:
     """The posterior of the free weights, given in-distribution rows or their `MLN.count`.
 
-    prior: "horseshoe", "normal" or "laplace", for the rules that state none of their own.
+    rules: or what `discover` returned, whose weights are all inferred afresh from the rows that
+        the search held out.
+    prior: "horseshoe", "normal" or "laplace", for the rules that state none of their own. Or a
+        Pyro distribution, or a Pyro function that takes those rules and returns their weights.
     scale: the normal's deviation, the Laplace's b, or the width of the horseshoe's slab.
+    group: the column whose values are groups, each with weights of its own. The members of a
+        dictionary of data sets are groups too.
     method: "nuts", or the approximations "svi" (of `steps` steps) and "laplace".
     draws: how many each chain takes. By default 1,000, and up to 4,000 if they are slow to mix.
     workers: processes for the chains. By default every core, if the run is long enough to gain.
-    threshold: the size from which a weight matters.
-    likelihood, missing: as `method` and `missing` in `MLN.fit`.
+    threshold: the size from which a weight, or a difference between two, matters.
+    objective, likelihood, missing: as `objective`, `method` and `missing` in `MLN.fit`.
     """
-    check_choice("method", method, METHODS)
-    check_count("chains", chains)
-    if draws is not None:
-        check_count("draws", draws, at_least=10)
-    check_count("warm-up draws", warmup, at_least=10)
-    if workers is not None:
-        check_count("workers", workers)
-    check_count("steps", steps)
-    check_rate("the target acceptance", target_accept)
-    check_number("the threshold", threshold, at_least=0)
-
-    with isolated(seed):
-        model = RuleModel(rules, data, prior, scale=scale, likelihood=likelihood, missing=missing)
-        if chains * (draws or DRAWS) * len(rules) > _MAX_NUMBERS:
-            raise SettingError(f"chains × draws × rules may be at most {_MAX_NUMBERS:,}")
-        geometry = Geometry(model)
-        if method == "nuts":
-            drawn = sample(
-                geometry,
-                seed,
-                chains=chains,
-                draws=draws,
-                warmup=warmup,
-                target_accept=target_accept,
-                workers=workers,
-            )
-            diagnostics = Diagnostics.of(drawn.weights)
-            labels = [rules[index].label for index in model.priors.free]
-            problems = diagnostics.problems(labels, drawn.diverged)
-        else:
-            rng = np.random.default_rng(seed)
-            approximation = svi(geometry, rng, steps) if method == "svi" else laplace(geometry, rng)
-            drawn = approximation.sample(chains, draws or DRAWS)
-            diagnostics = Diagnostics.not_applicable(len(geometry.mode))
-            problems = approximation.problems()
-
-    return Posterior(
-        rules=rules,
-        samples=torch.from_numpy(model.all_weights(drawn.weights)),
-        prior_scales=_for_all_rules(model, np.sqrt(drawn.prior_variance)),
-        information=_for_all_rules(model, np.diag(geometry.curvature).clip(min=0)),
-        diverged=torch.from_numpy(drawn.diverged),
-        r_hat=_for_all_rules(model, diagnostics.r_hat.numpy()),
-        ess=_for_all_rules(model, diagnostics.ess.numpy()),
-        prior=prior,
-        method=method,
-        exact=model.likelihood.exact,
-        rows=model.likelihood.counts.rows,
-        excluded=model.likelihood.counts.excluded,
-        threshold=float(threshold),
-        problems=problems,
+    settings = Settings(
+        seed, method, chains, draws, warmup, target_accept, workers, steps, threshold
     )
+    if isinstance(rules, Discovered):
+        rules, data = _reopened(rules, data)
+    if data is None:
+        raise SettingError("a posterior needs data: in-distribution rows, or their counts")
+    with isolated(seed):
+        model = RuleModel(
+            rules,
+            data,
+            prior,
+            scale=scale,
+            group=group,
+            objective=objective,
+            likelihood=likelihood,
+            missing=missing,
+        )
+        settings.check_size(len(rules) * (1 + len(model.observed.groups)))
+        if model.prior.is_built_in:
+            return _built_in(model, settings)
+        (found,) = _own(model, settings, "own").values()
+        return found
 
 
-def _for_all_rules(model: RuleModel, of_free_rules: np.ndarray) -> torch.Tensor:
-    """Widen the last axis from the free rules to all of them, with NaN for the others."""
-    widened = np.full((*of_free_rules.shape[:-1], len(model.rules)), np.nan)
-    widened[..., model.priors.free] = of_free_rules
-    return torch.from_numpy(widened)
+def model_posterior(
+    model: Callable[[], Any],
+    seed: int = 0,
+    *,
+    method: str = "nuts",
+    chains: int = 4,
+    draws: int | None = None,
+    warmup: int = 150,
+    target_accept: float = 0.8,
+    steps: int = 500,
+    threshold: float = 0.1,
+) -> dict[str, Posterior]:
+    """Run your own Pyro model, and get a posterior for each `RuleModel` that it calls.
+
+    Each is under the RuleModel's name, or under "weights" if it has none, and its `sites` hold the
+    draws of the whole model. The settings are those of `posterior`.
+    """
+    if not callable(model):
+        raise SettingError("the model must be a Pyro function that takes no arguments")
+    settings = Settings(seed, method, chains, draws, warmup, target_accept, 1, steps, threshold)
+    with isolated(seed):
+        return _own(model, settings, "your model's")
+
+
+def _reopened(found: Discovered, data: Any) -> tuple[Rules, Any]:
+    """A search's rules with no weight fixed, and rows that had no part in choosing them.
+
+    The weights were fitted together, so any that stayed fixed would hold the others in place.
+    """
+    if data is None and found.held_out is None:
+        raise SettingError(
+            "this search held no rows out, and on those that chose them all rules look supported: "
+            "pass fresh in-distribution rows too"
+        )
+    rules = found.rules.with_weights([rule.weight if rule.hard else None for rule in found.rules])
+    return rules, found.held_out if data is None else data
+
+
+def _built_in(model: RuleModel, settings: Settings) -> Posterior:
+    geometry = Geometry(model.observed, ConditionalPrior.read(model.prior))
+    if settings.method == "nuts":
+        return collect(model, geometry, sample(geometry, settings), settings, [])
+    rng = np.random.default_rng(settings.seed)
+    if settings.method == "svi":
+        approximation = svi(model, geometry, rng, settings.steps)
+    else:
+        approximation = laplace(geometry, rng)
+    drawn = approximation.sample(settings.chains, settings.draws or DRAWS)
+    return collect(model, geometry, drawn, settings, approximation.problems())
+
+
+def _own(model: Callable[[], Any], settings: Settings, prior: str) -> dict[str, Posterior]:
+    models, sites, problems = sample_model(model, settings)
+    posteriors = {}
+    for name, (each, drawn) in models.items():
+        geometry = Geometry(each.observed, rival_prior(each.observed, "normal"))
+        posteriors[name] = collect(each, geometry, drawn, settings, problems, prior, sites)
+    return posteriors

@@ -1,24 +1,31 @@
 """The no-U-turn sampler (Hoffman and Gelman, 2014; multinomial form, Betancourt, 2017).
 
 Pyro's kernel spends several times as long on each step's bookkeeping as the gradient takes here,
-so this one works on plain arrays. Its mass matrix is the identity: the potential is whitened.
+so this one works on plain arrays. The potential is close to that of a standard normal, whose
+orbits are circles. So a step follows the circle exactly, and only the potential's departure from
+the normal's is integrated numerically (split HMC; Shahbaba et al., 2014). The nearer the posterior
+is to normal, the longer the steps, until one step reaches an independent draw.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from mlnood.mln.newton import Objective
+from mlnood.bayes.potential import State
 
 _MAX_DEPTH = 10  # how often a trajectory may double in length
 _MAX_ENERGY_ERROR = 1000  # beyond this a trajectory has diverged, as in Stan and Pyro
 
+QUARTER_TURN = math.pi / 2  # after which a normal has forgotten its start; no step is longer
+_NEARLY_QUARTER_TURN = 1.3
+
 
 class _Point(NamedTuple):
-    position: np.ndarray
+    state: State
     momentum: np.ndarray
-    gradient: np.ndarray
+    force: np.ndarray  # the gradient of the potential, less that of a standard normal's
 
 
 class _Tree(NamedTuple):
@@ -28,17 +35,27 @@ class _Tree(NamedTuple):
     last: _Point
     momentum: np.ndarray  # summed over its points
     log_mass: float  # the log of their total probability, relative to the start's
-    draw: np.ndarray
+    draw: _Point
 
 
 class Nuts:
-    """One chain's sampler. `diverged` and `acceptance` describe its last step."""
+    """One chain's sampler. `diverged`, `acceptance` and `momentum` describe its last step."""
 
-    def __init__(self, rng: np.random.Generator, step_size: float, target_accept: float) -> None:
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        step_size: float,
+        target_accept: float,
+        is_normal: np.ndarray,
+    ) -> None:
+        """Coordinates that `is_normal` does not mark move in straight lines, by plain leapfrog."""
+        self._is_normal = is_normal.astype(float)
         self.step_size = step_size
         self.diverged = False
         self.acceptance = 0.0
+        self.momentum = np.empty(0)
         self._rng = rng
+        self._flows: dict[float, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self._target_accept = target_accept
         # The state of `tune`.
         self._tuning_steps = 0
@@ -46,20 +63,22 @@ class Nuts:
         self._mean_shortfall = 0.0
         self._mean_log_size = 0.0
 
-    def step(self, potential: Objective, position: np.ndarray) -> np.ndarray:
-        """The next position, drawn from a trajectory that doubles until it turns back."""
-        value, gradient = potential(position)
-        momentum = self._rng.standard_normal(len(position))
+    def step(self, potential: Callable[[np.ndarray], State], state: State) -> State:
+        """The next state, drawn from a trajectory that doubles until it turns back."""
+        momentum = self._rng.standard_normal(len(state.position))
         self._potential = potential
-        self._start_energy = value + momentum @ momentum / 2
+        self._start_energy = state.value + momentum.dot(momentum) / 2
         self._leapfrogs = 0
         self._total_acceptance = 0.0
         self.diverged = False
+        self._flows = self._flows_of(self.step_size)
 
-        start = _Point(position, momentum, gradient)
-        tree = _Tree(start, start, momentum, 0.0, position)
+        start = _Point(state, momentum, state.gradient - self._is_normal * state.position)
+        tree = _Tree(start, start, momentum, 0.0, start)
         time_step = self.step_size
-        for depth in range(_MAX_DEPTH):
+        # Steps so long mean a normal, on which going on only leads to the start's mirror image.
+        most_doublings = 1 if self.step_size >= _NEARLY_QUARTER_TURN else _MAX_DEPTH
+        for depth in range(most_doublings):
             if self._rng.random() < 0.5:  # go on from the other end, the other way in time
                 tree = tree._replace(first=tree.last, last=tree.first)
                 time_step = -time_step
@@ -71,7 +90,8 @@ class Nuts:
             if _has_turned(earlier, extension, tree.momentum):
                 break
         self.acceptance = self._total_acceptance / self._leapfrogs
-        return tree.draw
+        self.momentum = tree.draw.momentum
+        return tree.draw.state
 
     def tune(self, final: bool) -> None:
         """Move the step size towards the target acceptance, by dual averaging.
@@ -83,8 +103,23 @@ class Nuts:
         shortfall = self._target_accept - self.acceptance
         self._mean_shortfall += (shortfall - self._mean_shortfall) / (steps + 10)
         log_size = self._log_size_anchor - 10 * math.sqrt(steps) * self._mean_shortfall
+        if log_size > math.log(QUARTER_TURN):
+            # Forget the surplus, or the size could not come down when the acceptance does.
+            log_size = math.log(QUARTER_TURN)
+            self._mean_shortfall = (self._log_size_anchor - log_size) / (10 * math.sqrt(steps))
         self._mean_log_size += (log_size - self._mean_log_size) * steps**-0.75
         self.step_size = math.exp(self._mean_log_size if final else log_size)
+
+    def _flows_of(self, size: float) -> dict[float, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For a step each way: how much of a coordinate is kept, how much of its momentum it
+        gains, and how much of it the momentum loses.
+        """
+        if size not in self._flows:
+            kept = 1 + self._is_normal * (math.cos(size) - 1)
+            gained = size + self._is_normal * (math.sin(size) - size)
+            lost = self._is_normal * math.sin(size)
+            return {size: (kept, gained, lost), -size: (kept, -gained, -lost)}
+        return self._flows
 
     def _grow(self, point: _Point, time_step: float, depth: int) -> _Tree | None:
         """The 2^depth points after `point`, or None if they diverge or turn back."""
@@ -101,18 +136,20 @@ class Nuts:
 
     def _leapfrog(self, point: _Point, time_step: float) -> _Tree | None:
         """The one point after `point`, or None if it diverges."""
-        momentum = point.momentum - time_step / 2 * point.gradient
-        position = point.position + time_step * momentum
-        value, gradient = self._potential(position)
-        momentum -= time_step / 2 * gradient
-        energy_error = float(value + momentum @ momentum / 2 - self._start_energy)
+        position = point.state.position
+        momentum = point.momentum - time_step / 2 * point.force
+        kept, gained, lost = self._flows[time_step]
+        state = self._potential(kept * position + gained * momentum)
+        force = state.gradient - self._is_normal * state.position
+        momentum = kept * momentum - lost * position - time_step / 2 * force
+        energy_error = float(state.value + momentum.dot(momentum) / 2 - self._start_energy)
         self._leapfrogs += 1
         if not energy_error < _MAX_ENERGY_ERROR:  # so written that NaN diverges too
             self.diverged = True
             return None
         self._total_acceptance += math.exp(min(0.0, -energy_error))
-        point = _Point(position, momentum, gradient)
-        return _Tree(point, point, momentum, -energy_error, position)
+        point = _Point(state, momentum, force)
+        return _Tree(point, point, momentum, -energy_error, point)
 
     def _join(self, old: _Tree, new: _Tree, favour_new: bool) -> _Tree:
         """Both stretches as one, which keeps the draw of either in proportion to its mass.

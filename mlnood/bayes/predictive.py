@@ -3,16 +3,20 @@
 It needs an exact log Z, so rules that are too wide are refused.
 """
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from mlnood.bayes.draws import WeightDraws, central_quantiles, check_level
-from mlnood.bayes.model import likelihood_of
+from mlnood.bayes.observed import count_groups
+from mlnood.bayes.rows import check_models_rows, group_column
 from mlnood.bayes.summary import excluded_note
 from mlnood.checks import check_seed
 from mlnood.display import Records, Tabular
+from mlnood.errors import DataError
 from mlnood.mln import CompiledRules, Counts
 from mlnood.mln.likelihood import Likelihood
 
@@ -72,9 +76,18 @@ def check(
 ) -> PredictiveCheck:
     check_level(level)
     check_seed(seed)
-    likelihood = likelihood_of(CompiledRules(posterior.rules), data, "exact", missing)
-    replicated = _replicate_counts(posterior, likelihood, np.random.default_rng(seed))
-    return PredictiveCheck(posterior.labels, likelihood.counts, replicated, level)
+    check_models_rows(posterior)
+    compiled, rng = CompiledRules(posterior.rules), np.random.default_rng(seed)
+    by_group = count_groups(compiled, data, group_column(posterior, data), "exact", missing)
+    total = reduce(operator.add, by_group.values())
+    if not total.rows:
+        raise DataError("nothing to check: every row breaks a hard rule or lacks a concept")
+    replicas = [
+        _replicate_counts(posterior.of(name), compiled.likelihood(counts, "exact"), rng)
+        for name, counts in by_group.items()
+        if counts.rows
+    ]
+    return PredictiveCheck(posterior.labels, total, np.sum(replicas, 0), level)
 
 
 def _replicate_counts(

@@ -1,16 +1,16 @@
 """`Posterior`: the draws of the weights, with all that a user can build from them."""
 
-from collections import Counter
 from dataclasses import fields
-from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 from mlnood import storage
-from mlnood.bayes import comparison, intervals, predictive
-from mlnood.bayes.draws import WeightDraws
+from mlnood.bayes import comparison, contrast, export, intervals, loo, predictive
+from mlnood.bayes.contrast import Contrast, Differences
+from mlnood.bayes.draws import Groups, WeightDraws
+from mlnood.bayes.loo import LeaveOneOut
 from mlnood.bayes.summary import Summary
 from mlnood.display import Records, Tabular
-from mlnood.errors import SettingError, import_extra
+from mlnood.errors import SettingError
 from mlnood.files import PathLike
 from mlnood.logic import Rules
 
@@ -82,42 +82,55 @@ class Posterior(WeightDraws, Tabular):
             raise SettingError("compare takes another posterior, then held-out data")
         return comparison.compare(self, other, data)
 
+    def loo(self, data: Any, missing: str = "error") -> LeaveOneOut:
+        """How well each of the fitted rows is predicted from all others. It needs ArviZ."""
+        return loo.loo(self, data, missing)
+
+    # Groups
+
+    def contrast(self, first: Any, second: Any = None, *, level: float = 0.9) -> Contrast:
+        """How the weights differ between two groups, or between this posterior and another.
+
+        One group alone is set against the typical group.
+        """
+        if isinstance(first, Posterior) and second is None:
+            return contrast.between(self, first, ("the first", "the second"), level)
+        if isinstance(first, Posterior) or isinstance(second, Posterior):
+            raise SettingError("contrast takes the names of groups, or else one other posterior")
+        own = self.groups[first]
+        if second is None:
+            return self.differences(level).contrasts[str(first)]
+        return contrast.between(own, self.groups[second], (str(first), str(second)), level)
+
+    def differences(self, level: float = 0.9) -> Differences:
+        """Each rule that weighs differently in some group than in the typical group."""
+        return contrast.differences(self, level)
+
     # Export
 
-    def to_arviz(self) -> Any:
-        """The free weights as ArviZ's InferenceData, or as its DataTree from version 1."""
-        arviz = import_extra("arviz", "arviz")
-        groups = {
-            "posterior": {
-                "weights": self.samples[..., self.free].numpy(),
-                "prior_scales": self.prior_scales[..., self.free].numpy(),
-            },
-            "sample_stats": {"diverging": self.diverged.numpy().copy()},
-        }
-        coords = {"rule": list(compress(_distinct(self.labels), self.free))}
-        dims = {name: ["rule"] for name in groups["posterior"]}
-        if arviz.__version__.startswith("0."):
-            return arviz.from_dict(**groups, coords=coords, dims=dims)
-        return arviz.from_dict(groups, coords=coords, dims=dims)
+    def to_arviz(self, data: Any = None, missing: str = "error", seed: int = 0) -> Any:
+        """The draws as ArviZ's InferenceData, or as its DataTree from version 1.
+
+        Given the fitted rows, it also holds their log-likelihoods and predictive draws.
+        """
+        return export.to_arviz(self, data, missing, seed)
 
     def save(self, path: PathLike) -> None:
-        state = {field.name: getattr(self, field.name) for field in fields(self)}
-        state["rules"] = str(self.rules)
+        state = _state(self) | {"rules": str(self.rules)}
+        state["groups"] = {name: _state(each) for name, each in self.groups.items()}
         storage.save(path, _KIND, state)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         with storage.opened(path, _KIND) as state:
-            state["rules"] = Rules.parse(state["rules"], includes=False)
-            loaded = cls(**state)
+            rules = Rules.parse(state.pop("rules"), includes=False)
+            groups = {name: cls(rules, **own) for name, own in state.pop("groups").items()}
+            loaded = cls(rules, groups=Groups(groups), **state)
             loaded.to_dict()  # reads every field, so that a misshapen one is reported here
             return loaded
 
 
-def _distinct(labels: list[str]) -> list[str]:
-    """A label that several rules share gains each one's place in the file, counted from 1."""
-    times = Counter(labels)
-    return [
-        f"{label} (rule {place})" if times[label] > 1 else label
-        for place, label in enumerate(labels, 1)
-    ]
+def _state(posterior: Posterior) -> dict[str, Any]:
+    """Without the rules, which groups share, and the groups."""
+    names = [field.name for field in fields(posterior) if field.name not in ("rules", "groups")]
+    return {name: getattr(posterior, name) for name in names}

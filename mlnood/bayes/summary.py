@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
 
+from mlnood.bayes.contrast import differences, untrusted_notes
 from mlnood.bayes.diagnostics import MAX_DIVERGENT
 from mlnood.bayes.draws import WeightDraws, check_level
-from mlnood.display import Records, Tabular
+from mlnood.display import Records, Tabular, listing
 
 _METHODS = {"nuts": "NUTS", "svi": "SVI (approximate)", "laplace": "the Laplace approximation"}
 # How each verdict is printed, under the heading "kept".
@@ -57,7 +60,13 @@ class Summary(Tabular):
         }
         if posterior.method == "nuts":
             statistics |= {"r_hat": posterior.r_hat, "ess": posterior.ess.round()}
+        if posterior.turns_on_prior is not None:
+            statistics["turns_on_prior"] = posterior.turns_on_prior
         return statistics
+
+    @cached_property
+    def _differences(self) -> Records:
+        return differences(self.posterior, self.level).records()
 
     def notes(self) -> list[str]:
         posterior = self.posterior
@@ -66,17 +75,38 @@ class Summary(Tabular):
             notes.append("An unsupported rule may still be true: other rules can imply it.")
         if posterior.excluded:
             notes.append(excluded_note(posterior.excluded))
-        if not posterior.exact:
-            notes.append("Pseudo-likelihood reuses evidence, so intervals tend to be too narrow.")
-        notes += [f"This run CANNOT be trusted: {problem}." for problem in posterior.problems]
-        return notes
+        if posterior.inverse_temperatures:
+            pairs = [f"{name} {value:.3g}" for name, value in posterior.mln().temperatures.items()]
+            notes.append(f"Temperatures: {', '.join(pairs)}.")
+        if posterior.turns_on_prior is not None:
+            notes.append(self._prior_note(posterior.turns_on_prior))
+        if posterior.groups:
+            notes.append(self._group_note())
+        return notes + untrusted_notes(posterior.problems)
+
+    def _prior_note(self, turns: Tensor) -> str:
+        rivals = "the default horseshoe or normal prior"
+        if not turns.any():
+            return f"No verdict turns on the prior: none clearly changes under {rivals}."
+        labels = listing(compress(self.posterior.labels, turns))
+        return f"These verdicts turn on the prior, and change under {rivals}: {labels}."
+
+    def _group_note(self) -> str:
+        note = f"The weights are those of the population of {len(self.posterior.groups)} groups."
+        if not self._differences:
+            return f"{note} The data shows no rule that differs between them."
+        named = [
+            f"{each['rule']} in {each['group']} ({each['mean']:+.2f})" for each in self._differences
+        ]
+        return f"{note} These differ from the typical group's: {listing(named)}."
 
     def _method_note(self) -> str:
         posterior = self.posterior
         likelihood = "exact likelihood" if posterior.exact else "pseudo-likelihood (approximate)"
+        what = "the labels of " if posterior.objective == "labels" else ""
         return (
             f"By {_METHODS[posterior.method]}: {self._draws_in_words()}; {posterior.prior} prior; "
-            f"{likelihood} of {posterior.rows:,} rows."
+            f"{likelihood} of {what}{posterior.rows:,} rows."
         )
 
     def _draws_in_words(self) -> str:
@@ -100,7 +130,7 @@ class Summary(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         posterior = self.posterior
-        names = ("method", "prior", "exact", "rows", "excluded", "threshold", "problems")
+        names = "method", "prior", "objective", "exact", "rows", "excluded", "threshold", "problems"
         return {
             **{name: getattr(posterior, name) for name in names},
             "chains": posterior.samples.shape[0],
@@ -108,6 +138,8 @@ class Summary(Tabular):
             "divergences": int(posterior.diverged.sum()),
             "level": self.level,
             "trusted": not posterior.problems,
+            "groups": {name: each.rows for name, each in posterior.groups.items()},
+            "differences": list(self._differences) if posterior.groups else [],
             **super().to_dict(),
         }
 
@@ -137,6 +169,8 @@ class _PrintedSummary(Tabular):
             line["R-hat"] = f"{record['r_hat']:.3f}" if is_free else None
             line["ESS"] = int(record["ess"]) if is_free else None
         line["kept"] = _KEPT[record["verdict"]]
+        if record.get("turns_on_prior"):
+            line["kept"] += " (by prior)"
         return line
 
     def notes(self) -> list[str]:

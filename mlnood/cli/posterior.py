@@ -2,21 +2,24 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say
 from mlnood.cli.inputs import add_scheduler, opened
 from mlnood.display import Tabular, printable, to_json
-from mlnood.errors import FileError, SettingError
+from mlnood.errors import FileError, SettingError, import_extra
 from mlnood.files import atomic, check_outputs, write_text
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
+    from mlnood.data import Table
 
 # Those that are not given are left to `posterior`, which holds the defaults.
 _SETTINGS = {
     "prior": (str, "horseshoe (default), normal or laplace"),
     "scale": (float, "the prior's scale; for the horseshoe, its slab's (default: 5)"),
+    "group": (str, "a column whose values are groups, each with weights of its own"),
+    "objective": (str, "likelihood (default), or labels: P(the _labels columns | row)"),
     "method": (str, "nuts (default), or the approximations svi and laplace"),
     "chains": (int, "how many chains (default: 4)"),
     "draws": (int, "of each chain (default: 1000, and up to 4000 if they need it)"),
@@ -25,9 +28,8 @@ _SETTINGS = {
     "workers": (int, "processes for the chains (default: every core, on a long run)"),
     "steps": (int, "of SVI (default: 500)"),
     "threshold": (float, "the size from which a weight matters (default: 0.1)"),
-    "likelihood": (str, "exact or pseudo (default: exact unless the rules are too wide)"),
+    "likelihood": (str, "exact or pseudo (default: exact unless that is too costly)"),
 }
-_PLOTS = ("forest", "trace", "shrinkage")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +39,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="save the posterior")
     add("--prune", metavar="RULES", help="write the supported rules")
     add("--detector", metavar="MODEL", help="save a detector with the mean weights")
-    add("--plots", metavar="FOLDER", help="draw forest.png, trace.png and shrinkage.png")
+    add(
+        "--plots",
+        metavar="FOLDER",
+        help="draw forest.png, trace.png and shrinkage.png; with groups, groups.png",
+    )
     add("--test", metavar="FILE", help="held-out rows: check how often each rule is broken")
-    add("--compare", metavar="RULES", help="other rules, to compare with on the --test rows")
+    add("--compare", metavar="RULES", help="other rules, to compare with by --test or --loo")
+    add("--loo", action="store_true", help="leave each row out in turn; needs ArviZ")
+    add("--group-by-file", action="store_true", help="each DATA file is a group")
+    add("--contrast", nargs=2, metavar="GROUP", help="how two groups' weights differ")
     add("--level", type=float, default=0.9, help="of the intervals (default: 0.9)")
     for name, (kind, text) in _SETTINGS.items():
         add(f"--{name.replace('_', '-')}", type=kind, help=text)
@@ -52,8 +61,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mlnood.logic import Rules
 
-    if args.compare and not args.test:
-        raise SettingError("--compare needs held-out rows: add --test FILE")
+    if args.compare and not (args.test or args.loo):
+        raise SettingError("--compare needs held-out rows: add --test FILE, or --loo")
+    if args.contrast and not (args.group or args.group_by_file):
+        raise SettingError("--contrast needs groups: add --group COLUMN, or --group-by-file")
+    if args.group and args.group_by_file:
+        raise SettingError("--group and --group-by-file both make groups: choose one")
+    if args.loo:
+        import_extra("arviz", "arviz")
     rules = Rules.load(args.rules)  # first, so that a mistake in them need not wait for torch
     rival = Rules.load(args.compare) if args.compare else None
 
@@ -73,27 +88,57 @@ def run(args: argparse.Namespace) -> None:
             inputs += test.paths
         check_outputs([args.output, args.prune, args.detector, *_plot_files(args)], inputs)
 
-        post = posterior(rules, data, **settings)
+        rows = _by_file(data) if args.group_by_file else data
+        post = posterior(rules, rows, **settings)
         _write(post, args)
         if args.detector:
             post.detector(data, missing=args.missing).save(args.detector)
-        on_test_rows: dict[str, Tabular] = {}
-        if test is not None:
-            on_test_rows["check"] = post.check(test, args.level, args.seed, args.missing)
-        if rival is not None:
-            on_test_rows["comparison"] = post.compare(posterior(rival, data, **settings), test)
+        other = None if rival is None else posterior(rival, rows, **settings)
+        analyses = _analyses(post, other, rows, test, args)
 
     summary = post.summary(args.level)
     if args.json:
         print(
-            to_json(
-                summary.to_dict() | {name: each.to_dict() for name, each in on_test_rows.items()}
-            )
+            to_json(summary.to_dict() | {name: each.to_dict() for name, each in analyses.items()})
         )
     else:
-        print(printable("\n\n".join(map(str, (summary, *on_test_rows.values())))))
+        print(printable("\n\n".join(map(str, (summary, *analyses.values())))))
     for path in filter(None, (args.output, args.prune, args.detector, args.plots)):
         say(f"Saved {path}.")
+
+
+def _by_file(data: "Table") -> dict[str, "Table"]:
+    """Each file under its name without the suffix, or under its path if two names are alike."""
+    from mlnood.data import load
+
+    are_distinct = len({path.stem for path in data.paths}) == len(data.paths)
+    return {
+        path.stem if are_distinct else str(path): load(path, client=data.client)
+        for path in data.paths
+    }
+
+
+def _analyses(
+    post: "Posterior", other: "Posterior | None", rows: Any, test: Any, args: argparse.Namespace
+) -> dict[str, Tabular]:
+    """What is printed after the summary, under its key in the JSON."""
+    analyses: dict[str, Tabular] = {}
+    if args.contrast:
+        analyses["contrast"] = post.contrast(*args.contrast, level=args.level)
+    if test is not None:
+        analyses["check"] = post.check(test, args.level, args.seed, args.missing)
+    if test is not None and other is not None:
+        analyses["comparison"] = post.compare(other, test)
+    if args.loo:
+        analyses["loo"] = loo = post.loo(rows, args.missing)
+        if other is not None:
+            analyses["loo_comparison"] = loo.compare(other.loo(rows, args.missing))
+    return analyses
+
+
+def _plot_names(args: argparse.Namespace) -> list[str]:
+    names = ["forest", "trace", "shrinkage"]
+    return [*names, "groups"] if args.group or args.group_by_file else names
 
 
 def _plot_files(args: argparse.Namespace) -> list[Path]:
@@ -102,7 +147,7 @@ def _plot_files(args: argparse.Namespace) -> list[Path]:
         return []
     if not Path(args.plots).is_dir():
         return [Path(args.plots)]
-    return [Path(args.plots, f"{name}.png") for name in _PLOTS]
+    return [Path(args.plots, f"{name}.png") for name in _plot_names(args)]
 
 
 def _write(post: "Posterior", args: argparse.Namespace) -> None:
@@ -117,6 +162,6 @@ def _write(post: "Posterior", args: argparse.Namespace) -> None:
             Path(args.plots).mkdir(exist_ok=True)
         except OSError as error:
             raise FileError(f"cannot make the folder {args.plots}: {error.strerror}") from error
-        for name in _PLOTS:
+        for name in _plot_names(args):
             with atomic(Path(args.plots, f"{name}.png")) as scratch:
                 getattr(plots, name)(post).savefig(scratch)

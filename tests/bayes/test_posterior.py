@@ -57,6 +57,18 @@ def test_samples_and_summary_follow_the_file(post):
     assert (post.prior_scales[..., 4] == 1).all()
 
 
+def test_the_summary_says_which_verdicts_turn_on_the_prior(post):
+    assert not post.turns_on_prior.any() and "No verdict turns on the prior" in str(post)
+    rules = Rules.parse(
+        CONCEPTS + "real: a -> b\nbelief: c @ normal(1, 0.01)\ndoubt: d @ normal(0, 0.01)"
+    )
+    data = MLN(rules.with_weights([2, 0, 1])).sample(300)
+    stubborn = posterior(rules, data, chains=1, draws=300)
+    assert stubborn.supported.tolist() == [True, True, False]
+    assert [each["turns_on_prior"] for each in stubborn.records()] == [False, True, True]
+    assert "normal prior: belief, doubt." in str(stubborn) and "yes (by prior)" in str(stubborn)
+
+
 def test_a_short_run_says_that_it_cannot_be_trusted():
     short = posterior(RULES, DATA, **SHORT)
     assert short.samples.shape == (2, 20, 5)

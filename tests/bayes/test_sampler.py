@@ -12,10 +12,12 @@ from scipy import stats
 from mlnood import MLN, Rules, posterior
 from mlnood.bayes import RuleModel
 from mlnood.bayes.diagnostics import Diagnostics
-from mlnood.bayes.geometry import Geometry, Potential
+from mlnood.bayes.geometry import Geometry
 from mlnood.bayes.isolation import isolated
 from mlnood.bayes.nuts import Nuts
-from mlnood.bayes.priors import Priors, Scales
+from mlnood.bayes.potential import Potential, State
+from mlnood.bayes.priors import WeightPrior
+from mlnood.bayes.scales import ConditionalPrior, Scales
 
 ONE = Rules.parse("concept a\na")
 TWO = Rules.parse("concept a\nconcept b\na -> b\nb")
@@ -45,11 +47,25 @@ def two_data(times):
     return {"a": np.repeat([0, 0, 1, 1], times), "b": np.repeat([0, 1, 0, 1], times)}
 
 
-def log_density(model, priors, weights, scales):
-    sites = {f"{kind}_weights": weights[priors.kind == kind] for kind in set(priors.kind)}
-    sites |= {"local_scale": scales.local, "global_scale": scales.shared}
+def log_density(model, coefficients, scales):
+    """By Pyro."""
+    prior = ConditionalPrior.read(model.prior)
+    sites = {name: coefficients[places] for name, places in prior.sites.items()}
+    for horseshoe, own in zip(prior.horseshoes, scales, strict=True):
+        sites |= dict(zip(horseshoe.sites, own, strict=True))
     given = pyro.condition(model, {name: torch.tensor(value) for name, value in sites.items()})
     return pyro.poutine.trace(given).get_trace().log_prob_sum().item()
+
+
+def prior_draw(prior, rng):
+    """The scales, by NumPy."""
+    return [
+        Scales(
+            abs(rng.standard_cauchy(len(each.places))),
+            np.array(abs(rng.standard_cauchy()) * each.global_width),
+        )
+        for each in prior.horseshoes
+    ]
 
 
 def test_the_model_has_the_density_that_is_documented():
@@ -62,41 +78,71 @@ def test_the_model_has_the_density_that_is_documented():
         + stats.norm.logpdf(weights, 0, scales.shared * np.sqrt(tilde)).sum()
         + (potential - np.logaddexp.reduce(potential)) @ [5, 9, 1, 7]
     )
-    assert log_density(model, model.priors, weights, scales) == pytest.approx(expected, abs=1e-9)
+    assert log_density(model, weights, [scales]) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize("groups", [0, 3])
 @pytest.mark.parametrize("likelihood", ["exact", "pseudo"])
-def test_the_potential_is_the_models_density_in_other_coordinates(likelihood):
-    model, rng = RuleModel(MIXED, mixed_data(), likelihood=likelihood), np.random.default_rng(1)
-    geometry, scales = Geometry(model), Scales(np.array([9, 0.5, 0.01]), np.array(0.7))
+def test_the_potential_is_the_models_density_in_other_coordinates(likelihood, groups):
+    data, rng = mixed_data() | {"site": np.arange(300) % 3}, np.random.default_rng(1)
+    model = RuleModel(MIXED, data, likelihood=likelihood, group="site" if groups else None)
+    geometry = Geometry(model.observed, ConditionalPrior.read(model.prior))
+    scales = [Scales(np.array([9, 0.5, 0.01]), np.array(0.7)), *prior_draw(geometry.prior, rng)[1:]]
     assert set(geometry.cliffs.side) == {1, -1}  # both kinds of cliff are bent
-    potential = Potential(geometry, model.priors.variance(scales), geometry.mode)
-    np.testing.assert_allclose(potential.weights(np.zeros(5)), geometry.mode, atol=1e-10)
+    potential, size = Potential(geometry, geometry.prior.variance(scales)), 5 * (1 + groups)
 
     def slopes(function, z):
-        return np.array([function(z + h) - function(z - h) for h in 1e-5 * np.eye(5)]) / 2e-5
+        return np.array([function(z + h) - function(z - h) for h in 1e-5 * np.eye(size)]) / 2e-5
 
     gaps = []
-    for z in rng.normal(size=(6, 5)):
-        value, gradient = potential(z)
-        np.testing.assert_allclose(gradient, slopes(lambda x: potential(x)[0], z), 1e-5, 1e-5)
-        jacobian = np.linalg.slogdet(slopes(potential.weights, z))[1]
-        gaps.append(
-            value + jacobian + log_density(model, model.priors, potential.weights(z), scales)
+    for z in rng.normal(size=(4, size)):
+        state = potential(z)
+        np.testing.assert_allclose(potential.at(state.fit).position, z, atol=1e-8)
+        np.testing.assert_allclose(
+            state.gradient, slopes(lambda x: potential(x).value, z), 1e-5, 1e-5
         )
+        jacobian = np.linalg.slogdet(slopes(lambda x: potential(x).fit.coefficients, z))[1]
+        gaps.append(state.value + jacobian + log_density(model, state.fit.coefficients, scales))
     assert np.ptp(gaps) < 1e-6
 
 
-def test_gibbs_sweeps_keep_the_prior_of_the_scales():
-    priors, rng = Priors.of(TWO, "horseshoe", 2), np.random.default_rng(0)
-    after = []
-    for _ in range(600):
-        scales = Scales(abs(rng.standard_cauchy(2)), np.array(abs(rng.standard_cauchy())))
-        weights = rng.normal(0, np.sqrt(priors.variance(scales)))
-        for _ in range(2):
-            scales = priors.redraw(scales, weights, rng)
-        after.append([*scales.local, scales.shared, *weights / np.sqrt(priors.variance(scales))])
-    for column, law in zip(np.transpose(after), ["halfcauchy"] * 3 + ["norm"] * 2, strict=True):
+def test_the_density_of_the_scales_is_the_models():
+    model = RuleModel(MIXED, mixed_data() | {"site": np.arange(300) % 2}, group="site")
+    prior, rng, gaps = ConditionalPrior.read(model.prior), np.random.default_rng(0), []
+    for _ in range(5):
+        scales = prior_draw(prior, rng)
+        coefficients = rng.normal(0, np.sqrt(prior.variance(scales)))
+        ours = prior.log_density(scales, coefficients) + model.observed.evaluate(coefficients).value
+        jacobian = sum(np.log(own.local).sum() + np.log(own.shared) for own in scales)
+        gaps.append(ours - jacobian - log_density(model, coefficients, scales))
+    assert np.ptp(gaps) < 1e-6
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi", "laplace"])
+def test_every_method_takes_its_prior_from_the_pyro_program(monkeypatch, method):
+    def elsewhere(self, kind, places):
+        law = dist.Normal(torch.tensor([3.0]).double(), 0.01).to_event(1)
+        return pyro.sample("moved", law, infer={"places": places})
+
+    monkeypatch.setattr(WeightPrior, "_sample", elsewhere)
+    post = posterior(ONE, {"a": [0, 1]}, "normal", method=method, chains=1, draws=100, steps=50)
+    assert post.mean.item() == pytest.approx(3, abs=0.01) and post.sd < 0.02
+
+
+def test_steps_on_the_scales_keep_their_prior():
+    """Successive steps, since a small bias in one only shows when it has built up."""
+    prior = ConditionalPrior.read(WeightPrior(list(TWO), "horseshoe", 2, groups=2))
+    rng, after = np.random.default_rng(0), []
+    for _ in range(300):
+        scales = prior_draw(prior, rng)
+        for _ in range(12):
+            coefficients = rng.normal(0, np.sqrt(prior.variance(scales)))
+            scales, coefficients = prior.shift(scales, coefficients, 2, rng)
+            scales = prior.redraw(scales, coefficients, rng)
+        (local, shared), (departure_local, departure_shared) = scales
+        z = coefficients / np.sqrt(prior.variance(scales))
+        after.append([local[0], shared, departure_local[0], departure_shared / 0.1, z[0], z[-1]])
+    for column, law in zip(np.transpose(after), ["halfcauchy"] * 4 + ["norm"] * 2, strict=True):
         assert stats.kstest(column, law).pvalue > 0.005
 
 
@@ -175,18 +221,21 @@ def test_the_sampler_agrees_with_pyros_on_the_exported_model():
     assert_close(ours, theirs.mean(0), theirs.std(0), within=0.3)
 
 
-def test_nuts_on_a_skewed_and_stretched_density():
+@pytest.mark.parametrize("is_normal", [[True, True], [False, True]])
+def test_nuts_on_a_skewed_and_stretched_density(is_normal):
     def potential(x):  # the logarithm of a Gamma(2) variable, and a Normal(0, 3)
-        return np.exp(x[0]) - 2 * x[0] + x[1] ** 2 / 18, np.array([np.exp(x[0]) - 2, x[1] / 9])
+        gradient = np.array([np.exp(x[0]) - 2, x[1] / 9])
+        return State(x, np.exp(x[0]) - 2 * x[0] + x[1] ** 2 / 18, gradient, None)
 
-    nuts, draws = Nuts(np.random.default_rng(0), 0.6, 0.8), [np.zeros(2)]
-    for _ in range(6000):
-        draws.append(nuts.step(potential, draws[-1]))
-    first, second = np.transpose(draws[::4])
+    nuts = Nuts(np.random.default_rng(0), 0.6, 0.8, np.array(is_normal))
+    states = [potential(np.zeros(2))]
+    for _ in range(4000):
+        states.append(nuts.step(potential, states[-1]))
+    first, second = np.transpose([state.position for state in states[::5]])
     assert stats.kstest(np.exp(first), stats.gamma(2).cdf).pvalue > 0.005
     assert stats.kstest(second / 3, "norm").pvalue > 0.005
-    nuts.step_size = 20
-    assert nuts.step(potential, draws[-1]) is draws[-1] and nuts.diverged
+    nuts.step_size = 200
+    assert nuts.step(potential, states[-1]) is states[-1] and nuts.diverged
 
 
 def test_the_model_composes_with_a_users_own():

@@ -4,6 +4,7 @@ None of them uses pyplot or leaves a change in matplotlib's settings.
 """
 
 from mlnood.report.plots.detection import calibration, roc, scores
+from mlnood.report.plots.differences import contrast, groups
 from mlnood.report.plots.refinement import canonical, rtl
 from mlnood.report.plots.rules import broken, forest, search, shrinkage, trace, weights
 
@@ -11,7 +12,9 @@ __all__ = [
     "broken",
     "calibration",
     "canonical",
+    "contrast",
     "forest",
+    "groups",
     "roc",
     "rtl",
     "scores",

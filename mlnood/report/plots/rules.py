@@ -3,28 +3,24 @@
 A plot has room for `top` rules. It picks those that stand out, and its title says so.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mlnood.checks import check_count
 from mlnood.data import named_sets
 from mlnood.detector import Detector
 from mlnood.errors import SettingError
 from mlnood.mln import MLN
-from mlnood.report.measures import MAX_TOP, BrokenShares
+from mlnood.report.measures import BrokenShares
 from mlnood.report.plots import style
+from mlnood.report.plots.by_rule import caution, largest, rule_axes
 from mlnood.report.plots.style import INK, INLIER, OUTLIER, QUIET, plain_label, styled
 
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
     from mlnood.search import Discovery, Trace
-
-_WIDTH = 76  # characters in a line of a rule's label
 
 
 @styled()
@@ -32,8 +28,8 @@ def weights(model: Detector | MLN, top: int = 50) -> Figure:
     """The heaviest rules' weights. Hard rules are hatched, and run to the edge."""
     mln = _mln(model)
     values = mln.weights.numpy()
-    shown = _largest(np.abs(values), top)
-    figure, axes = _by_rule([rule.label for rule in mln.rules], shown, "Rule weights", "heaviest")
+    shown = largest(np.abs(values), top)
+    figure, axes = rule_axes([rule.label for rule in mln.rules], shown, "Rule weights", "heaviest")
     values, rows = values[shown], np.arange(len(shown))
     hard = np.isinf(values)
     edge = 1.15 * np.abs(values[~hard]).max(initial=0) or 1
@@ -54,9 +50,9 @@ def broken(model: Detector | MLN, inliers: Any, outliers: Any = None, top: int =
     mln = _mln(model)
     missing = model.missing if isinstance(model, Detector) else "error"
     found = BrokenShares.of(mln, missing, inliers, named_sets(outliers))
-    shown = _largest(found.gap, top)
+    shown = largest(found.gap, top)
     labels = [rule.label for rule in mln.rules]
-    figure, axes = _by_rule(labels, shown, "How often rules are broken", "most telling")
+    figure, axes = rule_axes(labels, shown, "How often rules are broken", "most telling")
     rows = np.arange(len(shown))
     by_inliers = found.inliers[shown]
     entries = []
@@ -78,10 +74,10 @@ def broken(model: Detector | MLN, inliers: Any, outliers: Any = None, top: int =
 def forest(posterior: "Posterior", top: int = 50, level: float = 0.9) -> Figure:
     """Each learned weight's posterior mean, with its 50% and `level` intervals."""
     mean, supported = posterior.mean.numpy(), posterior.supported.numpy()
-    shown = _largest(np.abs(mean), top, posterior.free.numpy())
+    shown = largest(np.abs(mean), top, posterior.free.numpy())
     shown = shown[np.argsort(-mean[shown], kind="stable")]
     total = int(posterior.free.sum())
-    figure, axes = _by_rule(posterior.labels, shown, "Posterior weights", "heaviest", total)
+    figure, axes = rule_axes(posterior.labels, shown, "Posterior weights", "heaviest", total)
     rows = np.arange(len(shown))
     mean, supported = mean[shown], supported[shown]
     colors = np.where(supported, INLIER, style.FAINT).tolist()
@@ -96,7 +92,7 @@ def forest(posterior: "Posterior", top: int = 50, level: float = 0.9) -> Figure:
     axes.axvline(0, color=QUIET, linewidth=0.8)
     axes.set_xlabel(f"weight: mean, 50% and {100 * level:g}% intervals")
     style.legend(figure, entries)
-    _caution(figure, posterior)
+    caution(figure, posterior.problems)
     return figure
 
 
@@ -105,15 +101,15 @@ def shrinkage(posterior: "Posterior", top: int = 50) -> Figure:
     """How far the prior pulls each learned weight to its centre, least first."""
     free = posterior.free.numpy()
     kappa = posterior.shrinkage.flatten(0, 1).numpy()
-    shown = _largest(-kappa.mean(0), top, free)
-    figure, axes = _by_rule(posterior.labels, shown, "Shrinkage", "least shrunk", int(free.sum()))
+    shown = largest(-kappa.mean(0), top, free)
+    figure, axes = rule_axes(posterior.labels, shown, "Shrinkage", "least shrunk", int(free.sum()))
     rows, kappa = np.arange(len(shown)), kappa[:, shown]
     for ends, width in [((0.05, 0.95), 1.1), ((0.25, 0.75), 3.2)]:
         axes.hlines(rows, *np.quantile(kappa, ends, axis=0), color=INLIER, linewidth=width)
     axes.plot(np.median(kappa, 0), rows, "o", color=INLIER, markersize=5.5)
     axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0\ndata decides", "", "0.5", "", "1\nprior decides"])
     axes.set(xlabel="κ: median, 50% and 90% intervals", xlim=(-0.04, 1.04))
-    _caution(figure, posterior)
+    caution(figure, posterior.problems)
     return figure
 
 
@@ -122,7 +118,7 @@ def trace(posterior: "Posterior", top: int = 6) -> Figure:
     """Each chain's draws and their histogram, for the weights whose chains agree least."""
     samples, r_hat, ess = posterior.samples.numpy(), posterior.r_hat.numpy(), posterior.ess.numpy()
     priority = np.abs(posterior.mean.numpy()) if np.isnan(r_hat).all() else r_hat
-    shown = _largest(priority, top, posterior.free.numpy())
+    shown = largest(priority, top, posterior.free.numpy())
     figure, grid = style.panels(2 * len(shown), (4.2, 1.35), columns=2)
     figure.set_figheight(figure.get_figheight() + 0.3)
     grid[0].get_gridspec().set_width_ratios([6, 1])  # type: ignore[union-attr]
@@ -149,7 +145,7 @@ def trace(posterior: "Posterior", top: int = 6) -> Figure:
             right.text(1, 1, checks, transform=right.transAxes, ha="right", size=8, color=QUIET)
     grid[-2].set_xlabel("draw")
     style.legend(figure, [(handle, label) for label, handle in entries.items()], columns=5)
-    _caution(figure, posterior)
+    caution(figure, posterior.problems)
     return figure
 
 
@@ -188,39 +184,3 @@ def _mln(model: Detector | MLN) -> MLN:
     if not isinstance(mln, MLN) or not len(mln.rules):
         raise SettingError("this plot needs an MLN, or a fitted detector that has rules")
     return mln
-
-
-def _largest(keys: np.ndarray, top: int, among: np.ndarray | None = None) -> np.ndarray:
-    """The indices of the `top` largest keys, of those that the mask `among` allows."""
-    check_count("top", top, at_most=MAX_TOP)
-    order = np.argsort(-keys, kind="stable")
-    if among is not None:
-        order = order[among[order]]
-    return order[:top]
-
-
-def _by_rule(
-    labels: Sequence[str], shown: np.ndarray, title: str, which: str, total: int | None = None
-) -> tuple[Figure, Axes]:
-    """Axes with a row for each rule that is shown, sized to fit the labels."""
-    names = [plain_label(labels[rule], _WIDTH, 2) for rule in shown]
-    widest = max(len(line) for name in names for line in name.split("\n"))
-    pitch = 0.33 if any("\n" in name for name in names) else 0.22
-    figure, (axes,) = style.panels(size=(4.4 + 0.064 * widest, 1.1 + pitch * len(shown)))
-    axes.set_yticks(range(len(shown)), names)
-    axes.tick_params("y", labelcolor=INK, labelsize=8)
-    axes.set_ylim(len(shown) - 0.4, -0.6)
-    axes.spines["left"].set_visible(False)
-    total = total or len(labels)
-    if len(shown) < total:
-        title += f": the {len(shown)} {which} of {total:,}"
-    figure.suptitle(title, x=0.01, ha="left", fontsize=10, fontweight="bold")
-    return figure, axes
-
-
-def _caution(figure: Figure, posterior: "Posterior") -> None:
-    """A plot travels without its summary, so it carries the warning itself."""
-    if posterior.problems:
-        warning = "This run cannot be trusted: see its summary."
-        text = "\n".join(filter(None, [figure.get_suptitle(), warning]))
-        figure.suptitle(text, x=0.01, ha="left", fontsize=10, fontweight="bold", color=OUTLIER)

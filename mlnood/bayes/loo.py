@@ -1,0 +1,212 @@
+"""Leave-one-out cross-validation, by ArviZ's Pareto-smoothed importance sampling.
+
+Rows with the same world have the same figures, so each is worked on once and then counted.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlnood.bayes import rows as by_row
+from mlnood.bayes.comparison import check_comparable, verdict
+from mlnood.bayes.contrast import untrusted_notes
+from mlnood.bayes.draws import WeightDraws
+from mlnood.bayes.export import from_groups
+from mlnood.bayes.summary import excluded_note
+from mlnood.data import Evidence, Table
+from mlnood.display import Records, Tabular, counted
+from mlnood.errors import SettingError, import_extra
+from mlnood.logic import Rules
+from mlnood.memory import CHUNK, blocks, rows_at_once
+from mlnood.mln import CompiledRules
+
+_DRAWS = 4000  # each costs one log Z
+MAX_PARETO_K = 0.7  # above it, a few draws carry a row's whole estimate (Vehtari et al., 2017)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LeaveOneOut(Tabular):
+    """How well the rules predict a row that they have not seen. Tensors list the distinct rows."""
+
+    rules: Rules
+    first_row: Tensor  # where in the data each first occurs
+    times: Tensor  # how often it does
+    pointwise: Tensor  # log P(the row | all other rows)
+    in_sample: Tensor  # log P(the row | all rows)
+    pareto_k: Tensor
+    excluded: int
+    run_problems: list[str]
+
+    @property
+    def rows(self) -> int:
+        return int(self.times.sum())
+
+    @property
+    def elpd(self) -> float:
+        """The expected log predictive density, summed over the rows. Higher is better."""
+        return float(self.times @ self.pointwise)
+
+    @property
+    def standard_error(self) -> float:
+        return self._error_of_sum(self.pointwise)
+
+    @property
+    def p_loo(self) -> float:
+        """The effective number of weights: how much better the rows fit for having been seen."""
+        return float(self.times @ (self.in_sample - self.pointwise))
+
+    @property
+    def unreliable(self) -> int:
+        """How many rows weigh so much that importance sampling cannot leave them out."""
+        return int(self.times[self.pareto_k > MAX_PARETO_K].sum())
+
+    def _error_of_sum(self, values: Tensor) -> float:
+        deviations = values - self.times @ values / self.rows
+        return math.sqrt(self.times @ deviations**2)
+
+    def compare(self, other: Self) -> "LooComparison":
+        """Which of two rule sets predicts the same rows better, with the paired standard error."""
+        if not isinstance(other, LeaveOneOut):
+            raise SettingError("compare takes the `loo` of another posterior")
+        check_comparable(self.rules, other.rules)
+        if not (self.first_row.equal(other.first_row) and self.times.equal(other.times)):
+            raise SettingError(
+                "the two must have the same rows, in the same groups, and hard rules that exclude "
+                "the same ones; az.compare on `to_arviz(data)` can compare different groupings"
+            )
+        return LooComparison(self, other, self._error_of_sum(self.pointwise - other.pointwise))
+
+    def records(self) -> Records:
+        names = "elpd", "standard_error", "p_loo", "rows", "unreliable"
+        return [{name: getattr(self, name) for name in names}]
+
+    def notes(self) -> list[str]:
+        notes = [f"Each of {self.rows:,} rows ({len(self.times):,} distinct) was left out in turn."]
+        if self.unreliable:
+            first = int(self.first_row[self.pareto_k > MAX_PARETO_K][0])
+            notes.append(
+                f"The estimate is too hopeful for {counted(self.unreliable, 'row')} with a Pareto "
+                f"k above {MAX_PARETO_K}, from row {first:,}; a rule's only exception is one."
+            )
+        if self.excluded:
+            notes.append(excluded_note(self.excluded))
+        return notes + untrusted_notes(self.run_problems)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LooComparison(Tabular):
+    """A positive `difference` favours the first."""
+
+    first: LeaveOneOut
+    second: LeaveOneOut
+    standard_error: float
+
+    @property
+    def difference(self) -> float:
+        return self.first.elpd - self.second.elpd
+
+    def records(self) -> Records:
+        both = {"first": self.first, "second": self.second}
+        return [{"rule_set": name, **each.records()[0]} for name, each in both.items()]
+
+    def notes(self) -> list[str]:
+        problems = list(dict.fromkeys(self.first.run_problems + self.second.run_problems))
+        sentence = verdict(self.difference, self.standard_error, self.first.rows)
+        return [sentence, *untrusted_notes(problems)]
+
+    def to_dict(self) -> dict[str, Any]:
+        overall = {"difference": self.difference, "standard_error": self.standard_error}
+        return overall | super().to_dict()
+
+
+class _Distinct(NamedTuple):
+    """Rows with different worlds."""
+
+    evidence: Evidence
+    first_row: np.ndarray
+    times: np.ndarray
+
+    def merged(self, compiled: CompiledRules) -> "_Distinct":
+        worlds = np.ascontiguousarray(by_row.worlds_of(compiled, self.evidence)[0], np.int32)
+        keys = worlds.view(f"V{worlds.strides[0]}")[:, 0]
+        _, kept, same_as = np.unique(keys, return_index=True, return_inverse=True)
+        return _Distinct(
+            self.evidence.take(kept), self.first_row[kept], np.bincount(same_as, self.times)
+        )
+
+    @staticmethod
+    def concat(parts: list["_Distinct"]) -> "_Distinct":
+        evidence, first_row, times = zip(*parts, strict=True)
+        return _Distinct(
+            Evidence.concat(evidence), np.concatenate(first_row), np.concatenate(times)
+        )
+
+
+def loo(posterior: WeightDraws, data: Any, missing: str) -> LeaveOneOut:
+    arviz = import_extra("arviz", "arviz")
+    by_row.check_has_row_likelihoods(posterior)
+    compiled = CompiledRules(posterior.rules)
+    groups = _distinct_rows(posterior, compiled, data, missing)
+    broken = np.zeros(len(posterior.rules))
+    for evidence, _, times in groups.values():
+        broken += times @ compiled.violations(evidence, "hard").numpy()
+    by_row.check_same_rows(posterior, sum(each.times.sum() for each in groups.values()), broken)
+
+    figures = []
+    for name, (evidence, _, _) in groups.items():
+        draws = posterior.of(name).thinned(_DRAWS)
+        for block in blocks(evidence.rows, rows_at_once(len(draws), CHUNK)):
+            log_likelihoods = by_row.log_likelihoods(compiled, evidence.take(block), draws)
+            figures.append(_smoothed(arviz, log_likelihoods))
+    _, first_row, times = _Distinct.concat(list(groups.values()))
+    columns = torch.from_numpy(first_row), torch.from_numpy(times), *torch.cat(figures, 1)
+    order = np.argsort(first_row)
+    first_rows, counts, pointwise, in_sample, pareto_k = (column[order] for column in columns)
+    return LeaveOneOut(
+        rules=posterior.rules,
+        first_row=first_rows,
+        times=counts,
+        pointwise=pointwise,
+        in_sample=in_sample,
+        pareto_k=pareto_k,
+        excluded=posterior.excluded,
+        run_problems=posterior.problems,
+    )
+
+
+def _distinct_rows(
+    posterior: WeightDraws, compiled: CompiledRules, data: Any, missing: str
+) -> dict[str, _Distinct]:
+    def read(_: str, rows: Table) -> _Distinct | None:
+        evidence, places = by_row.read_fitted(compiled, rows, missing)
+        if not evidence.rows:
+            return None
+        return _Distinct(evidence, places, np.ones(len(places))).merged(compiled)
+
+    groups: dict[str, list[_Distinct]] = {}
+    for name, rows, found in by_row.map_parts(
+        posterior, data, read, compiled.chunk_rows, "reading"
+    ):
+        by_row.check_in_groups(posterior, name)
+        if found is not None:
+            groups.setdefault(name, []).append(found._replace(first_row=rows[found.first_row]))
+    return {name: _Distinct.concat(parts).merged(compiled) for name, parts in groups.items()}
+
+
+def _smoothed(arviz: Any, log_likelihoods: Tensor) -> Tensor:
+    """From (rows, draws), each row's `pointwise`, `in_sample` and `pareto_k`, (3, rows)."""
+    by_draw = {"rows": log_likelihoods.T[None].numpy()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a high k, which the result reports in its own words
+        found = arviz.loo(from_groups(arviz, {"log_likelihood": by_draw}), pointwise=True, reff=1.0)
+    pointwise = found.loo_i if arviz.__version__.startswith("0.") else found.elpd_i
+    in_sample = log_likelihoods.logsumexp(1) - math.log(log_likelihoods.shape[1])
+    # A row whose likelihood is the same under every draw has no tail to fit.
+    is_constant = log_likelihoods.std(1).numpy() < 1e-9
+    pareto_k = np.where(is_constant, 0, found.pareto_k)
+    return torch.from_numpy(np.stack([np.asarray(pointwise), in_sample.numpy(), pareto_k]))

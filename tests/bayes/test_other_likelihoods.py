@@ -1,0 +1,148 @@
+"""Pseudo-likelihood, labels, large relational rules, and the rows that a search held out."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+
+from mlnood import MLN, Rules, posterior, storage
+from mlnood.bayes import Posterior
+from mlnood.errors import SettingError
+
+QUICK = {"prior": "normal", "method": "laplace", "chains": 1}
+MIXED = Rules.parse("""
+    concept a
+    concept b
+    concept c: {x, y, z}
+    given g
+    a -> b
+    g -> c = x
+    b <-> c = y
+    a or c != z @ hard
+    g
+""")
+
+
+def mixed_rows(rows):
+    rng = np.random.default_rng(0)
+    a, b, g = rng.random((3, rows)) < 0.6
+    return {"a": a, "b": b, "g": g, "c": rng.integers(3, size=rows)}
+
+
+def test_a_condensed_pseudo_likelihood_is_the_same_function(monkeypatch):
+    monkeypatch.setattr(
+        "mlnood.mln.pseudo.working_blocks", lambda rows, _: [slice(9), slice(9, rows)]
+    )
+    mln = MLN(MIXED)
+    whole = mln.likelihood(mln.count(mixed_rows(200), "pseudo"), "pseudo")
+    condensed, weights = whole.condensed(), np.array([0.5, -1, 2, np.inf, 0.3])
+    assert condensed.evaluate(weights)[0] == pytest.approx(whole.evaluate(weights)[0])
+    np.testing.assert_allclose(condensed.evaluate(weights)[1], whole.evaluate(weights)[1])
+    np.testing.assert_allclose(condensed.curvature(weights), whole.curvature(weights), atol=1e-9)
+
+
+def test_the_score_variance_sums_each_rows_squared_gradient():
+    mln, rows = MLN(MIXED[:3]), mixed_rows(40)
+    weights, gradients = np.array([0.5, -1, 2]), []
+    for row in range(40):
+        counts = mln.count({name: column[[row]] for name, column in rows.items()}, "pseudo")
+        gradients.append(mln.likelihood(counts, "pseudo").evaluate(weights)[1])
+    found = mln.likelihood(mln.count(rows, "pseudo"), "pseudo").score_variance(weights)
+    np.testing.assert_allclose(found, np.transpose(gradients) @ gradients)
+
+
+def covered(rules, draw_weights, rows, data_sets):
+    hits = []
+    for seed in range(data_sets):
+        planted = torch.tensor(draw_weights(np.random.default_rng(seed)))
+        data = MLN(rules.with_weights(planted)).sample(rows, seed)
+        low, high = posterior(rules, data, likelihood="pseudo", draws=300, **QUICK).interval(0.9)
+        hits += ((low < planted) & (planted < high)).tolist()
+    return np.mean(hits)
+
+
+def test_pseudo_likelihood_intervals_cover_with_many_rows():
+    names = [f"x{i}" for i in range(6)]
+    lines = [*(f"concept {name}" for name in names), *map(" <-> ".join, combinations(names, 2))]
+    rules = Rules.parse("\n".join(lines))
+    assert 0.85 < covered(rules, lambda rng: rng.normal(0, 0.5, 15), 600, 25) < 0.95
+
+
+def test_one_relational_world_is_as_wide_as_under_the_exact_likelihood():
+    rules = Rules.parse("domain p: 0..399\nconcept s(p)\nconcept c(p)\ns(x) <-> c(x)")
+    world = MLN(rules.with_weights([1])).sample(1)
+    exact, pseudo = (
+        posterior(rules, world, likelihood=each, **QUICK) for each in ("exact", "pseudo")
+    )
+    assert pseudo.sd.item() == pytest.approx(exact.sd.item(), rel=0.03)
+
+
+def test_rules_that_are_never_broken_keep_their_lower_bound():
+    rules = Rules.parse("concept a\nconcept b\nconcept c\na -> b\nb <-> c")
+    data = MLN(rules.with_weights([20, 1])).sample(500)
+    exact, pseudo = (
+        posterior(rules, data, "normal", likelihood=each, chains=1) for each in ("exact", "pseudo")
+    )
+    assert pseudo.interval()[0][0] == pytest.approx(exact.interval()[0][0].item(), abs=1)
+    assert pseudo.sd[1] == pytest.approx(exact.sd[1].item(), rel=0.15)
+
+
+def test_a_costly_exact_likelihood_gives_way_unless_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr("mlnood.bayes.observed._COSTLY_PASS", -1)
+    assert not posterior(MIXED, mixed_rows(200), **QUICK).exact
+    assert posterior(MIXED, mixed_rows(200), likelihood="exact", **QUICK).exact
+    assert posterior(MIXED, mixed_rows(20), **QUICK).exact  # too few rows for a good adjustment
+
+
+def test_an_old_pseudo_likelihood_run_is_not_trusted(tmp_path, monkeypatch):
+    posterior(MIXED, mixed_rows(200), likelihood="pseudo", **QUICK).save(path := tmp_path / "old")
+    with monkeypatch.context() as released:
+        state = storage.load(path, "posterior")
+        released.setattr("mlnood.migrations.current_format", lambda kind: 1)
+        storage.save(path, "posterior", state)
+    assert "too narrow" in Posterior.load(path).problems[0]
+
+
+LABELLED = Rules.parse("concept a\nconcept b\na <-> b")
+
+
+def labelled_rows(rows=600):
+    """The logits are twice the true log-likelihood ratios, so their temperature is 2."""
+    truth, rng = MLN(LABELLED.with_weights([1.5])).sample(rows), np.random.default_rng(0)
+    data = {f"{name}_labels": labels for name, labels in truth.items()}
+    for name, labels in truth.items():
+        data[f"{name}_logits"] = 2 * rng.normal(2 * labels.numpy() - 1, 2**0.5)
+    return data
+
+
+@pytest.mark.parametrize("likelihood", ["exact", "pseudo"])
+def test_labels(likelihood, tmp_path):
+    data, settings = labelled_rows(), {"objective": "labels", "likelihood": likelihood}
+    post = posterior(LABELLED, data, "normal", chains=1, draws=200, warmup=30, **settings)
+    fitted = MLN(LABELLED).fit(data, likelihood, objective="labels")
+    assert post.samples.shape == (1, 200, 1) and "the labels of 600 rows" in str(post)
+    assert post.mean.item() == pytest.approx(fitted.weights.item(), abs=0.05)
+    assert post.sd.item() == pytest.approx(0.13, abs=0.025)
+    assert post.inverse_temperatures["a"].mean() == pytest.approx(0.5, abs=0.1)
+    post.save(tmp_path / "labels")
+    temperatures = Posterior.load(tmp_path / "labels").mln().temperatures
+    assert temperatures == pytest.approx(fitted.temperatures, rel=0.05)
+    with pytest.raises(SettingError, match="model of the rows"):
+        post.check(data)
+
+
+def test_labels_in_groups():
+    data = labelled_rows() | {"camera": np.arange(600) % 2}
+    data["a_logits"] *= 1 + 3 * data["camera"]
+    post = posterior(LABELLED, data, group="camera", objective="labels", **QUICK)
+    first, second = (post.groups[camera].mln().temperatures["a"] for camera in (0, 1))
+    assert 2.5 < second / first < 6 and not post.differences().records()
+
+
+def test_rules_that_are_grounded_by_their_evidence(monkeypatch):
+    data = mixed_rows(200)
+    expected = posterior(MIXED[:3], data, **QUICK)
+    monkeypatch.setattr("mlnood.mln.inference.calls.Inference.needs_evidence", True)
+    found = posterior(MIXED[:3], data, **QUICK)
+    torch.testing.assert_close(found.samples, expected.samples, atol=1e-3, rtol=0)
