@@ -25,8 +25,8 @@ from mlnood import MLN, Rules, posterior
 from mlnood.bayes import RuleModel
 from mlnood.bayes.diagnostics import Diagnostics
 from mlnood.bayes.geometry import Geometry
-from mlnood.bayes.potential import Potential
 from mlnood.bayes.isolation import isolated
+from mlnood.bayes.potential import Potential
 from mlnood.bayes.priors import horseshoe_variance
 
 SIGNS = Rules.shipped("gtsrb")

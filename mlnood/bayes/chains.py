@@ -51,9 +51,7 @@ class Chain:
         self._geometry = geometry
         self._rng = rng
         self._warmup_left = warmup
-        is_normal = np.ones(len(geometry.mode), bool)
-        is_normal[geometry.cliffs.indices] = False
-        self._nuts = Nuts(rng, 0.5, target_accept, is_normal)
+        self._nuts = Nuts(rng, 0.5, target_accept, geometry.is_normal)
         self._scales = geometry.prior.initial_scales()
         self._take_up_scales()
         # Chains start far apart, so that R-hat can tell whether they have met.

@@ -18,6 +18,7 @@ from mlnood.mln import Likelihood
 from mlnood.mln.fit import maximise
 
 _MAX_INFLATION = 1.3  # of a weight's variance by the other rules, for its cliff to be bent
+_NARROW = 0.4  # a weight's deviation, which about six exceptions to its rule give
 _USUAL_DEPARTURE = 0.3  # a group's likelihood is expanded about its mode under this prior
 
 
@@ -41,9 +42,17 @@ class Geometry:
         pairs = zip(observed.likelihoods, weights, strict=True)
         self.curvatures = np.array([likelihood.curvature(own)[free] for likelihood, own in pairs])
         self.information = self.curvatures.sum(0).diagonal().clip(min=0)
-        self.cliffs = self._find_cliffs()
+        prior_variance = prior.variance()[: len(observed.free)]
+        variance = Precision(self.curvatures.sum(0), prior_variance).variances()
+        self.cliffs = self._find_cliffs(variance * (self.information + 1 / prior_variance))
 
-    def _find_cliffs(self) -> Cliffs:
+        # Over a range of a nat or so the curvature changes, and one tail outlasts a normal's.
+        self.is_normal = np.ones(len(self.mode), bool)
+        self.is_normal[: len(variance)] = variance < _NARROW**2
+        self.is_normal[self.cliffs.indices] = False
+
+    def _find_cliffs(self, inflation: np.ndarray) -> Cliffs:
+        """`inflation` is each weight's variance, over what it would be if the others were known."""
         free = self.observed.free
         pooled = _Pooled(self.observed.likelihoods).counts
         groundings = np.array([self.observed.rules[index].grounding_count for index in free], float)
@@ -51,15 +60,10 @@ class Geometry:
         always_broken = pooled.false[free] == pooled.rows * groundings
         # On a cliff, the curvature is the number of exceptions that the model expects in the data.
         exceptions = self.information
-
-        # Where other rules can stand in for this one, the cliff runs across several weights, and
-        # bending one of them would only curve it. That shows as an inflated variance.
-        prior_variance = self.prior.variance()[: len(free)]
-        variance = Precision(self.curvatures.sum(0), prior_variance).variances()
-        inflation = variance * (exceptions + 1 / prior_variance)
-
         is_one_sided = (never_broken | always_broken) & (exceptions > 1e-6)
         is_one_sided &= free < self.observed.written
+        # Where other rules can stand in for this one, the cliff runs across several weights, and
+        # bending one of them would only curve it. That shows as an inflated variance.
         indices = np.flatnonzero(is_one_sided & (inflation < _MAX_INFLATION))
         side = np.where(never_broken[indices], 1.0, -1.0)
         edge = self.mode[indices] + side * np.log(exceptions[indices])

@@ -49,7 +49,7 @@ class Nuts:
         is_normal: np.ndarray,
     ) -> None:
         """Coordinates that `is_normal` does not mark move in straight lines, by plain leapfrog."""
-        self._is_normal = is_normal.astype(float)
+        self._is_normal, self._all_normal = is_normal.astype(float), is_normal.all()
         self.step_size = step_size
         self.diverged = False
         self.acceptance = 0.0
@@ -76,9 +76,9 @@ class Nuts:
         start = _Point(state, momentum, state.gradient - self._is_normal * state.position)
         tree = _Tree(start, start, momentum, 0.0, start)
         time_step = self.step_size
-        # Steps so long mean a normal, on which going on only leads to the start's mirror image.
-        most_doublings = 1 if self.step_size >= _NEARLY_QUARTER_TURN else _MAX_DEPTH
-        for depth in range(most_doublings):
+        # On a normal, going on past a quarter turn only leads to the start's mirror image.
+        needs_one_step = self._all_normal and self.step_size >= _NEARLY_QUARTER_TURN
+        for depth in range(1 if needs_one_step else _MAX_DEPTH):
             if self._rng.random() < 0.5:  # go on from the other end, the other way in time
                 tree = tree._replace(first=tree.last, last=tree.first)
                 time_step = -time_step

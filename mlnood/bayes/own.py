@@ -67,23 +67,22 @@ def sample_model(model: Callable[[], Any], settings: Settings) -> ModelDraws:
 
 
 class _Kernel(NUTS):
-    """Pyro's kernel, which also keeps the energy at which its last trajectory began."""
+    """Pyro's kernel, which also keeps the kinetic energy with which its last trajectory began."""
 
-    energy = np.nan
+    kinetic = np.nan
 
     def _sample_r(self, name: str) -> Any:
-        momentum, unscaled = super()._sample_r(name)
-        _, potential, _ = self._fetch_from_cache()
-        if potential is not None:
-            self.energy = (potential + self._kinetic_energy(unscaled)).item()
-        return momentum, unscaled
+        momentum, standard = super()._sample_r(name)
+        self.kinetic = sum(each.square().sum().item() for each in standard.values()) / 2
+        return momentum, standard
 
 
 class _Chain:
     def __init__(self, whitened: Whitened, settings: Settings) -> None:
+        self._whitened = whitened
+        self._potentials: dict[bytes, float] = {}  # at the points of the present trajectory
         self._kernel = _Kernel(
-            potential_fn=lambda sites: whitened.potential(sites["z"]),
-            target_accept_prob=settings.target_accept,
+            potential_fn=self._potential, target_accept_prob=settings.target_accept
         )
         self._sites = {"z": 4 * torch.rand(whitened.size, dtype=torch.float64) - 2}
         self._kernel.initial_params = self._sites
@@ -92,18 +91,29 @@ class _Chain:
         self.z: list[Tensor] = []
         self.energy: list[float] = []
 
+    def _potential(self, sites: dict[str, Tensor]) -> Tensor:
+        value = self._whitened.potential(sites["z"])
+        self._potentials[_key(sites)] = value.item()
+        return value
+
     def run_to(self, draws: int, progress: tqdm) -> None:
         while self._steps < draws:
+            start = _key(self._sites)
+            self._potentials = {start: self._potentials.get(start, np.nan)}
             self._sites = self._kernel.sample(self._sites)
             self._steps += 1
             progress.update()
             if self._steps > 0:
                 self.z.append(self._sites["z"].detach())
-                self.energy.append(self._kernel.energy)
+                self.energy.append(self._potentials[start] + self._kernel.kinetic)
 
     @property
     def diverged(self) -> np.ndarray:
         return np.isin(np.arange(len(self.z)), self._kernel.diagnostics()["divergences"])
+
+
+def _key(sites: dict[str, Tensor]) -> bytes:
+    return sites["z"].numpy(force=True).tobytes()
 
 
 def _by_nuts(whitened: Whitened, settings: Settings) -> tuple[Tensor, np.ndarray, np.ndarray]:
