@@ -1,10 +1,6 @@
 """Passes over many rows, in cache-sized blocks and by the faster library for the device."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +9,6 @@ from torch import Tensor
 from mlnood.memory import CACHED, blocks, rows_at_once
 from mlnood.recording import is_recording
 
-T = TypeVar("T")
-
-_SHARING = Lock()
 _BAND = 256  # columns; narrower products run below full speed
 
 
@@ -119,23 +112,3 @@ def _take(values: Any, columns: Any) -> Any:
     if isinstance(values, Tensor):
         return values.gather(1, columns)
     return np.take_along_axis(values, columns, 1)
-
-
-def in_threads(job: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
-    """A NumPy job on each part, with a part to a core, since NumPy threads only its products."""
-    threads = min(torch.get_num_threads(), len(parts))
-    # The limit on BLAS is for the whole process, so one caller at a time may set and restore it.
-    if threads < 2 or not _SHARING.acquire(blocking=False):
-        return [job(part) for part in parts]
-    try:
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(job, parts))
-    finally:
-        _SHARING.release()
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")

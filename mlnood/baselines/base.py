@@ -79,8 +79,8 @@ class Base(nn.Module, ABC):
 
     @property
     def _fitted(self) -> Fitted:
-        buffers = self.named_buffers(recurse=False, remove_duplicate=False)
-        return {name.removeprefix(_BUFFER): tensor for name, tensor in buffers}
+        buffers: Any = self._buffers  # `named_buffers` takes as long as scoring a row does
+        return {name.removeprefix(_BUFFER): tensor for name, tensor in buffers.items()}
 
     def _copy(self) -> Self:
         return replace(self)

@@ -11,9 +11,9 @@ from torch.nn.functional import linear
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.layout import Needs
-from mlnood.baselines.logits import energy
-from mlnood.baselines.views import Views
-from mlnood.linalg import in_numpy, in_threads, library, native, product, top_k
+from mlnood.baselines.views import Views, energy
+from mlnood.cores import in_threads
+from mlnood.linalg import in_numpy, library, native, product, top_k
 from mlnood.memory import blocks, rows_at_once
 
 
@@ -52,7 +52,7 @@ class ViM(Base):
         virtual = vector_norm(
             product(views.features, fitted["minor"].T).add_(fitted["offset"]), dim=1
         )
-        return virtual + views.pool(views.target, energy(views.logits))
+        return virtual + views.energy
 
 
 @dataclass(eq=False)

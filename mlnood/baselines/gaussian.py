@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, logsigmoid, normalize, pad
+from torch.nn.functional import linear, logsigmoid, pad
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
-from mlnood.baselines.views import Views
-from mlnood.linalg import in_threads, library, native, product, triangular_product
+from mlnood.baselines.views import Views, unit_rows
+from mlnood.cores import in_threads
+from mlnood.linalg import library, native, product, triangular_product
 from mlnood.memory import blocks
 
 # A covariance of more logits than this would take too long, and too many rows, to learn.
@@ -129,7 +130,7 @@ class Pattern(Mahalanobis):
         return padded.unflatten(1, (-1, _FOLDED_WIDTH)).sum(1)
 
     def _points(self, views: Views, fitted: Fitted) -> Tensor:
-        return normalize(self._logits(views, fitted))
+        return unit_rows(self._logits(views, fitted))
 
     def _ridge(self, rows: int, width: int) -> float:
         """Few rows for their width give a noisy covariance, which shrinkage steadies."""
@@ -159,7 +160,7 @@ class Profile(Pattern):
 
     def _points(self, views: Views, fitted: Fitted) -> Tensor:
         # In logs, so that the direction survives where every probability is tiny.
-        return normalize(self._folded(logsigmoid(views.all_logits).softmax(1), fitted))
+        return unit_rows(self._folded(logsigmoid(views.all_logits).softmax(1), fitted))
 
 
 @dataclass(eq=False)
@@ -178,6 +179,6 @@ class Joint(Pattern):
         return fitted | {"features": views.features.mean(0), "logits": logits.mean(0)}
 
     def _points(self, views: Views, fitted: Fitted) -> Tensor:
-        features = normalize(views.features - fitted["features"])
-        logits = normalize(self._logits(views, fitted) - fitted["logits"])
+        features = unit_rows(views.features - fitted["features"])
+        logits = unit_rows(self._logits(views, fitted) - fitted["logits"])
         return torch.cat([features, logits], dim=1)

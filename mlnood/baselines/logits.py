@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
-from mlnood.baselines.views import Views
+from mlnood.baselines.views import Views, energy
 
 
 def one_minus_msp(logits: Tensor) -> Tensor:
@@ -16,11 +16,6 @@ def one_minus_msp(logits: Tensor) -> Tensor:
     top = shifted.sign().add_(1)  # 1 at each maximum, else 0
     others = shifted.exp_().sub_(top).sum(-1) + (top.sum(-1) - 1)
     return others / (1 + others)
-
-
-def energy(logits: Tensor) -> Tensor:
-    top = logits.amax(-1)  # which is finite, so logsumexp's passes for infinities are spared
-    return -(logits - top.unsqueeze(-1)).exp_().sum(-1).log_().add_(top)
 
 
 @dataclass(eq=False)
@@ -76,7 +71,9 @@ class Energy(Tempered):
     needs = Needs.LOGITS
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
-        logits = views.logits if self.temperature == 1 else views.logits / self.temperature
+        if self.temperature == 1:
+            return views.energy
+        logits = views.logits / self.temperature
         return views.pool(views.target, self.temperature * energy(logits))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
@@ -47,13 +47,17 @@ class Own(Base):
         super().__init__()
         self.label, self.detector = label, detector
         self.input = next((kind for kind in _INPUTS if hasattr(detector, f"predict_{kind}")), None)
-        if hasattr(detector, "requires_fit") and self.input is None:
+        needs_whole_maps = type(detector).__name__ == "RankFeat"  # it would remove all of 1 × 1
+        if hasattr(detector, "requires_fit") and (self.input is None or needs_whole_maps):
             raise SettingError(
                 f"'{label}' needs the network's inputs, not its outputs: run it yourself "
                 f"and pass the result as a column '{label}_score'"
             )
         if not (self.input or hasattr(detector, "score") or callable(detector)):
             raise SettingError(f"base {detector!r} is not a name, a function or a detector")
+        if self.input == "feature_maps" and isinstance(getattr(detector, "head", None), nn.Linear):
+            self.detector = copy.copy(detector)
+            self.detector.head = nn.Sequential(nn.Flatten(), detector.head)
         self.learns = getattr(detector, "requires_fit", hasattr(detector, "fit"))
         self.needs = _NEEDS[_INPUTS[self.input]] if self.input else Needs.TABLE
 
@@ -63,18 +67,23 @@ class Own(Base):
     def _copy(self) -> Self:
         return type(self)(self.label, self.detector)
 
+    def _input_of(self, views: Views) -> Tensor:
+        """A copy, since some of pytorch-ood's detectors write to theirs."""
+        assert self.input is not None
+        rows = getattr(views, _INPUTS[self.input]).clone()
+        return rows[:, :, None, None] if self.input == "feature_maps" else rows
+
     def _learn(self, views: Views) -> None:
         self.detector = copy.deepcopy(self.detector)
         if self.input:
-            rows = getattr(views, _INPUTS[self.input]).clone()
-            getattr(self.detector, f"fit_{self.input}")(rows, views.labels.clone())
+            getattr(self.detector, f"fit_{self.input}")(self._input_of(views), views.labels.clone())
         else:
             self.detector.fit(views.evidence.table)
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         if self.input:
             predict = getattr(self.detector, f"predict_{self.input}")
-            found = predict(getattr(views, _INPUTS[self.input]).clone())
+            found = predict(self._input_of(views))
         else:
             found = getattr(self.detector, "score", self.detector)(views.evidence.table)
         scores = as_tensor(found, f"the scores of '{self.label}'").detach()

@@ -30,7 +30,7 @@ class Views:
 
     @cached_property
     def unit_features(self) -> Tensor:
-        return torch.nn.functional.normalize(self.features)
+        return unit_rows(self.features)
 
     @property
     def target(self) -> Concept:
@@ -42,22 +42,39 @@ class Views:
         """The target's, (n, *target.shape, values). Probabilities give them up to a constant."""
         return self.logits_of(self.target)
 
+    @cached_property
+    def energy(self) -> Tensor:
+        """Of the target's logits, which two of the default's detectors read."""
+        return self.pool(self.target, energy(self.logits))
+
     def logits_of(self, concept: Concept) -> Tensor:
         return self.evidence.outputs[concept.name].logits().detach()
 
     @cached_property
     def all_logits(self) -> Tensor:
         """The plain concepts' logits side by side: centred, or for a Boolean the log-odds."""
-        blocks = []
+        columns = []
         for concept in self.layout.plain:
-            logits = self.logits_of(concept).float()
-            if not surely_finite(logits):  # a probability of 0 stands 30 nats below the largest
-                logits = logits.where(logits.isfinite(), logits.amax(1, keepdim=True) - 30)
-            if concept.boolean:
-                blocks.append(logits[:, 1:] - logits[:, :1])
+            output = self.evidence.outputs[concept.name]
+            if concept.boolean and output.kind == "logits":
+                columns.append(output.tensor.detach().float()[:, None])
+            elif concept.boolean:
+                columns.append(self.logits_of(concept).float().diff())
             else:
-                blocks.append(logits - logits.mean(1, keepdim=True))
-        return torch.cat(blocks, dim=1)
+                logits = self.logits_of(concept).float()
+                columns.append(logits - logits.mean(1, keepdim=True))
+        side_by_side = torch.cat(columns, dim=1)
+        if surely_finite(side_by_side):
+            return side_by_side
+        return torch.cat([self._finite_logits(concept) for concept in self.layout.plain], dim=1)
+
+    def _finite_logits(self, concept: Concept) -> Tensor:
+        """The same for one concept, where a probability of 0 stands 30 nats below the largest."""
+        logits = self.logits_of(concept).float()
+        logits = logits.where(logits.isfinite(), logits.amax(1, keepdim=True) - 30)
+        if concept.boolean:
+            return logits[:, 1:] - logits[:, :1]
+        return logits - logits.mean(1, keepdim=True)
 
     @cached_property
     def predicted_classes(self) -> Tensor:
@@ -93,6 +110,15 @@ class Views:
         known = present if missing is None else present & ~missing
         mean = scores.where(known, 0).flatten(1).sum(1) / known.flatten(1).sum(1)
         return mean.where(present.flatten(1).any(1), 0)
+
+
+def energy(logits: Tensor) -> Tensor:
+    top = logits.amax(-1)  # which is finite, so logsumexp's passes for infinities are spared
+    return -(logits - top.unsqueeze(-1)).exp_().sum(-1).log_().add_(top)
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-12)
 
 
 def in_blocks(job: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tensor:

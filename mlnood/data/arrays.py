@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlnood.data.array_checks import ArrayError
+from mlnood.devices import where_doubles_work
 from mlnood.errors import DataError
 
 # How spreadsheets, R, pandas and databases write a cell that holds nothing.
@@ -70,6 +71,7 @@ def as_array(value: Any) -> Tensor | np.ndarray:
     if isinstance(value, Tensor):
         if value.is_complex() or value.layout != torch.strided:
             raise ArrayError("expected a dense tensor of real numbers")
+        value = where_doubles_work(value)
         return value.long() if value.dtype in (torch.uint16, torch.uint32, torch.uint64) else value
     if type(value) is not np.ndarray or value.dtype.kind == "O":
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):

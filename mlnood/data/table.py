@@ -18,6 +18,7 @@ from mlnood.data.lengths import NO_ROWS, length, settle_rows
 from mlnood.data.mapping import Chunked, map_here, map_on_cluster, progress_bar
 from mlnood.data.output import Output
 from mlnood.data.store import ColumnStore
+from mlnood.devices import where_doubles_work
 from mlnood.display import listing
 from mlnood.errors import DataError
 from mlnood.memory import CHUNK, rows_at_once
@@ -48,7 +49,8 @@ class Table(ColumnStore):
         for name, column in self._columns.items():
             lengths[name] = length(column)
             if isinstance(column, Tensor) and not column.is_cpu:
-                self.device = column.device
+                self._columns[name] = column = where_doubles_work(column)
+                self.device = self.device if column.is_cpu else column.device
         self.rows, self.uneven = settle_rows(lengths)
         for name in self.uneven:
             del self._columns[name]

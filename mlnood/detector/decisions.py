@@ -36,7 +36,7 @@ class Decision:
             warnings.warn(
                 f"no p-value from {ranks.rows:,} calibration rows can reach {name} = {rate:g}; "
                 f"calibrate on at least {math.ceil(1 / rate) - 1:,} different ones",
-                stacklevel=3,
+                stacklevel=4,
             )
         return cls(rate, is_fdr=fdr is not None)
 

@@ -25,7 +25,7 @@ from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
-from mlnood.devices import placed
+from mlnood.devices import cpu_by_default, placed
 from mlnood.display import prose
 from mlnood.errors import DataError, SettingError
 from mlnood.files import PathLike
@@ -53,6 +53,7 @@ class RefinedVerdict(NamedTuple):
     outlier: Tensor | None
 
 
+@cpu_by_default
 class Detector:
     """Scores rows by how far they break the rules and how odd base detectors find them.
 

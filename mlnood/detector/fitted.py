@@ -1,25 +1,32 @@
 """A fitted detector: its scorer, the door to it, and what it remembers of its calibration."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from mlnood import baselines
 from mlnood.baselines import Layout
+from mlnood.cores import in_threads, one_core
 from mlnood.data import Evidence, Table
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.columns import Columns, usual_columns
 from mlnood.detector.door import Door
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.levels import Levels
-from mlnood.detector.scored import ScoredRows
+from mlnood.detector.scored import RawScores, ScoredRows
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.devices import placed
+from mlnood.memory import blocks
 from mlnood.mln import MLN
+
+T = TypeVar("T")
+
+_MOST_CORES = 16  # past which a chunk would take too much memory
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,18 @@ class Fitted:
         return Levels.of(self.calibration, self.scorer.parts.names)
 
     def score_chunk(self, chunk: Table) -> ScoredRows:
-        return self.score_evidence(self.door.read(chunk), chunk)
+        return self.score_evidence(self._read(chunk), chunk)
 
     def score_evidence(self, evidence: Evidence, chunk: Table) -> ScoredRows:
         """`chunk` is where the evidence was read, so that a message can name the row."""
-        scored = placed(self.scorer, chunk.device)(evidence)
+        pieces = self._on_each_core(placed(self.scorer, chunk.device), evidence)
+        scored = pieces[0] if len(pieces) == 1 else ScoredRows.concat(pieces)
         self.door.check_scores(scored.raw, chunk)
         return scored
 
     def scored(self, table: Table) -> ScoredRows:
         """All that there is to say of each row, on the CPU."""
-        rows = self.door.layout.chunk_rows
-        chunks = table.map(lambda chunk: self.score_chunk(chunk).cpu(), rows, "scoring")
+        chunks = table.map(lambda chunk: self.score_chunk(chunk).cpu(), self.chunk_rows, "scoring")
         return ScoredRows.concat(list(chunks))
 
     def scores(self, table: Table) -> Tensor:
@@ -64,16 +71,38 @@ class Fitted:
 
         def of_chunk(chunk: Table) -> Tensor:
             scorer = placed(self.scorer, chunk.device)
-            raw = scorer.parts(self.door.read(chunk), scorer.reads_conflict)
+            pieces = self._on_each_core(scorer.unranked, self._read(chunk))
+            raw, scores = pieces[0]
+            if len(pieces) > 1:
+                raw = RawScores.concat([raw for raw, _ in pieces])
+                scores = torch.cat([scores for _, scores in pieces])
             self.door.check_scores(raw, chunk)
-            return scorer.fusion(raw)[1]
+            return scores
 
-        return table.join(of_chunk, self.door.layout.chunk_rows, "scoring")
+        return table.join(of_chunk, self.chunk_rows, "scoring")
 
     def by_row(self, table: Table, pick: Callable[[ScoredRows], Tensor]) -> Tensor:
         """Only what `pick` takes from each chunk, on the table's device."""
-        rows = self.door.layout.chunk_rows
+        rows = self.chunk_rows
         return table.join(lambda chunk: pick(self.score_chunk(chunk)), rows, "scoring", dim=-1)
+
+    @property
+    def chunk_rows(self) -> int:
+        """Enough for two pieces on each core."""
+        return 2 * self.door.layout.chunk_rows * min(torch.get_num_threads(), _MOST_CORES)
+
+    def _read(self, chunk: Table) -> Evidence:
+        with one_core():
+            return self.door.read(chunk)
+
+    def _on_each_core(self, job: Callable[[Evidence], T], evidence: Evidence) -> list[T]:
+        """The job on pieces of the rows. A user's own base may not bear being run in threads."""
+        if evidence.device.type != "cpu" or self.scorer.parts.runs_own_code:
+            return [job(evidence)]
+        largest = self.door.layout.chunk_rows
+        even_share = math.ceil(evidence.rows / torch.get_num_threads())
+        size = min(largest, max(even_share, largest // 8))
+        return in_threads(job, [evidence.take(rows) for rows in blocks(evidence.rows, size)])
 
     def state(self) -> dict[str, Any]:
         parts = self.scorer.parts

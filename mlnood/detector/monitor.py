@@ -18,6 +18,7 @@ from mlnood.data import Table, as_table
 from mlnood.detector import runs
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.levels import SCORE
+from mlnood.devices import cpu_by_default
 from mlnood.display import Records, Tabular
 from mlnood.errors import FileError
 from mlnood.files import PathLike
@@ -31,6 +32,7 @@ _REMEMBERED = 1024  # rows, from which the length of the runs is measured
 _MEASURED_EVERY = 256  # rows of a large batch
 
 
+@cpu_by_default
 class Monitor(Tabular):
     """True once the stream has left the calibration. Make one with `Detector.monitor`."""
 

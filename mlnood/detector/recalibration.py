@@ -38,5 +38,5 @@ def _warn_of_learned_rows(learned: Tensor) -> None:
         warnings.warn(
             f"left out {count:,} of {len(learned):,} rows, which the base detectors learned from "
             f"and would score too well{outcome}",
-            stacklevel=4,
+            stacklevel=5,
         )

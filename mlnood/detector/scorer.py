@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlnood.baselines import Base, Layout, Needs, Views
+from mlnood.baselines import Base, Layout, Needs, Own, Views
 from mlnood.data import Evidence
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.scored import RULES, RawScores, ScoredRows
@@ -38,6 +38,7 @@ class Parts(nn.Module):
         self.layout, self.compiled, self.reading = layout, compiled, reading
         self.bases = nn.ModuleList(bases.values())
         self.names = [*bases, RULES] if compiled else [*bases]
+        self.runs_own_code = any(isinstance(base, Own) for base in bases.values())
         self.weights = None if weights is None else weights.detach().cpu().clone()
         self._weight_array = None if self.weights is None else self.weights.numpy()
 
@@ -153,6 +154,11 @@ class Scorer(nn.Module):
 
     def forward(self, evidence: Evidence) -> ScoredRows:
         return self.fuse(self.parts(evidence, self.reads_conflict))
+
+    def unranked(self, evidence: Evidence) -> tuple[RawScores, Tensor]:
+        """The raw and the fused scores."""
+        raw = self.parts(evidence, self.reads_conflict)
+        return raw, self.fusion(raw)[1]
 
     def fuse(self, raw: RawScores) -> ScoredRows:
         surprisals, scores = self.fusion(raw)

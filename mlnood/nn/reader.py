@@ -84,7 +84,7 @@ class Reader(nn.Module):
         return self._heads[0] if self._heads and is_one_concept else None
 
     def forward(self, inputs: Any) -> dict[str, Tensor]:
-        x = as_tensor(inputs, "the inputs")
+        x = inputs if isinstance(inputs, Tensor) else as_tensor(inputs, "the inputs")
         outputs: dict[Name, Any] = {}
         is_compiling = torch.compiler.is_compiling()
         calls: list[_Call] = []

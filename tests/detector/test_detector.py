@@ -266,6 +266,21 @@ def test_pytorch_ood_works_in_both_directions():
     assert auroc(*(live(torch.tensor(data["class_logits"])) for data in (TEST, NOISE))) > 0.95
 
 
+@pytest.mark.parametrize("name", ["ASH", "SCALE", "ReAct"])
+def test_pytorch_ood_s_detectors_of_feature_maps_work_as_bases(name):
+    peer = pytorch_ood() or pytest.skip("pytorch-ood is not installed")
+    last_layer = torch.nn.Linear(12, 6)
+    last_layer.load_state_dict({key: torch.tensor(array) for key, array in HEAD.items()})
+    pooling = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), last_layer)
+    fits = [
+        Detector(None, getattr(peer, name)(None, head)).fit(VAL) for head in (last_layer, pooling)
+    ]
+    assert torch.allclose(fits[0].score(NOISE), fits[1].score(NOISE))
+    assert auroc(fits[0].score(TEST), fits[0].score(NOISE)) > 0.8
+    with pytest.raises(mlnood.Error, match="needs the network's inputs"):
+        Detector(None, peer.RankFeat(None, pooling))
+
+
 def test_missing_concepts_are_marginalised(detector, tmp_path):
     holed = copy.deepcopy(TEST)
     holed["class_logits"][::2] = np.nan

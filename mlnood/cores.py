@@ -1,0 +1,60 @@
+"""Using several cores: each takes a part of the rows, and none shares an operation with another.
+
+Torch's own threads spin while they wait for each other at the end of every operation. Where other
+processes want the same cores, that makes a job of many small operations dozens of times slower.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from threading import Lock
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_SHARING = Lock()
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Torch's operations stay in the calling thread. Other threads are not affected."""
+    if torch.get_num_threads() == 1:
+        yield
+        return
+    libraries = _libraries("openmp").lib_controllers
+    before = [library.get_num_threads() for library in libraries]
+    for library in libraries:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, threads in zip(libraries, before, strict=True):
+            library.set_num_threads(threads)
+
+
+def in_threads(job: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
+    """The job on each part, on as many cores as torch may use."""
+
+    def on_one_core(part: Any) -> T:
+        with one_core():
+            return job(part)
+
+    threads = min(torch.get_num_threads(), len(parts))
+    # The limit on BLAS is for the whole process, so one caller at a time may set and restore it.
+    if threads < 2 or not _SHARING.acquire(blocking=False):
+        return [on_one_core(part) for part in parts]
+    try:
+        with _libraries("blas").limit(limits=1), ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(on_one_core, parts))
+    finally:
+        _SHARING.release()
+
+
+@cache
+def _libraries(kind: str) -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api=kind)
