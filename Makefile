@@ -1,9 +1,10 @@
 # Each target first makes its own environment, from the pinned versions in requirements/.
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST ?= build/lowest
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint wheel benchmarks
+.PHONY: demo test test-lowest lint wheel benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/mlnood demo
@@ -11,6 +12,14 @@ demo: $(VENV)/.installed
 # One thread for each test process, since the processes already fill the cores.
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+# The same tests, at the lowest versions that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install -q uv
+	$(LOWEST)/bin/uv pip install -q -p $(LOWEST) --resolution lowest-direct -e '.[arviz,dask,onnx,transformers]'
+	$(LOWEST)/bin/uv pip install -q -p $(LOWEST) pytest pytest-xdist hypothesis pandas pyarrow xlsxwriter
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

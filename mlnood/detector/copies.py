@@ -29,8 +29,8 @@ def content(evidence: Evidence, layout: Layout) -> Tensor | None:
     """Each row's features or, with none, its outputs side by side; None if it has neither."""
     if evidence.features is not None:
         return evidence.features.float()
-    outputs = [each for each in evidence.outputs.values() if each.concept in layout.predicted]
-    arrays = [each.tensor for each in outputs]
+    predicted = {concept.name for concept in layout.predicted}
+    arrays = [output.tensor for name, output in evidence.outputs.items() if name in predicted]
     if not arrays:  # a table of observed values
         arrays = [each.tensor for each in evidence.outputs.values()]
         arrays += [each.value for each in evidence.numbers.values()]

@@ -89,7 +89,13 @@ class Fitted:
     @property
     def chunk_rows(self) -> int:
         """Enough for two pieces on each core."""
-        return 2 * self.door.layout.chunk_rows * min(torch.get_num_threads(), _MOST_CORES)
+        return 2 * self._piece_rows * min(torch.get_num_threads(), _MOST_CORES)
+
+    @cached_property
+    def _piece_rows(self) -> int:
+        """Each concept costs some steps of Python for each piece, which more rows must repay."""
+        layout = self.door.layout
+        return max(layout.chunk_rows, min(4 * len(layout.concepts), 2048))
 
     def _read(self, chunk: Table) -> Evidence:
         with one_core():
@@ -99,7 +105,7 @@ class Fitted:
         """The job on pieces of the rows. A user's own base may not bear being run in threads."""
         if evidence.device.type != "cpu" or self.scorer.parts.runs_own_code:
             return [job(evidence)]
-        largest = self.door.layout.chunk_rows
+        largest = self._piece_rows
         even_share = math.ceil(evidence.rows / torch.get_num_threads())
         size = min(largest, max(even_share, largest // 8))
         return in_threads(job, [evidence.take(rows) for rows in blocks(evidence.rows, size)])
