@@ -195,8 +195,8 @@ def accuracy(rules: Rules, outputs: Mapping[str, Any]) -> dict[str, float]:
     shares = {}
     for concept in rules.ground().concepts:
         truth = labels[concept.name]
-        predicted = table.output(concept).values().to(truth.device)
-        known = is_labelled(truth)
+        predicted = _indices(table, concept).to(truth.device)
+        known = is_labelled(truth) & is_labelled(predicted)
         if known.any():
             shares[concept.name] = (predicted == truth)[known].double().mean().item()
     return shares

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jinja2
 import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from mlnood.checks import check_count
 from mlnood.data import Table, as_table, named_sets
@@ -19,7 +21,7 @@ from mlnood.detector.explanation import Explanation
 from mlnood.display import counted, listing, printable
 from mlnood.errors import DataError, SettingError, did_you_mean
 from mlnood.files import PathLike, atomic, check_outputs
-from mlnood.report.measures import MAX_TOP, DataSet, mean_metrics
+from mlnood.report.measures import MAX_TOP, DataSet, concept_accuracy, mean_metrics
 from mlnood.report.plots import detection
 from mlnood.report.plots.style import svg
 from mlnood.report.rule_table import rule_table, weight_posteriors
@@ -79,6 +81,12 @@ def page(
         name: data.scored.flagged(alpha).double().mean().item() for name, data in sets.items()
     }
     explained = [*sets.items(), (None, inliers)] if top else []
+    cards = partial(_cards, alpha=alpha, images=images, root=image_root)
+    missed = [
+        (name, int((~data.scored.flagged(alpha)).sum()), cards(data, rows))
+        for name, data in sets.items()
+        if len(rows := _lowest_unflagged(data, top, alpha))
+    ]
     return _render(
         title=title or "Out-of-distribution report",
         detector=detector,
@@ -91,7 +99,9 @@ def page(
         plots=_plots(inliers, sets, alpha),
         rules=None if detector.mln is None else rule_table(detector.mln, inliers, sets, posteriors),
         posterior=posterior,
-        groups=[(name, _cards(data, top, alpha, images, image_root)) for name, data in explained],
+        accuracy=concept_accuracy(detector.rules, inlier_table),
+        groups=[(name, cards(data, _highest(data, top))) for name, data in explained],
+        missed=missed,
     )
 
 
@@ -158,10 +168,18 @@ class _Card(NamedTuple):
     file: str = ""  # from which the picture came
 
 
+def _highest(data: DataSet, top: int) -> Tensor:
+    return data.scored.scores.topk(min(top, data.scored.rows)).indices
+
+
+def _lowest_unflagged(data: DataSet, top: int, alpha: float) -> Tensor:
+    rows = data.scored.scores.topk(min(top, data.scored.rows), largest=False).indices
+    return rows[~data.scored.flagged(alpha)[rows]]
+
+
 def _cards(
-    data: DataSet, top: int, alpha: float, images: str | None, root: PathLike
+    data: DataSet, rows: Tensor, alpha: float, images: str | None, root: PathLike
 ) -> list[_Card]:
-    rows = data.scored.scores.topk(min(top, data.scored.rows)).indices
     picked = data.table.take(rows)
     flagged = data.scored.flagged(alpha)[rows].tolist()
     cards = list(map(_Card, rows.tolist(), data.detector.explain(picked), flagged))

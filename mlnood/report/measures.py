@@ -15,7 +15,8 @@ from mlnood.data.evidence import sample_rows
 from mlnood.detector import Detector, ScoredRows
 from mlnood.detector.comparison import FUSION, contenders
 from mlnood.detector.tails import Scaled
-from mlnood.errors import SettingError
+from mlnood.errors import Error, SettingError
+from mlnood.logic import Rules
 from mlnood.memory import LARGE, rows_at_once
 from mlnood.metrics import Evaluation, bootstrap, evaluate
 from mlnood.mln import MLN
@@ -71,6 +72,11 @@ class MeanMetrics(NamedTuple):
     aupr_out: float
     sets: list[Evaluation]  # of each set alone
 
+    @property
+    def worst(self) -> int:
+        """The place of the set with the lowest AUROC."""
+        return int(np.argmin([each.auroc for each in self.sets]))
+
 
 def mean_metrics(inliers: Tensor, outlier_sets: list[Tensor]) -> MeanMetrics:
     results = [evaluate(inliers, outliers) for outliers in outlier_sets]
@@ -82,6 +88,29 @@ def mean_metrics(inliers: Tensor, outlier_sets: list[Tensor]) -> MeanMetrics:
         aupr_out=fmean(result.aupr_out for result in results),
         sets=results,
     )
+
+
+class Accuracy(NamedTuple):
+    shares: dict[str, float]  # by concept, the lowest first
+    sampled_rows: int | None = None
+    problem: str | None = None  # with the labels; the rest of the page does not need them
+
+
+def concept_accuracy(rules: Rules | None, inliers: Table) -> Accuracy | None:
+    """None if the inliers have no labels."""
+    if rules is None or not any("_labels" in name for name in inliers):
+        return None
+    from mlnood.nn import accuracy
+
+    sampled_rows = MAX_COUNTED_ROWS if inliers.rows > MAX_COUNTED_ROWS else None
+    if sampled_rows:
+        inliers = inliers.take(sample_rows(inliers.rows, sampled_rows))
+    try:
+        shares = accuracy(rules, inliers)
+    except Error as error:
+        return Accuracy({}, problem=str(error))
+    lowest_first = dict(sorted(shares.items(), key=lambda item: item[1]))
+    return Accuracy(lowest_first, sampled_rows) if shares else None
 
 
 @dataclass(frozen=True)

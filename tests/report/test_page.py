@@ -252,3 +252,36 @@ def test_on_traffic_signs(shared_data, quick):
     # A row has one class, so it breaks at most one rule; the data's notes say that 79.5% do.
     assert len(rows) == 43
     assert sum(float(row[3].strip("<%")) for row in rows) == pytest.approx(79.5, abs=0.5)
+
+
+def test_the_worst_set_stands_beside_the_mean(world, full):
+    root = parsed(full.read_text("utf-8"))
+    results = world.detector.compare(world.inliers, world.outliers).results
+    for detector, *cells in body(root, "detectors"):
+        by_set = results[detector.split()[0]]
+        worst = min(world.outliers, key=lambda name: by_set[name].auroc)
+        assert cells[3] == f"{100 * by_set[worst].auroc:.2f} {worst}"
+    assert text(root.find(".//*[@id='worst']")).endswith(worst)
+
+
+def test_missed_outliers_are_the_lowest_that_are_not_flagged(world, quick):
+    odd = next(iter(world.outliers.values()))
+    odd = {name: np.concatenate([odd[name][:70], world.inliers[name][:10]]) for name in odd}
+    score, _, flagged = world.detector.assess(odd)
+    caught = {name: column[flagged.numpy()] for name, column in odd.items()}
+    root = quick(world.detector, world.inliers, {"caught": caught, "odd": odd}, top=2)
+    section = root.find(".//*[@id='missed']")
+    assert [text(each) for each in section.iter("h3")] == [f"odd {(~flagged).sum()} of 80 missed"]
+    expected = [f"Row {row} not flagged" for row in score.argsort()[:2].tolist()]
+    assert [text(each) for each in section.iter("h4")] == expected
+
+
+def test_each_concepts_accuracy(world, quick, full):
+    assert parsed(full.read_text("utf-8")).find(".//*[@id='concepts']") is None
+    red = world.inliers["red_logits"] > 0
+    red[:30] = ~red[:30]
+    labels = {"kind_labels": world.inliers["kind_logits"].argmax(1), "red_labels": red}
+    rows = body(quick(world.detector, world.inliers | labels, top=0), "concepts")
+    assert rows[0][:2] == ["red", "90.0%"] and ["kind", "100%", ""] in rows
+    page = quick(world.detector, world.inliers | {"red_labels": ["mauve"] * 300}, top=0)
+    assert "could not be measured" in text(page.find(".//*[@id='concepts']"))
