@@ -70,12 +70,32 @@ def _posterior_with_groups(old: State) -> State:
     return old | {"groups": {}, "problems": problems}
 
 
+def _network_with_pinned_models(old: State) -> State:
+    """Format 1 knew a published model by its name alone, and read 16-bit pictures at full scale."""
+
+    def pinned(state: State) -> State:
+        weights = state["weights"]
+        if weights is not None:
+            weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+        return {
+            "checkpoint": state["name"],
+            "precision": "float32",
+            "fingerprint": state["fingerprint"],
+            "weights": weights,
+        }
+
+    backbones = [
+        [kind, pinned(state) if kind == "Pretrained" else state] for kind, state in old["backbones"]
+    ]
+    return old | {"backbones": backbones, "bits": 16, "measured_input": None}
+
+
 # For each kind: the step from format 1 to 2, then from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[State], State]]] = {
     "detector": [_detector_with_fusion_rule],
     "monitor": [],
     "posterior": [_posterior_with_groups],
-    "concept network": [],
+    "concept network": [_network_with_pinned_models],
     "online RTL state": [],
 }
 

@@ -23,6 +23,8 @@ COMMANDS = {
     "check": "find mistakes in a rule file",
     "fmt": "lay out a rule file in the standard way",
     "convert": "import a .mln file and its .db evidence, or a DIMACS file",
+    "learn": "go from rules and a folder of good images to a detector",
+    "inspect": "score and explain images with what `learn` saved",
     "train": "train concept heads on a folder of images",
     "extract": "turn images into concept outputs",
     "fit": "learn rule weights and calibrate a detector",

@@ -8,26 +8,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_alpha, add_json, say
-from mlnood.cli.images import add_image_options, chosen_device, say_skipped
-from mlnood.display import printable, table, to_json
+from mlnood.cli.images import (
+    add_image_options,
+    add_labels,
+    add_word_options,
+    chosen_device,
+    file_names,
+    load_network,
+    print_verdicts,
+    say_how_read,
+    word_options,
+)
 from mlnood.errors import DataError, SettingError
 from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
-    from mlnood.detector import Detector
     from mlnood.nn import ConceptNetwork, ImageFiles
-
-_MAX_EXPLAINED = 5  # images; more get one line each
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("network", metavar="NETWORK", help="a file that `mlnood train` saved")
+    add(
+        "network",
+        metavar="NETWORK",
+        help="a file that `mlnood train` saved; or a .rules file, for concepts from words",
+    )
     add("images", metavar="IMAGES", nargs="+", help="image files or folders")
     add("-o", "--output", metavar="FILE", help="for the outputs: .npz, .parquet, .csv, ...")
     add("--head", metavar="FILE", help="also write the last layer here (.npz), for `mlnood fit`")
     add("--model", metavar="MODEL", help="score and explain the images with this detector")
     add_alpha(parser)
+    add_labels(parser)
+    add_word_options(parser)
     add_image_options(parser)
     add_json(parser)
 
@@ -38,12 +50,12 @@ def run(args: argparse.Namespace) -> None:
 
     _check_outputs(args)
     detector = None if args.model is None else Detector.load(args.model)
-    network = nn.ConceptNetwork.load(args.network).to(chosen_device(args))
+    network = _network(args)
     network.check(None if detector is None else detector.rules)
     images, labels = _images(args, network)
-    check_outputs([args.output, args.head], images.paths)
-    say_skipped(images)
-    files = [str(path).encode(errors="backslashreplace").decode() for path in images.paths]
+    check_outputs([args.output, args.head], [*images.paths, *network.rules.files])
+    say_how_read(images.on_scale(network.bits))
+    files = file_names(images)
     outputs = cache(lambda: nn.collect(network, images, batch_size=args.batch_size))
 
     def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
@@ -64,13 +76,27 @@ def run(args: argparse.Namespace) -> None:
     if shares:
         say(f"Accuracy: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}.")
     if detector is not None:
-        print(printable(_verdicts(args, detector, outputs(), files)))
+        print_verdicts(args, detector, outputs(), files)
+
+
+def _network(args: argparse.Namespace) -> "ConceptNetwork":
+    from mlnood import Rules, nn
+
+    if Path(args.network).suffix.lower() == ".rules":
+        rules, device = Rules.load(args.network), chosen_device(args)
+        return nn.from_words(rules, args.prompts, **word_options(args)).to(device)
+    if args.prompts or args.backbone or args.precision or args.target:
+        raise SettingError(
+            "--prompts, --backbone, --precision and --target go with a .rules file; "
+            "a saved network has its own"
+        )
+    return load_network(args.network, args)
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
     if args.head and Path(args.head).suffix.lower() not in (".npz", ".safetensors"):
         raise SettingError(f"a head goes in an .npz or .safetensors file, not in {args.head}")
-    check_outputs([args.output, args.head], [args.network, args.model, args.labels])
+    check_outputs([args.output, args.head], [args.network, args.model, args.labels, args.prompts])
 
 
 def _images(
@@ -82,36 +108,12 @@ def _images(
     if args.labels:
         if len(args.images) > 1:
             raise SettingError("with --labels, give the one folder that its paths start from")
-        return nn.labelled_images(rules, args.images[0], network.prepare, args.labels, target)
-    images = nn.ImageFiles(args.images, network.prepare)
+        return nn.labelled_images(
+            rules, args.images[0], network.prepare, args.labels, target, args.bits
+        )
+    images = nn.ImageFiles(args.images, network.prepare, args.bits)
     for concept in rules.concepts:
         if concept.name == target:
             with suppress(DataError):  # new images need not be sorted by class
                 return images, images.folder_labels(concept)
     return images, {}
-
-
-def _verdicts(
-    args: argparse.Namespace, detector: "Detector", outputs: dict[str, Any], files: list[str]
-) -> str:
-    flags = detector.predict(outputs, args.alpha).tolist()
-    rows = list(zip(files, flags, detector.explain(outputs), strict=True))
-    if args.json:
-        return to_json([{"file": f, "outlier": flag, **why.to_dict()} for f, flag, why in rows])
-    if len(rows) <= _MAX_EXPLAINED:
-        paragraphs = []
-        for file, flag, why in rows:
-            verdict = "OUTLIER" if flag else "not an outlier"
-            paragraphs.append(f"{file}: {verdict} at alpha = {args.alpha:g}\n{why}")
-        return "\n\n".join(paragraphs)
-    lines = [
-        {
-            "file": file,
-            "score": why.score,
-            "p_value": why.p_value,
-            "outlier": flag,
-            "why": why.reason if flag else None,
-        }
-        for file, flag, why in rows
-    ]
-    return table(lines)

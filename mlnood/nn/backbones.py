@@ -1,13 +1,8 @@
-"""Backbones that read pictures and can be saved: a small one to train, or a pretrained one."""
+"""Backbones read pictures and can be saved. Here is a small one to train from scratch."""
 
-import hashlib
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlnood.errors import DataError, Error, FileError, import_extra
-from mlnood.files import PathLike
+from mlnood.errors import DataError
 from mlnood.nn.batches import seeded
 
 
@@ -87,91 +81,6 @@ class ConvNet(Backbone):
         return backbone
 
 
-class Pretrained(Backbone):
-    """A Hugging Face vision model, by name or folder, with its own preprocessing.
-
-    The features are the model's pooled output. If its checkpoint has none, they are the first
-    token, or the mean of a feature map. Only safetensors are read, and no remote code is run.
-    """
-
-    peak_lr = 5e-5
-
-    def __init__(self, name: PathLike) -> None:
-        super().__init__()
-        transformers = import_extra("transformers", "transformers")
-        self.name = str(Path(name).resolve() if Path(name).is_dir() else name)
-        if Path(self.name).is_absolute() and not Path(self.name).is_dir():
-            raise FileError(f"the vision model {name} is not a folder")
-        try:
-            with seeded(0), _quiet(transformers.logging):
-                self._processor = transformers.AutoImageProcessor.from_pretrained(
-                    self.name, trust_remote_code=False
-                )
-                model, report = transformers.AutoModel.from_pretrained(
-                    self.name,
-                    trust_remote_code=False,
-                    use_safetensors=True,
-                    output_loading_info=True,
-                )
-        except Exception as error:  # the hub client, parsers and readers share no base class
-            cause = str(error).strip().partition("\n")[0]
-            raise FileError(f"cannot load the vision model {name}: {cause}") from error
-        # Weights that a checkpoint lacks are left random, as ViT's pooler often is.
-        self._missing_weights = set(report["missing_keys"])
-        if lacking := sorted(key for key in self._missing_weights if "pooler" not in key):
-            raise FileError(f"the checkpoint of {name} lacks weights, such as {lacking[0]}")
-        self.model = getattr(model, "vision_model", model).float()
-        self._loaded_fingerprint = self._fingerprint()
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images)
-        if not self._missing_weights and output.get("pooler_output") is not None:
-            return output["pooler_output"].flatten(1)
-        hidden = output["last_hidden_state"]
-        return hidden[:, 0] if hidden.ndim == 3 else hidden.flatten(2).mean(2)
-
-    def prepare(self, image: Image.Image) -> Tensor:
-        return self._processor(images=image, return_tensors="pt")["pixel_values"][0]
-
-    def state(self) -> dict[str, Any]:
-        weights = None if self._fingerprint() == self._loaded_fingerprint else self.state_dict()
-        return {"name": self.name, "fingerprint": self._loaded_fingerprint, "weights": weights}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        try:
-            backbone = cls(state["name"])
-        except Error as error:  # the saved file is not at fault
-            raise FileError(str(error)) from error
-        if state["weights"] is not None:
-            backbone.load_state_dict(state["weights"])
-        elif backbone._loaded_fingerprint != state["fingerprint"]:
-            raise FileError(f"{backbone.name} has changed since heads were trained on it")
-        return backbone
-
-    def _fingerprint(self) -> str:
-        """Of the weights, whatever names and order this version of the library gives them."""
-        kept = (p for name, p in self.model.named_parameters() if name not in self._missing_weights)
-        digests = sorted(hashlib.sha256(p.numpy(force=True).ravel()).digest() for p in kept)
-        return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-@contextmanager
-def _quiet(logging: ModuleType) -> Iterator[None]:
-    """Hide the library's report on the classifier that we leave out, and its bars from logs."""
-    level = logging.get_verbosity()
-    hide_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    logging.set_verbosity_error()
-    if hide_bars:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if hide_bars:
-            logging.enable_progress_bar()
-
-
 def jitter(images: Tensor, amount: float = 0.1) -> Tensor:
     """Images turned, scaled and shifted at random, by up to about `amount`. Never mirrored."""
     angle, zoom, x, y = torch.empty(4, len(images), device=images.device).uniform_(-amount, amount)
@@ -190,6 +99,3 @@ def _as_image_batch(images: Tensor, channels: tuple[int, ...] | None = (1, 3)) -
             f"images have shape {tuple(images.shape)}, not (n, 1 or 3, height, width); try {fix}"
         )
     return images
-
-
-BACKBONES: dict[str, type[Backbone]] = {"ConvNet": ConvNet, "Pretrained": Pretrained}

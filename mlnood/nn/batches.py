@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -26,17 +27,24 @@ _ARRAYS = Tensor, np.ndarray, ImageFiles
 class Batches:
     """(inputs, labels by column name) from a loader, a data set, an array or (array, labels).
 
-    Labels that come without a name are those of `target`.
+    Labels that come without a name are those of `target`. `bits` is a network's, for picture files.
     """
 
-    def __init__(self, data: Any, size: int, target: str = "", shuffle: bool = False) -> None:
+    def __init__(
+        self, data: Any, size: int, target: str = "", shuffle: bool = False, bits: int | None = None
+    ) -> None:
         check_count("the batch size", size)
         if isinstance(data, Dataset):
             data = DataLoader(data, size, shuffle and not isinstance(data, IterableDataset))
         first = data[0] if isinstance(data, tuple) and data else data
         self.labels: dict[str, Any] = {}  # all of them, where they are at hand
+        self.bits: int | None = None  # on which picture files are read
         if isinstance(first, _ARRAYS):
-            data = _Slices(*_inputs_and_labels(data, target), size, shuffle)
+            inputs, labels = _inputs_and_labels(data, target)
+            if isinstance(inputs, ImageFiles):
+                inputs = inputs.on_scale(bits)
+                self.bits = inputs.bits
+            data = _Slices(inputs, labels, size, shuffle)
             self.labels = data.labels
         elif isinstance(data, str | Mapping) or not isinstance(data, Iterable):
             raise DataError(
@@ -84,8 +92,24 @@ class _Slices:
             return
         order = torch.randperm(count) if self.shuffle else torch.arange(count)
         # Of even size, since batch normalisation cannot learn from a last batch of one row.
-        for rows in np.array_split(order.numpy(), len(self)):
-            yield self.inputs[rows], {name: column[rows] for name, column in self.labels.items()}
+        batches = np.array_split(order.numpy(), len(self))
+        if isinstance(self.inputs, ImageFiles) and not self.shuffle:
+            inputs = _read_ahead(self.inputs, batches)
+        else:  # in training, a `prepare` that draws random numbers must do so in a fixed order
+            inputs = (self.inputs[rows] for rows in batches)
+        for rows, of_rows in zip(batches, inputs, strict=True):
+            yield of_rows, {name: column[rows] for name, column in self.labels.items()}
+
+
+def _read_ahead(files: ImageFiles, batches: list[np.ndarray]) -> Iterator[Tensor]:
+    """The next batch is decoded while the network works on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(files.__getitem__, batches[0])
+        for rows in batches[1:]:
+            ready = pending.result()
+            pending = thread.submit(files.__getitem__, rows)
+            yield ready
+        yield pending.result()
 
 
 def _inputs_and_labels(batch: Any, target: str) -> Batch:

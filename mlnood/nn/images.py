@@ -1,15 +1,18 @@
 """Pictures as people keep them: in folders by class, or listed in a table of labels."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from mlnood.data import Table, load
@@ -18,37 +21,19 @@ from mlnood.display import listing
 from mlnood.errors import DataError, FileError, did_you_mean
 from mlnood.files import PathLike
 from mlnood.logic import Rules
+from mlnood.nn.decoding import (
+    FORMATS,
+    SUFFIXES,
+    bits_filled,
+    check_bits,
+    is_16_bit_file,
+    read_image,
+)
 from mlnood.nn.heads import choose_target, predicted_by
 from mlnood.nn.labels import concept_labels, is_labelled, read_labels
 from mlnood.schema import Concept, Number
 
-# Listed, since Pillow would hand some other formats to outside programs.
-_FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".ppm", ".pgm", ".pbm", ".pnm", ".bmp", ".gif"}
-_SUFFIXES |= {".tif", ".tiff", ".webp"}
 _FILE_COLUMNS = ("file", "filename", "file_name", "path", "image")
-
-
-def read_image(path: PathLike) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white if transparent."""
-    try:
-        with Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith(("I", "F")):  # converting these would clip them at 255
-            levels = np.asarray(image)
-            white = 1 if image.mode == "F" else 65535
-            if not 0 <= levels.min() <= levels.max() <= white:
-                raise ValueError(f"its values are not all between 0 and {white}")
-            image = Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return image.convert("RGB")
-    except Image.UnidentifiedImageError:
-        raise FileError(f"{path} is damaged, or not one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise FileError(f"cannot read the image {path}: {cause}") from error
 
 
 class ImageFiles:
@@ -56,11 +41,17 @@ class ImageFiles:
 
     `source` is files and folders. Folders are searched in name order, past hidden entries;
     what else they hold is listed in `skipped`. `prepare` turns a picture into one input.
+    `bits` is as for `read_image`, and by default holds the brightest value in any of the files.
     """
 
     def __init__(
-        self, source: PathLike | Sequence[PathLike], prepare: Callable[[Image.Image], Tensor]
+        self,
+        source: PathLike | Sequence[PathLike],
+        prepare: Callable[[Image.Image], Tensor],
+        bits: int | None = None,
     ) -> None:
+        check_bits(bits)
+        self._stated_bits = bits
         self.prepare = prepare
         self.paths: list[Path] = []
         self.skipped: list[Path] = []
@@ -71,33 +62,70 @@ class ImageFiles:
                 continue
             before = len(self.paths)
             for file in _walk(path, ()):
-                if file.suffix.lower() in _SUFFIXES:
+                if file.suffix.lower() in SUFFIXES:
                     self.paths.append(file)
                 else:
                     self.skipped.append(file)
             if len(self.paths) == before:
-                raise FileError(f"{path} holds no images ({', '.join(_FORMATS)})")
+                raise FileError(f"{path} holds no images ({', '.join(FORMATS)})")
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @cached_property
+    def bits(self) -> int | None:
+        """The one scale of all the 16-bit files; None if there are none."""
+        if self._stated_bits is not None:
+            return self._stated_bits
+        most = None
+        for path in filter(is_16_bit_file, self.paths):
+            most = max(most or 0, bits_filled(path))
+            if most == 16:
+                break
+        return most
+
+    def on_scale(self, bits: int | None) -> "ImageFiles":
+        """The same files on the scale that a network learned from, unless another was stated."""
+        if bits is None or self._stated_bits is not None:
+            return self
+        same = copy.copy(self)
+        same.bits = bits
+        return same
 
     def __getitem__(self, rows: Any) -> Tensor:
         """A batch, by a slice or indices."""
         paths = self.paths[rows] if isinstance(rows, slice) else [self.paths[row] for row in rows]
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            inputs = list(threads.map(lambda path: self.prepare(read_image(path)), paths))
+            inputs = list(threads.map(self._input, paths, repeat(self.bits)))
         for path, each in zip(paths, inputs, strict=True):
             if each.shape != inputs[0].shape:
                 raise DataError(f"{path} and {paths[0]} differ in size even once prepared")
         return torch.stack(inputs)
 
-    def folder_labels(self, concept: Concept) -> dict[str, np.ndarray]:
-        """Labels from the first folders in which the paths differ: value names, or numbers."""
+    def _input(self, path: Path, bits: int | None) -> Tensor:
+        image = read_image(path, bits)
+        try:
+            return self.prepare(image)
+        except DataError as error:  # from a measurement
+            raise DataError(f"{path}: {error}") from error
+
+    def has_folders_for(self, concept: Concept) -> bool:
+        """Whether any of the folders that `folder_labels` reads is named after a value."""
+        _, places = self._places()
+        folders = {parts[0] for parts in places if len(parts) > 1}
+        return any(index_of(name, concept) is not None for name in folders)
+
+    def _places(self) -> tuple[Path, list[tuple[str, ...]]]:
+        """The deepest folder that holds all the files, and each one's path from there."""
         paths = [Path(os.path.abspath(path)) for path in self.paths]  # noqa: PTH100 (keeps links)
         root = Path(os.path.commonpath([path.parent for path in paths]))
+        return root, [path.parts[len(root.parts) :] for path in paths]
+
+    def folder_labels(self, concept: Concept) -> dict[str, np.ndarray]:
+        """Labels from the first folders in which the paths differ: value names, or numbers."""
+        root, places = self._places()
         indices = []
-        for path in paths:
-            name, *inside = path.parts[len(root.parts) :]
+        for name, *inside in places:
             index = index_of(name, concept) if inside else None
             if index is None:
                 values = [str(value) for value in concept.values]
@@ -116,6 +144,7 @@ def labelled_images(
     prepare: Callable[[Image.Image], Tensor],
     labels: PathLike | None = None,
     target: str | None = None,
+    bits: int | None = None,
 ) -> tuple[ImageFiles, dict[str, np.ndarray]]:
     """The pair (images, labels): from sub-folders named after `target`'s values, or from a table.
 
@@ -128,7 +157,7 @@ def labelled_images(
             raise DataError(
                 f"folders cannot label the number '{main.name}': give a table of labels"
             )
-        images = ImageFiles(folder, prepare)
+        images = ImageFiles(folder, prepare, bits)
         return images, images.folder_labels(main)
     table = load(labels)
     found = {}
@@ -145,7 +174,24 @@ def labelled_images(
     if not found:
         names = listing(each.name for each in predicted_by(rules))
         raise DataError(f"{labels} labels none of the concepts ({names}); it has {listing(table)}")
-    return ImageFiles(_paths_in(table, Path(folder), labels), prepare), found
+    return ImageFiles(_paths_in(table, Path(folder), labels), prepare, bits), found
+
+
+def images_and_any_labels(
+    rules: Rules,
+    folder: PathLike,
+    prepare: Callable[[Image.Image], Tensor],
+    labels: PathLike | None = None,
+    target: str | None = None,
+    bits: int | None = None,
+) -> tuple[ImageFiles, dict[str, np.ndarray]]:
+    """As `labelled_images`, but with no table and no folder named after a value, no labels."""
+    if labels is not None:
+        return labelled_images(rules, folder, prepare, labels, target, bits)
+    images, main = ImageFiles(folder, prepare, bits), choose_target(rules, target)
+    if isinstance(main, Concept) and images.has_folders_for(main):
+        return images, images.folder_labels(main)
+    return images, {}
 
 
 def _paths_in(table: Table, folder: Path, table_path: PathLike) -> list[Path]:

@@ -1,6 +1,6 @@
 """What training minimises: each head's misfit to its labels, and the rules' expected reading."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,10 +33,15 @@ class RuleLoss:
 
 
 class TrainingLoss:
-    """Each head's misfit where its label is known, and `rule_weight` times `RuleLoss`."""
+    """Each head's misfit where its label is known, and `rule_weight` times `RuleLoss`.
 
-    def __init__(self, rules: Rules, rule_weight: float) -> None:
-        self._predicted = predicted_by(rules)
+    `names` are those that have a head, if not all do.
+    """
+
+    def __init__(
+        self, rules: Rules, rule_weight: float, names: Collection[str] | None = None
+    ) -> None:
+        self._predicted = [e for e in predicted_by(rules) if names is None or e.name in names]
         if rule_weight and given_names(rules):
             raise SettingError(
                 "rule_loss cannot read what is given; in a loop of your own, RuleLoss can"
@@ -45,7 +50,9 @@ class TrainingLoss:
         self._rule_loss = RuleLoss(rules) if rule_weight else None
         self._labeller = Labeller(rules)
         self._labelled: set[str] = set()  # the names for which some row has had a label
-        self.asserted = self._labeller.constants()  # their values, by name
+        constants = self._labeller.constants()
+        # The value of each concept that the rules settle with no evidence.
+        self.asserted = {e.name: constants[e.name] for e in self._predicted if e.name in constants}
 
     def labels(self, columns: Mapping[str, Any], device: torch.device) -> Labels:
         """A batch's labels, with those that the rules determine."""

@@ -39,10 +39,11 @@ def collect(
     """
     reader = Reader(network, target=target, numbers=numbers, pool=pool, keys=keys)
     given = given_names(network.rules) if isinstance(network, ConceptNetwork) else ()
+    bits = network.bits if isinstance(network, ConceptNetwork) else None
     pieces = defaultdict(list)
     # Even a loader that does not shuffle draws from the global generator.
     with torch.no_grad(), seeded(0, device_of(reader)):
-        for x, labels in Batches(inputs, batch_size).progress("running"):
+        for x, labels in Batches(inputs, batch_size, bits=bits).progress("running"):
             for name, column in reader(x).items():
                 # Copied, since a view such as the first token would keep all tokens alive.
                 pieces[name].append(column.clone())

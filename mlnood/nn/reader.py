@@ -54,7 +54,7 @@ class Reader(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(network, ConceptNetwork):
-            numbers = [head.name for head in network.number_heads]
+            numbers = network.numbers
         if target is None and isinstance(getattr(network, "target", None), str):
             target = network.target  # type: ignore[union-attr,assignment]
         self.target = None if target is None else _as_name(target, "target")

@@ -54,10 +54,12 @@ def train(
         check_number("lr", lr, above=0)
     target = choose_target(rules, target).name
     backbones, backbone_of = assign_backbones(rules, backbone)
+    if not frozen and any(getattr(each, "precision", None) == "auto" for each in backbones):
+        raise SettingError("small steps are lost in bfloat16: fine-tune with precision='float32'")
     loss = TrainingLoss(rules, rule_loss)
     inliers = Batches(data, batch_size, target, shuffle=not frozen)
     if outliers is not None:
-        outliers = Batches(outliers, batch_size, shuffle=not frozen)
+        outliers = Batches(outliers, batch_size, shuffle=not frozen, bits=inliers.bits)
     if inliers.count is None and not frozen:
         raise SettingError("training end to end needs data with a length, to plan its steps")
     if outliers is not None and not loss.asserted:
@@ -77,6 +79,7 @@ def train(
         if not frozen:
             backbones = copy.deepcopy(backbones)
         network = ConceptNetwork(rules, backbones, backbone_of, widths, target, pool).to(device)
+        network.bits = inliers.bits
         if frozen:
             batches = chain([(first_inputs, first_labels)], stream)  # a stream has only one pass
             progress = tqdm(batches, "features", inliers.count, leave=False, disable=None)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tiny_models import tiny_model
 
 import mlnood
 from mlnood import Rules
@@ -33,20 +34,6 @@ def folder(tmp_path, monkeypatch):
             pixels = paint + random.integers(-25, 25, (20 + index, 24, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(f"images/{name}/{index:02}.png")
     return tmp_path / "images"
-
-
-def tiny_model(path, seed=0):
-    """A classifier's checkpoint, which like most of ViT's has no pooler."""
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "image_size": 16, "patch_size": 8}
-    config = transformers.ViTConfig(
-        num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2, **sizes
-    )
-    with mlnood.nn.batches.seeded(seed):
-        transformers.ViTForImageClassification(config).save_pretrained(path)
-    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
-    (path / "preprocessor_config.json").write_text(json.dumps(processor))
-    return path
 
 
 @pytest.mark.parametrize(
