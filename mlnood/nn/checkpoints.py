@@ -82,7 +82,7 @@ class Checkpoint:
 
     def weights_of(self, model: Any) -> dict[str, Tensor]:
         """Those of its vision model, under the names that a checkpoint's file has for them."""
-        weights = {}
+        weights: dict[str, Tensor] = {}
         with _loading(self.name), TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             for file in sorted(Path(folder).glob("*.safetensors")):

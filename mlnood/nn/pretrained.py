@@ -136,5 +136,5 @@ def _without_text_model(model: Any) -> Any:
 
 def _has_bfloat16() -> bool:
     """Older versions of torch cannot say."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from tiny_models import tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,3 +32,21 @@ def test_fashion_mnist(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert example["main"](["--quick"]).mean() > 0.65
     assert "data:image/" in (tmp_path / "fashion-report.html").read_text(encoding="utf-8")
+
+
+def test_juice_bottles(shared_data, tmp_path, capsys):
+    """With a random model in place of SigLIP, only the measurements see anything."""
+    chosen = {
+        "train/good": slice(30),
+        "test/good": slice(4),
+        "test/logical_anomalies": slice(44, 48),
+    }
+    for folder, files in chosen.items():
+        (tmp_path / folder).mkdir(parents=True)
+        for file in sorted((shared_data / "bottles" / folder).iterdir())[files]:
+            (tmp_path / folder / file.name).symlink_to(file)
+    model = tiny_model(tmp_path / "clip", "clip")
+    runpy.run_path(EXAMPLES / "juice_bottles.py")["main"]([str(tmp_path), "--model", str(model)])
+    lines = capsys.readouterr().out.splitlines()
+    assert sum("breaks 'it is full enough'" in line for line in lines) == 4
+    assert lines[-1].startswith("AUROC ")
