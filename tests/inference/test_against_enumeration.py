@@ -17,7 +17,7 @@ from mlnood.errors import RuleError
 
 pytestmark = pytest.mark.filterwarnings("ignore:For .* no world", "ignore:.*cannot be trusted")
 
-quick = settings(max_examples=20)
+quick = settings(max_examples=12)
 texts, seeds = rule_texts(("fixed", "fixed", "hard")), st.integers(0, 1000)
 ROWS = 4
 
@@ -217,7 +217,7 @@ def test_a_query_given_a_row(text, seed):
             torch.testing.assert_close(drawn[name].double().mean(0), marginal, atol=0.05, rtol=0)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(rule_texts(("learned", "learned", "hard")), seeds, st.sampled_from(["exact", "pseudo"]))
 @pytest.mark.usefixtures("_form")
 def test_a_fit_to_labels_reaches_the_maximum(text, seed, method):

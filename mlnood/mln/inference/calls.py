@@ -119,7 +119,7 @@ class Inference:
         from mlnood.mln.inference.surprise import Surprise  # which loads scipy.sparse
 
         finite = finite_weights(weights, self.grounds(masked).groundings_per_rule)
-        planner, kept = self.planner(masked, finite, "exact"), self._surprise
+        planner, kept = self.planner(masked, finite, "auto"), self._surprise
         if kept is None or kept[0] is not planner:
             kept = self._surprise = planner, Surprise(planner)
         return kept[1]

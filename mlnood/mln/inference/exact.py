@@ -1,6 +1,8 @@
 """Two exact engines whose sums can also be differentiated in the weights."""
 
 from abc import abstractmethod
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import torch
@@ -19,7 +21,10 @@ class DifferentiableEngine(ExactEngine):
 
     @abstractmethod
     def log_sum_under(self, weights: Tensor, unary: Tensor, world: Tensor) -> Tensor:
-        """`log_sum` under other weights for the rules, with IMPOSSIBLE for the hard ones."""
+        """`log_sum` under other weights for the rules, with IMPOSSIBLE for the hard ones.
+
+        It may leave out the cost of soft groundings that the facts settle.
+        """
 
     def log_sum(self, unary: Tensor, world: Tensor) -> Tensor:
         parts = [
@@ -103,11 +108,27 @@ class Eliminating(DifferentiableEngine):
 
     def __init__(self, model: GroundModel, weights: np.ndarray, free: np.ndarray) -> None:
         super().__init__(model, weights)
-        self.plan = Elimination(model.groundings(), model.sizes.tolist(), free.tolist())
+        # A soft grounding that reads no free atom adds the same to all worlds, so it is set aside.
+        free_atoms = set(free.tolist())
+        is_open = np.array([not free_atoms.isdisjoint(g.atoms) for g in model.groundings], bool)
+        self._is_planned = is_open | np.isinf(weights[model.rule_of])
+        planned = list(compress(model.groundings, self._is_planned))
+        self.plan = Elimination(planned, model.sizes.tolist(), free_atoms)
         self.cost = 4 * (self.plan.cells + int(model.first_value[-1]))
         self._free_values = constant(model.values_of(free))
         self._free_sizes = model.sizes[free].tolist()
         self._held = constant(np.setdiff1d(np.arange(len(model.sizes)), free))
+
+    def log_sum(self, unary: Tensor, world: Tensor) -> Tensor:
+        set_aside = self._set_aside.energy(self.weights, world.numpy())
+        return super().log_sum(unary, world) - torch.from_numpy(set_aside)
+
+    @cached_property
+    def _set_aside(self) -> GroundModel:
+        return self.model.take(~self._is_planned)
+
+    def _by_grounding(self, weights: Tensor) -> Tensor:
+        return super()._by_grounding(weights)[constant(self._is_planned)]
 
     def log_sum_under(self, weights: Tensor, unary: Tensor, world: Tensor) -> Tensor:
         first_held = constant(self.model.first_value)[self._held, None]

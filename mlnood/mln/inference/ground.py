@@ -38,6 +38,7 @@ class GroundModel:
     def atom_of_value(self) -> np.ndarray:
         return np.arange(len(self.sizes)).repeat(self.sizes)
 
+    @cached_property
     def groundings(self) -> list[Grounding]:
         """One object for each, in the order of `rule_of`."""
         return [grounding for bundle in self.bundles for grounding in bundle.groundings()]
@@ -77,8 +78,17 @@ class GroundModel:
         for bundle in self.bundles:
             yield from map(bundle.take, blocks(len(bundle.atoms), rows_at_once(columns)))
 
-    def graph(self, complete: bool) -> "sparse.csr_array":
-        """Links between a grounding's atoms: every pair, or only enough to connect them."""
+    @cached_property
+    def neighbours(self) -> "sparse.csr_array":
+        """A link between any two atoms that share a grounding."""
+        return self._graph(complete=True)
+
+    @cached_property
+    def links(self) -> "sparse.csr_array":
+        """Only enough of those to connect each grounding's atoms, which is linear in its length."""
+        return self._graph(complete=False)
+
+    def _graph(self, complete: bool) -> "sparse.csr_array":
         from scipy import sparse
 
         pairs = [np.empty((2, 0), np.int32)]
@@ -96,7 +106,12 @@ class GroundModel:
         """The number of each atom's connected component."""
         from scipy.sparse.csgraph import connected_components
 
-        return connected_components(self.graph(complete=False), directed=False)[1]
+        return connected_components(self.links, directed=False)[1]
+
+    def take(self, kept: np.ndarray) -> "GroundModel":
+        """With the groundings that a Boolean array marks, in the order of `rule_of`."""
+        by_bundle = np.split(kept, starts([len(bundle.atoms) for bundle in self.bundles])[1:])
+        return GroundModel(self.sizes, list(map(Bundle.take, self.bundles, by_bundle)))
 
     def within(self, atoms: np.ndarray) -> "GroundModel":
         """The model of some whole components, with their atoms numbered afresh."""

@@ -133,7 +133,7 @@ def pseudo_terms(
     truth, labelled = examples.truth[:, rows].numpy(), examples.labelled[:, rows].numpy()
     unknown = examples.question.missing[:, rows].numpy() & ~labelled
     if unknown.any():
-        labelled = labelled & ~(model.graph(complete=True) @ unknown)
+        labelled = labelled & ~(model.neighbours @ unknown)
     usable = labelled.any(0)
     is_hard_and_known = np.zeros(len(rows), bool)
     for bundle in model.bundles:

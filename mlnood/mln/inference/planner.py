@@ -5,6 +5,7 @@ facts simplify the rules first, and what is left falls into components that are 
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -143,7 +144,7 @@ class Planner:
 
     def _exact_engine(self, model: GroundModel, free: np.ndarray, rows: int) -> ExactEngine | None:
         """The quicker of the two that are within their limits."""
-        links = model.graph(complete=False)[free][:, free].nnz // 2
+        links = model.links[free][:, free].nnz // 2
         eliminating = None
         if links <= _DENSEST * len(free):
             eliminating = Eliminating(model, self.weights, free)
@@ -154,10 +155,19 @@ class Planner:
         # A trellis reads the observed atoms too, so it gains nothing from them.
         if self._differentiable or 2 * len(free) < len(model.sizes):
             return eliminating
-        trellis = trellis_builder.build(model, self.weights)
+        if model is self.grounds.whole:
+            trellis = self._trellis_of_whole
+        else:
+            trellis = trellis_builder.build(model, self.weights)
         if trellis is None or (eliminating and trellis.work > 8 * eliminating.plan.cells):
             return eliminating
         return TrellisEngine(model, self.weights, trellis)
+
+    @cached_property
+    def _trellis_of_whole(self) -> trellis_builder.Trellis | None:
+        """It serves any pattern of observed atoms, so even a failure is worth remembering."""
+        assert self.grounds.whole is not None
+        return trellis_builder.build(self.grounds.whole, self.weights)
 
 
 def _make_room(plans: dict) -> None:

@@ -254,7 +254,7 @@ def _draw(probs: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def _colours(model: GroundModel) -> np.ndarray:
     """A greedy colouring, in which atoms that share a grounding differ."""
-    graph = model.graph(complete=True)
+    graph = model.neighbours
     degrees = np.diff(graph.indptr)
     colours = np.full(len(degrees), -1)
     for atom in np.argsort(-degrees, kind="stable").tolist():

@@ -9,7 +9,8 @@ from mlnood.mln.inference.conditionals import Conditionals, Energies
 from mlnood.mln.inference.ground import GroundModel
 from mlnood.mln.inference.planner import Planner
 from mlnood.mln.inference.question import Question
-from mlnood.mln.inference.solving import log_mass
+from mlnood.mln.inference.result import Quality
+from mlnood.mln.inference.solving import solve
 
 
 class Surprise:
@@ -29,7 +30,7 @@ class Surprise:
             if not missing.any():
                 continue
             # An atom that shares a grounding with a missing one needs a sum over that one's values.
-            is_beside_gap = (model.graph(complete=True) @ missing) & ~missing
+            is_beside_gap = (model.neighbours @ missing) & ~missing
             seen = question.seen()
             for atom in np.flatnonzero(is_beside_gap[:modelled].any(1)).tolist():
                 some = rows[is_beside_gap[atom]]
@@ -55,6 +56,11 @@ class Surprise:
         return found
 
     def _with_gaps(self, atom: int, facts: np.ndarray) -> np.ndarray:
-        with_value = log_mass(self._planner, facts)
+        """By inference, with the atom left open. A probability that underflows counts as 1e-308."""
+        own_values = torch.from_numpy(self._grounds.first_value[atom] + facts[[atom]])
         facts[atom] = -1
-        return (log_mass(self._planner, facts) - with_value).clamp(min=0).numpy()
+        question, parts = Question.of_facts(self._grounds, facts), list(self._planner.plan(facts))
+        answer, engines = solve(self._planner, question, parts, seed=0, needs_best=False)
+        Quality.of(engines, answer.consistent, answer.error).warn()
+        probs = answer.marginals.gather(0, own_values)[0]
+        return -probs.clamp(torch.finfo(probs.dtype).tiny, 1).log().numpy()

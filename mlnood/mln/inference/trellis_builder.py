@@ -64,7 +64,7 @@ def _orders(model: GroundModel) -> set[tuple[int, ...]]:
     """As declared; with the fewest values first; and with neighbours close together."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    banded = reverse_cuthill_mckee(model.graph(complete=False), symmetric_mode=True)
+    banded = reverse_cuthill_mckee(model.links, symmetric_mode=True)
     orders = np.arange(len(model.sizes)), model.sizes.argsort(kind="stable"), banded
     return {tuple(order.tolist()) for order in orders}
 
@@ -87,7 +87,8 @@ def _unfolded(
     for atom, reading in zip(order, readers, strict=True):
         size = int(model.sizes[atom])
         going_on = sum(bool(reader.following.any()) for reader in reading)
-        work += count * size * (1 + len(states) + going_on + len(reading) // 16)
+        going_on += len(states.keys() - {reader.number for reader in reading})
+        work += count * size * (1 + going_on + len(reading) // 16)
         if work > MAX_WORK:
             raise TooLarge("has too many states")
         costs, moved = np.zeros((count, size)), {}
@@ -137,8 +138,8 @@ def _steps(diagram: Diagram) -> list[tuple[np.ndarray, np.ndarray]]:
         is_open = can_hold[depth] & can_fail[depth]
         following = np.where(is_open[layer], layer + 1, 0).astype(np.int32)
         fails = ~can_hold[depth][layer]
-        with_settled = [(1, 0), (0, 0)]
-        steps.append((np.pad(following, with_settled), np.pad(fails, with_settled)))
+        settled = np.zeros((1, layer.shape[1]), bool)
+        steps.append((np.concatenate([settled, following]), np.concatenate([settled, fails])))
     return steps
 
 
