@@ -17,6 +17,10 @@ from mlnood.logic.program import Grounding
 _ROUNDS = 30  # of adding only what is broken, after which the solver gets every grounding
 
 
+class Undecided(Exception):
+    """The solver spent its budget, and found neither a world nor that there is none."""
+
+
 class Solver:
     def __init__(self) -> None:
         from pysat.solvers import Minisat22
@@ -70,7 +74,7 @@ class Solver:
 def nearby_world(
     bundles: Sequence[Bundle], start: np.ndarray, allowed: Sequence[np.ndarray] | None = None
 ) -> np.ndarray | None:
-    """A world in which all groundings hold; None if there is none, or the budget is spent.
+    """A world in which all groundings hold; None if there is none. It may raise `Undecided`.
 
     The solver is only told of the groundings that the world so far breaks, which are usually few.
     `allowed` marks the values that each atom may take.
@@ -89,7 +93,10 @@ def nearby_world(
                 ruled_out = np.array(literals)[~allowed[atom]]
                 solver.sat.append_formula((-ruled_out[:, None]).tolist())
         solver.sat.conf_budget(limits.SOLVER_CONFLICTS)
-        if not solver.sat.solve_limited():
+        is_satisfiable = solver.sat.solve_limited()
+        if is_satisfiable is None:
+            raise Undecided
+        if not is_satisfiable:
             return None
         solver.read_world(world)
     return world
@@ -99,7 +106,10 @@ def conflict(rules: Sequence[Sequence[Grounding]]) -> list[int]:
     """The positions of rules that cannot all hold, although any fewer of them could."""
     bundles = bundled(grounding for groundings in rules for grounding in groundings)
     atoms = np.concatenate([[0], *(bundle.atoms.ravel() for bundle in bundles)])
-    if nearby_world(bundles, np.zeros(np.ptp(atoms) + 1, np.int64)) is not None:
+    try:
+        if nearby_world(bundles, np.zeros(np.ptp(atoms) + 1, np.int64)) is not None:
+            return []
+    except Undecided:
         return []
     solver = Solver()
     switches = {solver.switch(groundings): index for index, groundings in enumerate(rules)}

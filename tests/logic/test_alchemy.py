@@ -157,6 +157,11 @@ def test_a_constant_that_is_only_a_value_is_present_too():
     assert "place_mask" not in data
 
 
+def test_evidence_may_list_its_objects():
+    _, _, data = imported(SMOKERS, "person = {A, B}\nSmokes(C)", "person = {B}")
+    assert data["person_mask"].tolist() == [[True, True, True], [False, True, False]]
+
+
 def test_answers_become_labels():
     _, _, data = imported(SMOKERS, "Friends(A, B)\nSmokes(A)", labels=[Source("Cancer(B)")])
     assert data["cancer_labels"].tolist() == [[0, 1]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlnood.errors import SettingError
 from mlnood.logic import syntax as s
-from mlnood.logic.alchemy.evidence import Fact, data_set, fact
+from mlnood.logic.alchemy.evidence import Fact, data_set, facts_in
 from mlnood.logic.alchemy.model import Model
 from mlnood.logic.alchemy.parser import parse
 from mlnood.logic.alchemy.query import read_query
@@ -81,6 +81,6 @@ def _facts(model: Model, sources: Sequence[Source]) -> list[list[Fact]]:
     for source, facts in zip(sources, worlds, strict=True):
         for statement in parse(source, mistakes):
             with mistakes:
-                facts.append(fact(model, source, statement))
+                facts += facts_in(model, source, statement)
     mistakes.report()
     return worlds

@@ -27,10 +27,12 @@ class Fact(NamedTuple):
         return self._replace(predicate=labels)
 
 
-def fact(model: Model, source: Source, statement: Statement) -> Fact:
+def facts_in(model: Model, source: Source, statement: Statement) -> list[Fact]:
     line = statement.line
-    if isinstance(line, s.DomainLine):
-        raise Mistake(source, line.name.at, "types are declared in the .mln file")
+    if isinstance(line, s.DomainLine):  # as in pracmln, it says which objects this world has
+        kind, constants = model.add_constants(source, line)
+        mask = Predicate(f"{kind}_mask", (kind,), None)
+        return [Fact(mask, (constant,), True, source, line.name.at) for constant in constants]
     if line.weight not in (None, UNKNOWN, math.inf):
         raise Mistake(source, line.at, "the importer does not support soft evidence")
     atom = bare(line.formula)
@@ -42,7 +44,7 @@ def fact(model: Model, source: Source, statement: Statement) -> Fact:
     truth = None if line.weight == UNKNOWN else atom is line.formula
     if truth is None and predicate.name in model.closed:
         raise Mistake(source, atom.at, f"'{predicate.name}' is closed by its *, so none is unknown")
-    return Fact(predicate, constants, truth, source, atom.at)
+    return [Fact(predicate, constants, truth, source, atom.at)]
 
 
 def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
@@ -83,6 +85,8 @@ def data_set(model: Model, worlds: list[list[Fact]]) -> dict[str, np.ndarray]:
             claims.append(((name, rows[0], cell), constants[value]))
         if any(said.setdefault(atom, claim) != claim for atom, claim in claims):
             raise Mistake(source, at, "this contradicts an earlier line")
+    for kind in model.types:  # a list of objects is only one source of its mask
+        data.pop(f"{kind}_mask", None)
     data |= {f"{kind}_mask": masks[kind] for kind in sorted(masks) if not masks[kind].all()}
     if model.input and model.input not in data and any(inputs):
         data[model.input] = np.array(inputs)

@@ -76,7 +76,7 @@ class Model:
         """Take in one statement of the .mln file, and hand it back if it is a formula."""
         line = statement.line
         if isinstance(line, s.DomainLine):
-            self._list(source, line)
+            self.add_constants(source, line)
             return None
         if line.weight == UNKNOWN:
             raise Mistake(source, line.at, "'?' marks unknown evidence, and belongs in a .db file")
@@ -100,19 +100,23 @@ class Model:
                     self.constant(source, kind, argument)
         return line
 
-    def _list(self, source: Source, line: s.DomainLine) -> None:
+    def add_constants(self, source: Source, line: s.DomainLine) -> tuple[str, list[Value]]:
+        """Take in a list of constants, and return its type and its members."""
+        members: list[Value] = []
         kind = self.fold(source, "type", line.name)
         constants = self.types.setdefault(kind, {})
         for item in line.objects.items if isinstance(line.objects, s.Listing) else ():
             if isinstance(item, s.Span):
                 numbers = Vocabulary().choices(source, s.Listing((item,), 0))
                 constants.update(dict.fromkeys(numbers))
+                members += numbers
                 self.listed += len(numbers)
             else:
-                self.constant(source, kind, item)
+                members.append(self.constant(source, kind, item))
             if self.listed > limits.ALL_VALUES:
                 message = f"the ranges hold more constants than the limit of {limits.ALL_VALUES:,}"
                 raise Mistake(source, line.name.at, message)
+        return kind, members
 
     def _declare(self, source: Source, name: s.Name, arguments: tuple[s.Node, ...]) -> None:
         marked = [i for i, node in enumerate(arguments) if isinstance(node, s.Unary)]

@@ -129,4 +129,4 @@ class _Pseudo(PseudoLikelihood):
 
     def _terms(self) -> Iterator[Terms]:
         for _, (atom, row), model in self._sources:
-            yield Terms(atom, row, model.graph(complete=True))
+            yield Terms(atom, row, model.neighbours)

@@ -4,6 +4,7 @@ What is given simplifies the rules first, and a question visits only the compone
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -22,7 +23,7 @@ from mlnood.logic.bundle import bundled
 from mlnood.logic.conditioning import conditioned
 from mlnood.logic.formula import concepts_read
 from mlnood.logic.program import Diagram, Grounding
-from mlnood.logic.satisfy import nearby_world
+from mlnood.logic.satisfy import Undecided, nearby_world
 from mlnood.mln.factors import can_reach
 from mlnood.mln.inference.calls import Inference
 from mlnood.mln.inference.engine import RULED_OUT
@@ -58,7 +59,9 @@ class Conditioned:
         self._grounds, self._question, self._facts = grounds, question, facts
         self._has_unknown_given = bool((facts[grounds.modelled :] < 0).any())
         self._model = self._with(self._of_rules(weights), self._required(formula))
-        self._check_possible(f"'{given}' and " if isinstance(given, str) else "")
+        what = f"'{given}'" if isinstance(given, str) else "the evidence"
+        self._impossible = f"no world satisfies {what} and the hard rules"
+        self._check_possible()
         self._parts: dict[str, list[Part]] = {}
         self.probability = lru_cache(_KEPT_ANSWERS)(self._probability)
 
@@ -87,8 +90,10 @@ class Conditioned:
         for part in with_query:
             touched[part.atoms] = True
         without_query = self._plan(self._model, np.flatnonzero(touched), "exact")
-        log_ratio = log_sum(with_query, self._question) - log_sum(without_query, self._question)
-        return min(1.0, exp(log_ratio.item()))
+        of_all = log_sum(without_query, self._question).item()
+        if of_all == -np.inf:
+            raise RuleError(self._impossible)
+        return min(1.0, exp(log_sum(with_query, self._question).item() - of_all))
 
     def marginals(self, method: str, seed: int) -> QueryResult:
         planner = Planner(self._grounds, self._weights, method)
@@ -161,7 +166,7 @@ class Conditioned:
     def _with(self, model: GroundModel, required: list[Grounding]) -> GroundModel:
         return GroundModel(model.sizes, [*model.bundles, *bundled(required)])
 
-    def _check_possible(self, what: str) -> None:
+    def _check_possible(self) -> None:
         is_hard = np.isinf(self._weights)
         hard = [bundle.take(is_hard[bundle.rules]) for bundle in self._model.bundles]
         hard = [bundle for bundle in hard if len(bundle.atoms)]
@@ -169,8 +174,9 @@ class Conditioned:
             return
         allowed = (self._question.unary[:, 0] > RULED_OUT).numpy()
         start = self._question.world[:, 0].numpy()
-        if nearby_world(hard, start, np.split(allowed, self._model.first_value[1:-1])) is None:
-            raise RuleError(f"no world satisfies {what or 'the evidence and '}the hard rules")
+        with suppress(Undecided):  # an engine may still tell
+            if nearby_world(hard, start, np.split(allowed, self._model.first_value[1:-1])) is None:
+                raise RuleError(self._impossible)
 
     def _check_known(self, model: GroundModel, wanted: np.ndarray) -> None:
         component = model.components()

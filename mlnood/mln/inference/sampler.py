@@ -7,6 +7,7 @@ run independently, and how far they disagree is the error of the answer.
 """
 
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.logic.satisfy import nearby_world
+from mlnood.logic.satisfy import Undecided, nearby_world
 from mlnood.memory import blocks, rows_at_once
 from mlnood.mln.inference.blocks import Blocks
 from mlnood.mln.inference.conditionals import Conditionals, Energies
@@ -218,9 +219,10 @@ class _Chains:
         allowed = (self.unary > RULED_OUT).reshape(-1, *self.layout)[..., 0, 0]
         for row in np.flatnonzero(lost.any(1)):
             by_atom = np.split(allowed[:, row], self.model.first_value[1:-1])
-            found = nearby_world(bundles, worlds[:, row, lost[row].argmax(), 0], by_atom)
-            if found is not None:
-                worlds[:, row, lost[row]] = found[:, None, None]
+            with suppress(Undecided):
+                found = nearby_world(bundles, worlds[:, row, lost[row].argmax(), 0], by_atom)
+                if found is not None:
+                    worlds[:, row, lost[row]] = found[:, None, None]
         self._set(worlds.reshape(self.world.shape))
 
     def measure(self, sweeps: int) -> np.ndarray:
