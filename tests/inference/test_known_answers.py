@@ -266,3 +266,10 @@ def test_traffic_signs_are_corrected(shared_data):
     is_wrong, doubt = found.predicted["class"] != labels, found.wrong["class"]
     assert (found["class"] != labels).sum() <= 195
     assert mlnood.evaluate(doubt[~is_wrong], doubt[is_wrong]).auroc >= 0.992
+
+
+def test_best_worlds_keep_the_road_requirements(cli, shared_data):
+    model = mln(cli("convert", shared_data / "mln/road_r.cnf").out)
+    found = model.infer({"x_logits": np.random.default_rng(0).normal(0, 3, (1000, 41))})
+    assert (len(model.rules), found.exact) == (243, True)
+    assert not model.violations({"x": found["x"]}, "hard").any()

@@ -30,9 +30,9 @@ class Fact(NamedTuple):
 def facts_in(model: Model, source: Source, statement: Statement) -> list[Fact]:
     line = statement.line
     if isinstance(line, s.DomainLine):  # as in pracmln, it says which objects this world has
-        kind, constants = model.add_constants(source, line)
+        kind, members = model.add_constants(source, line)
         mask = Predicate(f"{kind}_mask", (kind,), None)
-        return [Fact(mask, (constant,), True, source, line.name.at) for constant in constants]
+        return [Fact(mask, (member,), True, source, line.name.at) for member in members]
     if line.weight not in (None, UNKNOWN, math.inf):
         raise Mistake(source, line.at, "the importer does not support soft evidence")
     atom = bare(line.formula)
