@@ -60,7 +60,7 @@ def cpu_by_default(door: Door) -> Door:
 
     @wraps(door)
     def on_cpu(*arguments: Any, **settings: Any) -> Any:
-        if torch.get_default_device().type == "cpu":
+        if torch.empty(0).is_cpu:
             return door(*arguments, **settings)
         with torch.device("cpu"):
             return door(*arguments, **settings)

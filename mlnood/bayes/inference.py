@@ -18,6 +18,7 @@ from mlnood.bayes.scales import ConditionalPrior
 from mlnood.bayes.sensitivity import rival_prior
 from mlnood.bayes.settings import DRAWS, Settings
 from mlnood.data import Table
+from mlnood.devices import cpu_by_default
 from mlnood.errors import SettingError
 from mlnood.logic import Rules
 from mlnood.mln.fit import PRIOR_SCALE
@@ -34,6 +35,7 @@ class Discovered(Protocol):
     def held_out(self) -> Table | None: ...
 
 
+@cpu_by_default
 def posterior(
     rules: Rules | Discovered,
     data: Any = None,

@@ -9,6 +9,7 @@ from mlnood.bayes.contrast import Contrast, Differences
 from mlnood.bayes.draws import Groups, WeightDraws
 from mlnood.bayes.loo import LeaveOneOut
 from mlnood.bayes.summary import Summary
+from mlnood.devices import cpu_by_default
 from mlnood.display import Records, Tabular
 from mlnood.errors import SettingError
 from mlnood.files import PathLike
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _KIND = "posterior"  # of saved file
 
 
+@cpu_by_default
 class Posterior(WeightDraws, Tabular):
     """The posterior of the rules' weights. It prints as its `summary`.
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlnood.checks import check_choice, check_count, check_seed
 from mlnood.data import Evidence, Table, as_table
+from mlnood.devices import cpu_by_default
 from mlnood.errors import SettingError
 from mlnood.logic import Rules
 from mlnood.mln.arrays import constant
@@ -30,6 +31,7 @@ OBJECTIVES = ("likelihood", "labels")
 _KEPT_PLANS = 64  # of queries
 
 
+@cpu_by_default
 class MLN:
     """Weighted rules. Fit the weights that the rules leave open, then score rows or ask queries.
 

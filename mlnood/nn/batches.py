@@ -90,7 +90,8 @@ class _Slices:
         count = len(self.inputs)
         if not count:
             return
-        order = torch.randperm(count) if self.shuffle else torch.arange(count)
+        row_numbers = torch.randperm if self.shuffle else torch.arange
+        order = row_numbers(count, device="cpu")
         # Of even size, since batch normalisation cannot learn from a last batch of one row.
         batches = np.array_split(order.numpy(), len(self))
         if isinstance(self.inputs, ImageFiles) and not self.shuffle:

@@ -18,6 +18,7 @@ from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
 from mlnood.detector.explanation import Explanation
+from mlnood.devices import cpu_by_default
 from mlnood.display import counted, listing, printable
 from mlnood.errors import DataError, SettingError, did_you_mean
 from mlnood.files import PathLike, atomic, check_outputs
@@ -46,6 +47,7 @@ def write(
     return Path(path)
 
 
+@cpu_by_default
 def page(
     detector: Detector,
     inliers: Any,

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlnood.data import Table
 from mlnood.detector import Detector
+from mlnood.devices import cpu_by_default
 from mlnood.display import Records, Tabular, counted, listing, printable, prose, table
 from mlnood.files import PathLike, write_text
 from mlnood.logic import Rules
@@ -118,6 +119,7 @@ _ABOUT = {
 }
 
 
+@cpu_by_default
 @dataclass(frozen=True, repr=False)
 class Discovery(Tabular):
     # The declarations, the kept rules, and then the findings, associations, bounds and base rates.

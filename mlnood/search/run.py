@@ -15,6 +15,7 @@ from mlnood.checks import check_choice, check_count, check_number, check_seed
 from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
 from mlnood.detector.choice import bases_for_description
+from mlnood.devices import cpu_by_default
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules, quote
 from mlnood.logic.formula import constant, negated
@@ -42,6 +43,7 @@ from mlnood.search.sets import (
 _PAPERS_MIN_GAIN = 0.01
 
 
+@cpu_by_default
 def discover(
     rules: Rules,
     train: Any,

@@ -11,12 +11,14 @@ from mlnood.bayes.shift.fit import ShiftFit, least_squares
 from mlnood.bayes.shift.priors import PRIORS, ShiftPrior
 from mlnood.bayes.shift.result import ShiftPosterior
 from mlnood.checks import check_choice, check_number
+from mlnood.devices import cpu_by_default
 from mlnood.linalg import lengths, product
 from mlnood.testtime.batch import checked
 from mlnood.testtime.gram import Gram
 from mlnood.testtime.linear import robust_deviation
 
 
+@cpu_by_default
 def shift_posterior(
     features: Any,
     scores: Any,
