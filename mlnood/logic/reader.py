@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -42,22 +42,40 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class Reading:
+    """What `read` has found so far, which an editor needs even if a mistake ends the reading."""
+
+    def __init__(self, open_file: Callable[[Path], Source] = Source.read) -> None:
+        self.open_file = open_file  # an editor has texts that are not saved yet
+        self.mistakes = Mistakes()
+        self.includes: list[tuple[Source, s.IncludeLine, Path]] = []
+        self.lines: list[tuple[Source, s.Statement]] = []
+        self.vocabulary = Vocabulary()
+        self.rules: list[Rule] = []
+
+
 @_collector_paused()
 def read(
-    source: Source, folder: Path | None, vocabulary: Vocabulary, earlier: Sequence[Rule] = ()
+    source: Source,
+    folder: Path | None,
+    vocabulary: Vocabulary,
+    earlier: Sequence[Rule] = (),
+    reading: Reading | None = None,
 ) -> tuple[Vocabulary, list[Rule]]:
     """Add what `source` says to `vocabulary` and `earlier`, which stay as they are.
 
     Included files are looked for from `folder`; without one, `include` is refused.
     """
-    mistakes = Mistakes()
+    reading = reading or Reading()
+    mistakes, lines, rules = reading.mistakes, reading.lines, reading.rules
     included: set[Path] = set()
-    lines = list(_statements(source, folder, mistakes, (Path(source.name),), included))
+    lines.extend(_statements(source, folder, reading, (Path(source.name),), included))
     if included or any(not isinstance(line, s.RuleLine) for _, line in lines):
-        vocabulary = vocabulary.copy()
+        vocabulary = reading.vocabulary = vocabulary.copy()
         vocabulary.files += tuple(sorted(included))
         _declare(vocabulary, lines, mistakes)
-    rules, budget = list(earlier), Budget(vocabulary)
+    rules.extend(earlier)
+    budget = Budget(vocabulary)
     names = {rule.name: rule for rule in earlier if rule.name}
     for origin, line in lines:
         if isinstance(line, s.RuleLine):
@@ -88,27 +106,28 @@ def read(
 def _statements(
     source: Source,
     folder: Path | None,
-    mistakes: Mistakes,
+    reading: Reading,
     trail: tuple[Path, ...],
     seen: set[Path],
 ) -> Iterator[tuple[Source, s.Statement]]:
     """Statements in order, with those of an included file in its place, once."""
-    name_files = NameFiles(source, folder, seen)
+    mistakes, name_files = reading.mistakes, NameFiles(source, folder, seen)
     for line in parse(source, mistakes):
         if not isinstance(line, s.IncludeLine):
             yield source, name_files.filled_in(line, mistakes)
             continue
         try:
             path = _included(line.path, folder, trail)
+            reading.includes.append((source, line, path))
             if path.resolve() in seen:
                 continue
             seen.add(path.resolve())
-            included = Source.read(path)
+            included = reading.open_file(path)
         except FileError as error:
             with mistakes:
                 raise Mistake(source, line.at, str(error)) from None
             mistakes.report()  # or else every name from that file would be a further mistake
-        yield from _statements(included, path.parent, mistakes, (*trail, path), seen)
+        yield from _statements(included, path.parent, reading, (*trail, path), seen)
 
 
 def _included(name: str, folder: Path | None, trail: tuple[Path, ...]) -> Path:
