@@ -1,146 +1,33 @@
-"""The posterior of rule weights: speed against NumPyro and Pyro, and whether it can be believed.
+"""The posterior of rule weights: whether it can be believed, and how long it takes.
 
-    python benchmarks/posterior.py [speed] [signs] [decoys] [coverage]
+    python benchmarks/posterior.py [decoys] [coverage] [groups] [pseudo] [signs] [jester]
 
-Everything runs on one core, timed by the processor's clock. `speed` needs `pip install numpyro`.
+Everything runs on one core, timed by the processor's clock.
 """
 
 import os
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 from itertools import combinations
 
 if hasattr(os, "sched_setaffinity"):  # before the libraries count their threads
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 import numpy as np
-import pyro
 import torch
 from common import arrays, show
-from pyro.infer import MCMC, NUTS
 
 from mlnood import MLN, Rules, posterior
-from mlnood.bayes import RuleModel
-from mlnood.bayes.diagnostics import Diagnostics
-from mlnood.bayes.geometry import Geometry
-from mlnood.bayes.isolation import isolated
-from mlnood.bayes.potential import Potential
-from mlnood.bayes.priors import horseshoe_variance
+from mlnood.bayes.priors import WeightPrior
 
 SIGNS = Rules.shipped("gtsrb")
+SHORT = {"chains": 1, "draws": 400, "warmup": 50}
 
 
 def timed(job, *args, **settings):
     start = time.process_time()
     return job(*args, **settings), time.process_time() - start
-
-
-def worlds():
-    """The peers' log Z sums over distinct patterns of broken rules: 44 terms, and not 860."""
-    sizes = [len(concept.values) for concept in SIGNS.concepts]
-    columns = np.indices(sizes).reshape(len(sizes), -1)
-    data = {concept.name: column for concept, column in zip(SIGNS.concepts, columns, strict=True)}
-    false, times = np.unique(MLN(SIGNS).violations(data, "hard"), axis=0, return_counts=True)
-    return false, np.log(times)
-
-
-def ours(counts):
-    return posterior(SIGNS, counts, "laplace", scale=3, workers=1).samples.numpy()
-
-
-def with_numpyro(counts, chain_method):
-    import jax
-    import numpyro
-
-    false, log_times = worlds()
-
-    def model():
-        w = numpyro.sample("w", numpyro.distributions.Laplace(np.zeros(len(SIGNS)), 3.0))
-        log_z = jax.nn.logsumexp(log_times - jax.numpy.asarray(false) @ w)
-        numpyro.factor("data", -w @ counts.false - counts.rows * log_z)
-
-    run = numpyro.infer.MCMC(
-        numpyro.infer.NUTS(model),
-        num_warmup=500,
-        num_samples=1000,
-        num_chains=4,
-        chain_method=chain_method,
-        progress_bar=False,
-    )
-    run.run(jax.random.PRNGKey(0))
-    return np.array(run.get_samples(group_by_chain=True)["w"])
-
-
-def with_pyro(counts):
-    false, log_times, seen = map(torch.from_numpy, (*worlds(), counts.false))
-
-    def model():
-        w = pyro.sample("w", pyro.distributions.Laplace(0 * seen, 3.0).to_event(1))
-        pyro.factor("data", -w @ seen - counts.rows * (log_times - false @ w).logsumexp(0))
-
-    with isolated(0):
-        run = MCMC(NUTS(model), 500, 200, disable_progbar=True)
-        run.run()
-    return run.get_samples(group_by_chain=True)["w"].numpy()
-
-
-def with_pyros_kernel(counts):
-    """What mlnood would reach without a sampler of its own."""
-    model = RuleModel(SIGNS, counts, "laplace", scale=3)
-    geometry = Geometry(model)
-    potential = Potential(geometry, model.priors.variance(), geometry.mode)
-
-    class Energy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, z):
-            value, ctx.gradient = potential(z.detach().numpy())
-            return z.new_tensor(value)
-
-        @staticmethod
-        def backward(ctx, upstream):
-            return torch.from_numpy(ctx.gradient)
-
-    with isolated(0):
-        kernel = NUTS(potential_fn=lambda sites: Energy.apply(sites["z"]), adapt_mass_matrix=False)
-        start = {"z": torch.zeros(len(SIGNS), dtype=torch.float64)}
-        run = MCMC(kernel, 1000, 150, initial_params=start, disable_progbar=True)
-        run.run()
-    return np.array([[potential.weights(z) for z in run.get_samples()["z"].numpy()]])
-
-
-def speed():
-    import numpyro
-
-    numpyro.enable_x64()
-    counts, records = MLN(SIGNS).count(arrays("gtsrb", "val")), []
-    samplers = {
-        "mlnood": ours,
-        "NumPyro, chains in turn": partial(with_numpyro, chain_method="sequential"),
-        "NumPyro, chains vectorised": partial(with_numpyro, chain_method="vectorized"),
-        "Pyro": with_pyro,
-        "Pyro's kernel on mlnood's potential": with_pyros_kernel,
-    }
-    for name, sampler in samplers.items():
-        draws, seconds = timed(sampler, counts)
-        ess = float(Diagnostics.of(draws).ess.min())
-        records.append(
-            {
-                "sampler": name,
-                "draws": draws[..., 0].size,
-                "mean weight": float(draws.mean()),
-                "seconds": seconds,
-                "least ESS": ess,
-                "a second": ess / seconds,
-            }
-        )
-    for record in records[1:]:
-        record["mlnood's ratio"] = records[0]["a second"] / record["a second"]
-    show(
-        "43 traffic-sign rules, Laplace(0, 3), call to result, JIT included (target: 2× NumPyro)",
-        records,
-    )
 
 
 def signs():
@@ -163,12 +50,29 @@ def signs():
     )
 
 
+def over_pairs(concepts, pairs, connective, singles=False):
+    """A rule for each pair of the concepts x0, x1, ..., after one for each concept if `singles`."""
+    lines = [f"concept x{index}" for index in range(concepts)]
+    if singles:
+        lines += [f"x{index}" for index in range(concepts)]
+    return Rules.parse("\n".join(lines + [f"x{a} {connective} x{b}" for a, b in pairs]))
+
+
+def random_pairs(concepts, count, rng):
+    return rng.permutation(list(combinations(range(concepts), 2)))[:count]
+
+
 def implications(concepts, count, rng):
-    names = [f"x{index}" for index in range(concepts)]
-    pairs = rng.permutation(list(combinations(names, 2)))[:count]
-    return Rules.parse(
-        "\n".join([*(f"concept {name}" for name in names), *map(" -> ".join, pairs)])
-    )
+    return over_pairs(concepts, random_pairs(concepts, count, rng), "->")
+
+
+def density_table(name):
+    """A benchmark's training rows, and its pairs of columns from the most correlated."""
+    matrix = arrays("tables", f"density-{name}")["train"].astype(bool)
+    pairs = np.transpose(np.triu_indices(matrix.shape[1], 1))
+    strength = abs(np.corrcoef(matrix.T)[tuple(pairs.T)])
+    data = {f"x{index}": column for index, column in enumerate(matrix.T)}
+    return data, pairs[np.argsort(-strength)]
 
 
 def decoys():
@@ -190,32 +94,172 @@ def decoys():
     show("10 planted rules among 40 decoys, 2,000 rows (target: 9 or more, 2 or fewer)", records)
 
 
+def share_covered(post, planted):
+    low, high = post.interval(0.9)
+    return float(((low < planted) & (planted < high)).double().mean())
+
+
+def coverage_line(name, shares):
+    error = float(np.std(shares) / len(shares) ** 0.5)
+    return {
+        "case": name,
+        "data sets": len(shares),
+        "covered": float(np.mean(shares)),
+        "standard error": error,
+    }
+
+
 def coverage():
     """Weights are planted from the prior, for which a right posterior covers at its stated rate."""
     rng, records = np.random.default_rng(0), []
-    plant = {
-        "horseshoe": lambda: rng.normal(
-            0, horseshoe_variance(rng.standard_cauchy(8), rng.standard_cauchy(), 2) ** 0.5
-        ),
-        "normal": lambda: rng.normal(0, 2, 8),
-        "laplace": lambda: rng.laplace(0, 2, 8),
-    }
-    for prior, draw in plant.items():
-        covered = []
+    torch.manual_seed(0)
+    for prior in "horseshoe", "normal", "laplace":
+        shares = []
         for seed in range(80):
-            rules, planted = implications(6, 8, rng), torch.tensor(draw())
+            rules = implications(6, 8, rng)
+            planted = WeightPrior(list(rules), prior, 2)()
             data = MLN(rules.with_weights(planted)).sample(500, seed)
-            post = posterior(rules, data, prior, seed, scale=2, chains=1, draws=400, warmup=50)
-            low, high = post.interval(0.9)
-            covered.append(float(((low < planted) & (planted < high)).double().mean()))
-        error = float(np.std(covered) / len(covered) ** 0.5)
+            shares.append(
+                share_covered(posterior(rules, data, prior, seed, scale=2, **SHORT), planted)
+            )
+        records.append(coverage_line(prior, shares))
+    show("90% intervals of 8 rules (target: close to 0.9)", records, ".3f")
+
+
+def in_groups(rules, weights, rows, seed):
+    return {
+        str(group): MLN(rules.with_weights(own)).sample(rows, seed * len(weights) + group)
+        for group, own in enumerate(weights)
+    }
+
+
+def groups_covered(post, weights):
+    return np.mean(list(map(share_covered, post.groups.values(), weights)))
+
+
+def three_differ(seed):
+    """30 rules in 8 groups of 2,000 rows. In group 3, the first three weights move by 1.5."""
+    rng = np.random.default_rng(seed)
+    rules, weights = implications(10, 30, rng), torch.tensor(rng.normal(0, 0.5, 30)).repeat(8, 1)
+    weights[3, :3] += torch.tensor([1.5, -1.5, 1.5])
+    return rules, weights, in_groups(rules, weights, 2000, seed)
+
+
+def groups():
+    records = []
+    for seed in range(5):
+        rules, _, data = three_differ(seed)
+        post, seconds = timed(posterior, rules, data, workers=1)
+        named = {(each["group"], each["rule"]) for each in post.differences().records()}
+        planted = {("3", rule.label) for rule in rules[:3]}
         records.append(
-            {"prior": prior, "covered": float(np.mean(covered)), "standard error": error}
+            {
+                "seed": seed,
+                "planted named": len(named & planted),
+                "others named": len(named - planted),
+                "draws": post.diverged.numel(),
+                "trusted": not post.problems,
+                "seconds": seconds,
+            }
         )
-    show("90% intervals over 80 data sets of 8 rules (target: close to 0.9)", records, ".3f")
+    show("3 of 30 rules differ in 1 of 8 groups, defaults (target: 3, and at most 1)", records)
+
+    sparse, from_prior, of_population = [], [], []
+    for seed in range(20):
+        rules, weights, data = three_differ(seed)
+        sparse.append(groups_covered(posterior(rules, data, seed=seed, **SHORT), weights))
+    torch.manual_seed(0)
+    for seed in range(50):
+        rules = implications(6, 8, np.random.default_rng(seed))
+        planted = WeightPrior(list(rules), "normal", 1, groups=6)().view(7, 8)
+        weights = planted[0] + planted[1:]
+        post = posterior(
+            rules, in_groups(rules, weights, 300, seed), "normal", seed, scale=1, **SHORT
+        )
+        from_prior.append(groups_covered(post, weights))
+        of_population.append(share_covered(post, planted[0]))
+    records = [
+        coverage_line("groups' weights, as above", sparse),
+        coverage_line("groups' weights, from the prior", from_prior),
+        coverage_line("the population's, from the prior", of_population),
+    ]
+    show("90% intervals with groups (target: 0.85 to 0.95)", records, ".3f")
+
+
+def unadjusted_share(rules, data, planted):
+    """What the pseudo-likelihood's own curvature would cover."""
+    mln = MLN(rules)
+    counts = mln.count(data, "pseudo")
+    weights = mln.fit(counts, "pseudo").weights
+    precision = torch.eye(len(rules)) / 25 - mln.likelihood(counts, "pseudo").hessian(weights)
+    deviations = precision.inverse().diagonal().sqrt()
+    return float(((weights - planted).abs() < 1.645 * deviations).double().mean())
+
+
+def pseudo():
+    rng, records = np.random.default_rng(0), []
+    dense = over_pairs(10, random_pairs(10, 30, rng), "<->", singles=True)
+    people = Rules.parse("""
+        domain p: 0..199
+        concept smokes(p)
+        concept cancer(p)
+        concept coughs(p)
+        smokes(x) -> cancer(x)
+        smokes(x) <-> coughs(x)
+        cancer(x) <-> coughs(x)
+    """)
+    cases = {
+        "40 rules, 2,000 rows": (dense, 2000, 40),
+        "40 rules, 300 rows": (dense, 300, 40),
+        "3 rules, one world of 200 people": (people, 1, 150),
+    }
+    for name, (rules, rows, data_sets) in cases.items():
+        shares, unadjusted = [], []
+        for seed in range(data_sets):
+            planted = torch.tensor(rng.normal(0, 0.5, len(rules)))
+            data = MLN(rules.with_weights(planted)).sample(rows, seed)
+            post = posterior(rules, data, "normal", seed, likelihood="pseudo", **SHORT)
+            shares.append(share_covered(post, planted))
+            unadjusted.append(unadjusted_share(rules, data, planted))
+        records.append(coverage_line(name, shares) | {"unadjusted": float(np.mean(unadjusted))})
+    show("90% intervals under pseudo-likelihood (target: 0.85 to 0.95)", records, ".3f")
+
+    data, pairs = density_table("nltcs")
+    rules = over_pairs(16, pairs[:40], "<->", singles=True)
+    exact, adjusted = (
+        posterior(rules, data, "normal", likelihood=each, workers=1) for each in ("exact", "pseudo")
+    )
+    record = {
+        "hold the exact mean": round(56 * share_covered(adjusted, exact.mean)),
+        "unadjusted": round(56 * unadjusted_share(rules, data, exact.mean)),
+        "width over the exact one's": float((adjusted.sd / exact.sd).mean()),
+    }
+    show("56 rules on NLTCS, which no such model made: the pseudo-likelihood's intervals", [record])
+
+
+def jester():
+    data, pairs = density_table("jester")
+    cases = {
+        "the most correlated pairs": over_pairs(100, pairs[:400], "<->"),
+        "random pairs": implications(100, 400, np.random.default_rng(0)),
+    }
+    records = []
+    for name, rules in cases.items():
+        post, seconds = timed(posterior, rules, data, workers=1)
+        records.append(
+            {
+                "rules": name,
+                "draws": post.diverged.numel(),
+                "largest R-hat": float(post.r_hat.max()),
+                "least ESS": float(post.ess.min()),
+                "trusted": not post.problems,
+                "seconds": seconds,
+            }
+        )
+    show("400 pairwise rules on Jester, defaults (target: trusted, in under 60 s)", records, ".5g")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (decoys, coverage, signs, speed)}
+    parts = {part.__name__: part for part in (decoys, coverage, groups, pseudo, signs, jester)}
     for name in sys.argv[1:] or parts:
         parts[name]()

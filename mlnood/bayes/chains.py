@@ -51,7 +51,9 @@ class Chain:
         self._geometry = geometry
         self._rng = rng
         self._warmup_left = warmup
-        self._nuts = Nuts(rng, 0.5, target_accept, geometry.is_normal)
+        # Where the scales set the pace, a longer trajectory would gain little.
+        one_step_from = 1.42 if geometry.prior.horseshoes else 1.54
+        self._nuts = Nuts(rng, 0.5, target_accept, geometry.is_normal, one_step_from)
         self._scales = geometry.prior.initial_scales()
         self._take_up_scales()
         # Chains start far apart, so that R-hat can tell whether they have met.

@@ -51,7 +51,7 @@ def collect(
         own: slice, variance: np.ndarray, information: np.ndarray, likelihoods: list[Likelihood]
     ) -> Posterior:
         """The population's posterior, or a group's."""
-        weights = torch.from_numpy(observed.all_weights(reported[..., own]))
+        weights = torch.from_numpy(observed.all_weights(reported[..., own].copy()))
         outputs = enumerate(observed.rules[written:], written)
         return Posterior(
             rules=model.rules,

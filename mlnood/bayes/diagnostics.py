@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from pyro.ops.stats import effective_sample_size, gelman_rubin
+from pyro.ops.stats import autocovariance, gelman_rubin
+from scipy.special import ndtri
 from torch import Tensor
 
 MAX_R_HAT = 1.01
@@ -30,10 +31,9 @@ class Diagnostics(NamedTuple):
         r_hat = torch.maximum(gelman_rubin(bulk), gelman_rubin(spread))
 
         # Negatively correlated draws can make the estimate huge or negative, so it is capped, as
-        # in Stan. Capping through the reciprocal deals with both.
+        # in Stan.
         total = len(halves) * half
-        largest_ess = total * math.log10(total)
-        ess = 1 / (1 / effective_sample_size(bulk)).clamp_min(1 / largest_ess)
+        ess = total / _correlation_time(bulk).clamp_min(1 / math.log10(total))
 
         # Chains that never moved give NaN, which counts as the worst result.
         return cls(r_hat.nan_to_num(nan=math.inf, posinf=math.inf), ess.nan_to_num(nan=0))
@@ -69,12 +69,33 @@ class Diagnostics(NamedTuple):
         return problems
 
 
+def _correlation_time(draws: Tensor) -> Tensor:
+    """How many draws say as much as one independent draw, by Geyer's initial monotone sequence.
+
+    Pyro's `effective_sample_size` takes memory in the square of the chains' length.
+    """
+    length = draws.shape[1]
+    within = draws.var(1).mean(0)
+    overall = within * (length - 1) / length + draws.mean(1).var(0)
+    correlations = 1 - (within - autocovariance(draws, dim=1).mean(0)) / overall
+    correlations[0] = 1
+    pairs = correlations[: length // 2 * 2].unflatten(0, (-1, 2)).sum(1)
+    return 2 * (pairs[0] + pairs[1:].clamp_min(0).cummin(0).values.sum(0)) - 1
+
+
 def _normal_scores(draws: np.ndarray) -> Tensor:
     """Each draw's rank among all chains, as a normal quantile. Ties share their mean rank."""
-    pooled = torch.from_numpy(draws).flatten(0, 1).T.contiguous()  # (variables, all draws)
-    ordered = pooled.sort().values
-    below = torch.searchsorted(ordered, pooled)
-    up_to = torch.searchsorted(ordered, pooled, right=True)
-    rank = ((below + up_to).double() + 1) / 2
-    share = (rank - 3 / 8) / (pooled.shape[1] + 1 / 4)  # Blom's offsets keep it off 0 and 1
-    return torch.special.ndtri(share).T.reshape(draws.shape)
+    pooled = np.ascontiguousarray(draws.reshape(-1, draws.shape[2]).T)  # (variables, all draws)
+    order, count = pooled.argsort(), pooled.shape[1]
+    ordered, places = np.take_along_axis(pooled, order, 1), np.arange(count)
+    is_first, is_last = np.ones((2, *pooled.shape), bool)  # of a run of equal draws
+    is_first[:, 1:] = is_last[:, :-1] = ordered[:, 1:] != ordered[:, :-1]
+    first = np.maximum.accumulate(places * is_first, 1)
+    last = np.minimum.accumulate(np.where(is_last, places, count)[:, ::-1], 1)[:, ::-1]
+
+    # A mean rank is whole or half, so a table holds every score.
+    ranks = 1 + np.arange(2 * count - 1) / 2
+    scores = ndtri((ranks - 3 / 8) / (count + 1 / 4))  # Blom's offsets keep it off 0 and 1
+    result = np.empty(pooled.shape)
+    np.put_along_axis(result, order, scores[first + last], 1)
+    return torch.from_numpy(result.T.reshape(draws.shape))

@@ -34,6 +34,7 @@ class LeaveOneOut(Tabular):
     """How well the rules predict a row that they have not seen. Tensors list the distinct rows."""
 
     rules: Rules
+    worlds: list[bytes]  # each one's values
     first_row: Tensor  # where in the data each first occurs
     times: Tensor  # how often it does
     pointwise: Tensor  # log P(the row | all other rows)
@@ -41,6 +42,7 @@ class LeaveOneOut(Tabular):
     pareto_k: Tensor
     excluded: int
     run_problems: list[str]
+    floats = ".1f"
 
     @property
     def rows(self) -> int:
@@ -74,12 +76,22 @@ class LeaveOneOut(Tabular):
         if not isinstance(other, LeaveOneOut):
             raise SettingError("compare takes the `loo` of another posterior")
         check_comparable(self.rules, other.rules)
-        if not (self.first_row.equal(other.first_row) and self.times.equal(other.times)):
+        finer, coarser = sorted([self, other], key=lambda each: -len(each.times))
+        differences = finer.pointwise - coarser.pointwise[finer.places_in(coarser)]
+        return LooComparison(self, other, finer._error_of_sum(differences))
+
+    def places_in(self, other: Self) -> np.ndarray:
+        """Where each distinct row is among those of `other`, which has the same groups or none."""
+        if self.first_row.equal(other.first_row) and self.times.equal(other.times):
+            return np.arange(len(self.times))
+        place_of = {world: place for place, world in enumerate(other.worlds)}
+        places = np.array([place_of.get(world, len(other.worlds)) for world in self.worlds])
+        if not np.array_equal(np.bincount(places, self.times), other.times):
             raise SettingError(
-                "the two must have the same rows, in the same groups, and hard rules that exclude "
-                "the same ones; az.compare on `to_arviz(data)` can compare different groupings"
+                "the two must have the same rows, and hard rules that exclude the same ones; "
+                "to compare two groupings, use az.compare on each one's `to_arviz(data)`"
             )
-        return LooComparison(self, other, self._error_of_sum(self.pointwise - other.pointwise))
+        return places
 
     def records(self) -> Records:
         names = "elpd", "standard_error", "p_loo", "rows", "unreliable"
@@ -105,6 +117,7 @@ class LooComparison(Tabular):
     first: LeaveOneOut
     second: LeaveOneOut
     standard_error: float
+    floats = ".1f"
 
     @property
     def difference(self) -> float:
@@ -131,9 +144,13 @@ class _Distinct(NamedTuple):
     first_row: np.ndarray
     times: np.ndarray
 
-    def merged(self, compiled: CompiledRules) -> "_Distinct":
+    def keys(self, compiled: CompiledRules) -> np.ndarray:
+        """Each row's world, as one string of bytes."""
         worlds = np.ascontiguousarray(by_row.worlds_of(compiled, self.evidence)[0], np.int32)
-        keys = worlds.view(f"V{worlds.strides[0]}")[:, 0]
+        return worlds.view(f"V{worlds.strides[0]}")[:, 0]
+
+    def merged(self, compiled: CompiledRules) -> "_Distinct":
+        keys = self.keys(compiled)
         _, kept, same_as = np.unique(keys, return_index=True, return_inverse=True)
         return _Distinct(
             self.evidence.take(kept), self.first_row[kept], np.bincount(same_as, self.times)
@@ -163,14 +180,14 @@ def loo(posterior: WeightDraws, data: Any, missing: str) -> LeaveOneOut:
         for block in blocks(evidence.rows, rows_at_once(len(draws), CHUNK)):
             log_likelihoods = by_row.log_likelihoods(compiled, evidence.take(block), draws)
             figures.append(_smoothed(arviz, log_likelihoods))
-    _, first_row, times = _Distinct.concat(list(groups.values()))
-    columns = torch.from_numpy(first_row), torch.from_numpy(times), *torch.cat(figures, 1)
-    order = np.argsort(first_row)
-    first_rows, counts, pointwise, in_sample, pareto_k = (column[order] for column in columns)
+    distinct = _Distinct.concat(list(groups.values()))
+    order = np.argsort(distinct.first_row)
+    pointwise, in_sample, pareto_k = torch.cat(figures, 1)[:, order]
     return LeaveOneOut(
         rules=posterior.rules,
-        first_row=first_rows,
-        times=counts,
+        worlds=distinct.keys(compiled)[order].tolist(),
+        first_row=torch.from_numpy(distinct.first_row[order]),
+        times=torch.from_numpy(distinct.times[order]),
         pointwise=pointwise,
         in_sample=in_sample,
         pareto_k=pareto_k,

@@ -19,13 +19,22 @@ _MAX_DEPTH = 10  # how often a trajectory may double in length
 _MAX_ENERGY_ERROR = 1000  # beyond this a trajectory has diverged, as in Stan and Pyro
 
 QUARTER_TURN = math.pi / 2  # after which a normal has forgotten its start; no step is longer
-_NEARLY_QUARTER_TURN = 1.3
+_LONGEST_OF_THREE = 1.15  # three longer steps would mostly end at the start's mirror image
 
 
 class _Point(NamedTuple):
     state: State
     momentum: np.ndarray
     force: np.ndarray  # the gradient of the potential, less that of a standard normal's
+
+
+class _Flow(NamedTuple):
+    """What one step does to each coordinate and its momentum."""
+
+    kept: np.ndarray  # the share that each keeps of itself
+    gained: np.ndarray  # of the momentum, by the coordinate
+    lost: np.ndarray  # of the coordinate, by the momentum
+    kick: np.ndarray  # of the force, at each end; it makes a step exact if the force is constant
 
 
 class _Tree(NamedTuple):
@@ -47,15 +56,20 @@ class Nuts:
         step_size: float,
         target_accept: float,
         is_normal: np.ndarray,
+        one_step_from: float = QUARTER_TURN,
     ) -> None:
-        """Coordinates that `is_normal` does not mark move in straight lines, by plain leapfrog."""
-        self._is_normal, self._all_normal = is_normal.astype(float), is_normal.all()
+        """Coordinates that `is_normal` does not mark move in straight lines, by plain leapfrog.
+
+        If all are normal, a step size of `one_step_from` or more ends a trajectory in one step.
+        """
+        self._one_step_from = one_step_from
+        self._is_normal, self._all_normal = is_normal.astype(float), bool(is_normal.all())
         self.step_size = step_size
         self.diverged = False
         self.acceptance = 0.0
         self.momentum = np.empty(0)
         self._rng = rng
-        self._flows: dict[float, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._flows: dict[float, _Flow] = {}  # for a step each way in time
         self._target_accept = target_accept
         # The state of `tune`.
         self._tuning_steps = 0
@@ -71,14 +85,13 @@ class Nuts:
         self._leapfrogs = 0
         self._total_acceptance = 0.0
         self.diverged = False
-        self._flows = self._flows_of(self.step_size)
+        if self.step_size not in self._flows:
+            self._flows = {each: self._flow(each) for each in (self.step_size, -self.step_size)}
 
         start = _Point(state, momentum, state.gradient - self._is_normal * state.position)
         tree = _Tree(start, start, momentum, 0.0, start)
         time_step = self.step_size
-        # On a normal, going on past a quarter turn only leads to the start's mirror image.
-        needs_one_step = self._all_normal and self.step_size >= _NEARLY_QUARTER_TURN
-        for depth in range(1 if needs_one_step else _MAX_DEPTH):
+        for depth in range(1 if self._needs_one_step else _MAX_DEPTH):
             if self._rng.random() < 0.5:  # go on from the other end, the other way in time
                 tree = tree._replace(first=tree.last, last=tree.first)
                 time_step = -time_step
@@ -92,6 +105,11 @@ class Nuts:
         self.acceptance = self._total_acceptance / self._leapfrogs
         self.momentum = tree.draw.momentum
         return tree.draw.state
+
+    @property
+    def _needs_one_step(self) -> bool:
+        """On a normal, going on past a quarter turn only leads to the start's mirror image."""
+        return self._all_normal and self.step_size >= self._one_step_from
 
     def tune(self, final: bool) -> None:
         """Move the step size towards the target acceptance, by dual averaging.
@@ -109,17 +127,19 @@ class Nuts:
             self._mean_shortfall = (self._log_size_anchor - log_size) / (10 * math.sqrt(steps))
         self._mean_log_size += (log_size - self._mean_log_size) * steps**-0.75
         self.step_size = math.exp(self._mean_log_size if final else log_size)
+        if final and self._all_normal and not self._needs_one_step:
+            self.step_size = min(self.step_size, _LONGEST_OF_THREE)
 
-    def _flows_of(self, size: float) -> dict[float, tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For a step each way: how much of a coordinate is kept, how much of its momentum it
-        gains, and how much of it the momentum loses.
-        """
-        if size not in self._flows:
-            kept = 1 + self._is_normal * (math.cos(size) - 1)
-            gained = size + self._is_normal * (math.sin(size) - size)
-            lost = self._is_normal * math.sin(size)
-            return {size: (kept, gained, lost), -size: (kept, -gained, -lost)}
-        return self._flows
+    def _flow(self, time_step: float) -> _Flow:
+        def mixed(on_circle: float, on_line: float) -> np.ndarray:
+            return on_line + self._is_normal * (on_circle - on_line)
+
+        return _Flow(
+            kept=mixed(math.cos(time_step), 1),
+            gained=mixed(math.sin(time_step), time_step),
+            lost=mixed(math.sin(time_step), 0),
+            kick=mixed(math.tan(time_step / 2), time_step / 2),
+        )
 
     def _grow(self, point: _Point, time_step: float, depth: int) -> _Tree | None:
         """The 2^depth points after `point`, or None if they diverge or turn back."""
@@ -137,11 +157,11 @@ class Nuts:
     def _leapfrog(self, point: _Point, time_step: float) -> _Tree | None:
         """The one point after `point`, or None if it diverges."""
         position = point.state.position
-        momentum = point.momentum - time_step / 2 * point.force
-        kept, gained, lost = self._flows[time_step]
+        kept, gained, lost, kick = self._flows[time_step]
+        momentum = point.momentum - kick * point.force
         state = self._potential(kept * position + gained * momentum)
         force = state.gradient - self._is_normal * state.position
-        momentum = kept * momentum - lost * position - time_step / 2 * force
+        momentum = kept * momentum - lost * position - kick * force
         energy_error = float(state.value + momentum.dot(momentum) / 2 - self._start_energy)
         self._leapfrogs += 1
         if not energy_error < _MAX_ENERGY_ERROR:  # so written that NaN diverges too

@@ -77,6 +77,8 @@ class Observed:
 
     def all_weights(self, free_weights: np.ndarray) -> np.ndarray:
         """Every rule's weight, (..., rules), given the free ones."""
+        if len(self.free) == len(self.rules):
+            return free_weights
         weights = np.empty((*free_weights.shape[:-1], len(self.rules)))
         weights[...] = self.fixed_weights
         weights[..., self.free] = free_weights
@@ -94,19 +96,17 @@ class Observed:
         of_groups = self.by_group(coefficients).reshape(*coefficients.shape[:-1], -1)
         return np.concatenate([coefficients[..., : len(self.free)], of_groups], -1)
 
-    def to_coefficients(self, gradients: np.ndarray) -> np.ndarray:
-        """The gradient by the coefficients, given each likelihood's by its free weights."""
-        if not self.groups:
-            return gradients[0]
-        return np.concatenate([gradients.sum(0), gradients.ravel()])
-
     def evaluate(self, coefficients: np.ndarray) -> Fit:
+        if not self.groups:
+            value, gradient = self.likelihoods[0].evaluate(self.all_weights(coefficients))
+            return Fit(coefficients, value, gradient[self.free])
         weights = self.all_weights(self.by_group(coefficients))
-        total, gradients = 0.0, np.empty(weights.shape)
+        total, gradients = 0.0, np.empty((1 + len(weights), len(self.rules)))
         for index, likelihood in enumerate(self.likelihoods):
-            value, gradients[index] = likelihood.evaluate(weights[index])
+            value, gradients[1 + index] = likelihood.evaluate(weights[index])
             total += value
-        return Fit(coefficients, total, self.to_coefficients(gradients[:, self.free]))
+        gradients[0] = gradients[1:].sum(0)  # the population's weight is part of every group's
+        return Fit(coefficients, total, gradients[:, self.free].ravel())
 
 
 def count_groups(

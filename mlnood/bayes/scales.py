@@ -14,7 +14,7 @@ import torch
 
 from mlnood.bayes.priors import WeightPrior, horseshoe_variance
 
-_LATTICE = np.arange(10.0)  # the points among which a scale is redrawn
+_LATTICE = np.arange(16.0)  # the points among which a scale is redrawn
 
 
 class Horseshoe(NamedTuple):
@@ -159,7 +159,7 @@ def _redraw(
         return _log_p_scale(factor * shared / global_width) + of_local
 
     spacing = min(1, 1.5 / len(local) ** 0.5)  # each coefficient narrows the law of τ
-    local = local * _draw_factors(local_given_shared, len(local), 0.8, rng)
+    local = local * _draw_factors(local_given_shared, len(local), 0.7, rng)
     shared = shared * _draw_factors(shared_given_local, 1, spacing / 2, rng)[0]
     factor = _draw_factors(shared_given_product, 1, spacing, rng)[0]
     return Scales(local / factor, shared * factor)
@@ -182,14 +182,16 @@ def _draw_factors(
 ) -> np.ndarray:
     """The factors by which `count` independent scales move in one step, which keeps their law.
 
-    The logarithm of each is drawn from a few evenly spaced points, in proportion to their density.
-    The present value is equally likely to be any of the points, so the step is exact; and all of
-    them take one array operation, where a slice sampler would loop.
+    The logarithm of each moves among a few evenly spaced points, of which the present value is
+    equally likely to be any; so the step is exact, and one array operation serves all of them.
+    It goes to the opposite quantile of their density, which is twice as far as a fresh draw goes.
     """
     spacing *= 0.5 + rng.random()  # or the chain would never leave one lattice
-    present, height = rng.random((2, count))
-    first = np.exp(-spacing * np.floor(present * len(_LATTICE)))
+    place, within = rng.random((2, count))
+    present, each = (place * len(_LATTICE)).astype(int), np.arange(count)
     along = np.exp(spacing * _LATTICE)
-    densities = log_density(along[:, None] * first)
-    mass = np.exp(densities - densities.max(0)).cumsum(0)
-    return first * along[(mass < height * mass[-1]).sum(0)]
+    densities = log_density(along[:, None] / along[present])
+    mass = np.exp(densities - densities.max(0))
+    up_to = mass.cumsum(0)
+    quantile = up_to[present, each] - within * mass[present, each]
+    return along[(up_to[:-1] < up_to[-1] - quantile).sum(0)] / along[present]

@@ -213,9 +213,11 @@ def option_blocks(
     """The options of a tally of worlds, as many worlds at a time as are quick to work on."""
     uses = _uses(network, network.program.rules)
     first_value = network.first_value[: network.modelled + 1]
-    cost = first_value[-1]
-    for diagram, rows in uses.items():
-        cost += len(rows) * sum(layer.size for layer in diagram.layers)
+    # The diagrams are worked on one at a time, so the largest decides.
+    costs = [
+        len(rows) * sum(each.size for each in diagram.layers) for diagram, rows in uses.items()
+    ]
+    cost = first_value[-1] + max(costs, default=0)
     values, times = distinct(network, worlds)
     for block in working_blocks(len(times), cost):
         changes = _changes(network, uses, values[:, block])

@@ -83,6 +83,12 @@ def test_groups_given_facts_and_rows_that_were_left_out():
     observed = exported.observed_data["broken"].values
     for own in site[fitted], ~site[fitted], wet[fitted]:
         assert replicas[own].mean() == pytest.approx(observed[own].mean(), abs=0.1)
+    shared = posterior(rules, data, missing="marginalise", chains=1, draws=200)
+    paired = shared.loo(data, "marginalise").compare(found)
+    table = arviz.compare({"groups": exported, "shared": shared.to_arviz(data, "marginalise")})
+    assert [-paired.difference, paired.standard_error] == pytest.approx(
+        [table["elpd_diff"].max(), table["dse"].max()], abs=0.05
+    )
     with pytest.raises(DataError, match="needs its group: pass the column 'site'"):
         post.loo({name: data[name] for name in ("wet", "a", "b")}, "marginalise")
 

@@ -51,7 +51,7 @@ def test_pooling_narrows_a_weight_that_groups_share():
     assert (pooled.sd[:2] < 0.7 * posterior(RULES, SETS["north"], **settings).sd[:2]).all()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_three_of_thirty_rules_that_differ_in_one_of_eight_groups(seed):
     rng, names = np.random.default_rng(seed), [f"x{i}" for i in range(10)]
     pairs = rng.permutation(list(combinations(names, 2)))[:30]

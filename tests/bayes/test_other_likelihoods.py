@@ -1,12 +1,13 @@
 """Pseudo-likelihood, labels, large relational rules, and the rows that a search held out."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
 
-from mlnood import MLN, Rules, posterior, storage
+from mlnood import MLN, Rules, discover, posterior, storage
 from mlnood.bayes import Posterior
 from mlnood.errors import SettingError
 
@@ -146,3 +147,32 @@ def test_rules_that_are_grounded_by_their_evidence(monkeypatch):
     monkeypatch.setattr("mlnood.mln.inference.calls.Inference.needs_evidence", True)
     found = posterior(MIXED[:3], data, **QUICK)
     torch.testing.assert_close(found.samples, expected.samples, atol=1e-3, rtol=0)
+
+
+def test_a_discovery_is_judged_on_rows_that_did_not_choose_it():
+    rules = Rules.parse("concept a\nconcept b\nconcept c\nconcept d\na -> b\nc -> d")
+    found = discover(rules[:0], MLN(rules.with_weights([4, 4])).sample(2000))
+    post = posterior(found, **QUICK)
+    findings = [place for finding in found.findings for place in finding.places]
+    assert post.rows == found.held_out.rows < 2000 and post.free.all()
+    assert findings and post.supported[findings].all()
+
+    # Where the second rule is no more, the weights that were fitted beside it must not prop it up.
+    later = posterior(found, MLN(rules.with_weights([4, 0])).sample(500, 1), **QUICK)
+    assert [later.supported[at].item() for at in findings] == [
+        "a" in found.rules[at].text.replace("and", "").split() for at in findings
+    ]
+    with pytest.raises(SettingError, match="held no rows out"):
+        posterior(replace(found, held_out=None))
+
+
+def test_numbers_and_given_facts_in_groups():
+    rules = Rules.parse("number speed\ngiven wet\nwet -> speed < 50")
+    rng = np.random.default_rng(0)
+    wet, site = rng.random((2, 4000)) < 0.5
+    slow = rng.random(4000) < np.where(wet & site, 0.9, 0.5)
+    data = {"wet": wet, "speed": np.where(slow, 30.0, 70.0), "site": site * 1}
+    post = posterior(rules, data, group="site", **QUICK)
+    means = [post.groups[name].mean.item() for name in (0, 1)]
+    assert means == pytest.approx([0, np.log(9)], abs=0.25)
+    assert post.check(data).p_values > 0.1

@@ -234,7 +234,7 @@ def test_nuts_on_a_skewed_and_stretched_density(is_normal):
     first, second = np.transpose([state.position for state in states[::5]])
     assert stats.kstest(np.exp(first), stats.gamma(2).cdf).pvalue > 0.005
     assert stats.kstest(second / 3, "norm").pvalue > 0.005
-    nuts.step_size = 200
+    nuts = Nuts(np.random.default_rng(0), 20, 0.8, np.array([False, False]))
     assert nuts.step(potential, states[-1]) is states[-1] and nuts.diverged
 
 
