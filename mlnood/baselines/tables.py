@@ -1,5 +1,6 @@
 """A detector for observed columns, which have no logits or features to judge a row by."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -20,18 +21,19 @@ _FARTHEST = 1e3  # standard deviations, past which single precision would lose t
 class Neighbours(Base):
     """Mean distance to the `k` nearest training rows, in the observed concepts and the numbers.
 
-    A number counts in standard deviations, and a concept with another value counts as 1. An empty
-    cell stands at its column's mean. At most `rows` training rows are kept.
+    A number counts in standard deviations. Two values of a concept add the mean of their surprisals
+    to the squared distance, so a rare one is far from all. An empty cell stands at its column's
+    mean. At most `rows` training rows are kept, and `k` defaults to a third of their square root.
     """
 
     name = "neighbours"
     needs = Needs.OBSERVED
     learns = True
-    k: int = 5
+    k: int | None = None
     rows: int = 5000
 
     def _fit(self, views: Views) -> Fitted:
-        self._require(1 <= self.k <= self.rows, "k between 1 and rows")
+        self._require(1 <= (1 if self.k is None else self.k) <= self.rows, "k between 1 and rows")
         layout = views.layout
         self._require(bool(layout.observed or layout.plain_numbers), "observed columns")
         fitted = {}
@@ -49,17 +51,19 @@ class Neighbours(Base):
         mean = finite.nanmean(0).nan_to_num()
         spread = (finite - mean).square().nanmean(0).sqrt().nan_to_num()
         numbers = len(layout.plain_numbers)
-        spread[numbers:] = 2**0.5  # two slots differ between two values
+        shares = mean[numbers:].clamp(0.5 / (views.rows + 1), 0.99)
+        spread[numbers:] = (-shares.log() / 2).rsqrt()
         fitted |= {"mean": mean, "spread": spread.where(spread > 0, 1)}
         return fitted | {"bank": _points(views.sample(self.rows), fitted)}
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         bank, points = fitted["bank"], _points(views, fitted)
         halves = bank.square().sum(1) / 2
+        k = min(self.k or math.ceil(len(bank) ** 0.5 / 3), len(bank))
         means = []
-        for block in points.split(rows_at_once(len(bank), at_least=64, device=points.device)):
+        for block in points.split(rows_at_once(len(bank) + k * bank.shape[1], at_least=64, device=points.device)):
             nearness = product(block, bank.T).sub_(halves)
-            nearest = nearness.topk(min(self.k, len(bank)), sorted=False).indices
+            nearest = nearness.topk(k, sorted=False).indices
             # The product only picks them. Its rounding would part rows that are equal.
             means.append((bank[nearest] - block[:, None]).norm(dim=2).mean(1))
         return torch.cat(means)

@@ -25,7 +25,10 @@ def test_neighbours_against_all_distances(device):
     detector = Detector(RULES, Neighbours(k=3)).fit(table(100, 2), train=train)
     squares = cdist(test["size"][:, None], train["size"][:, None], "sqeuclidean")
     squares /= train["size"].var()
-    squares += sum(test[name][:, None] != train[name] for name in ("kind", "flag"))
+    for name in "kind", "flag":
+        ours, theirs = test[name].astype(int), train[name].astype(int)
+        surprisals = -np.log(np.bincount(theirs) / 300)
+        squares += (ours[:, None] != theirs) * (surprisals[ours, None] + surprisals[theirs]) / 2
     expected = np.sort(squares**0.5)[:, :3].mean(1)
     on_device = {name: torch.as_tensor(column).to(device) for name, column in test.items()}
     assert detector.parts(on_device)["neighbours"].tolist() == pytest.approx(expected, abs=1e-4)
@@ -41,6 +44,6 @@ def test_infinite_and_empty_cells():
 def test_it_works_alone_and_needs_observed_columns():
     rows = {"kind": np.arange(40) % 4, "copy": np.arange(40) % 4}
     scores = Neighbours().fit(rows).score({"kind": [1, 1], "copy": [1, 2]})
-    assert scores.tolist() == pytest.approx([0, 1])
+    assert scores.tolist() == pytest.approx([0, np.log(4) ** 0.5])
     with pytest.raises(mlnood.Error, match="needs observed columns"):
         Neighbours().fit({"class_logits": np.eye(3)})

@@ -28,6 +28,7 @@ class Column:
     size: int  # how many values or intervals
     cuts: tuple[Cut, ...] = ()
     predicted: bool = False  # whether it comes from a network, as logits or probabilities
+    is_many_valued: bool = False  # whether it is a concept that takes over two values in the rows
 
     @property
     def name(self) -> str:
@@ -53,7 +54,7 @@ class Test(NamedTuple):
     @property
     def is_vague(self) -> bool:
         """Whether it only rules out one of several values, and so makes a poor premise."""
-        return self.denied and not self.column.cuts and self.column.size > 2
+        return self.denied and self.column.is_many_valued
 
     def formula(self) -> f.Formula:
         column = self.column
@@ -92,7 +93,8 @@ def columns_of(rules: Rules, network: GroundNetwork, rows: Evidence) -> list[Col
                 columns.append(Column(index, numbers[factor.name], size, quantity.cuts))
         elif not objects:
             predicted = rows.outputs[concept.name].kind != "values"
-            columns.append(Column(index, concept, size, predicted=predicted))
+            is_many_valued = len(rows.outputs[concept.name].values().unique()) > 2
+            columns.append(Column(index, concept, size, (), predicted, is_many_valued))
     return columns
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from mlnood.search.clock import Clock
 from mlnood.search.density.design import Design, Rows
-from mlnood.search.density.model import Conditionals, Contexts, Feature, Model, Problem
-from mlnood.search.density.screening import Costs, Screen, WholeRules, length_of
+from mlnood.search.density.model import Conditionals, Contexts, Feature, Model, Problem, length_of
+from mlnood.search.density.screening import Costs, Screen, WholeRules
 
 _ROUNDS = 10
 _STEPS, _LAST_STEPS = 10, 30  # of a fit between rounds, and of one that must be accurate

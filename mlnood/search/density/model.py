@@ -25,8 +25,13 @@ Conjunction = tuple[int, ...]
 Feature = Conjunction | int
 
 _RATE_PRECISION = 0.25  # of the prior that holds a base rate near the value's share of the rows
+WHOLE_RULE = 0  # stands for the length of a whole rule
 _SETTLED = 0.1  # the gradient, in standard errors, at which a fit stops
 _SMALL_WEIGHT = 1.0  # up to which a parabola tells well enough what a conjunction is worth
+
+
+def length_of(feature: Feature) -> int:
+    return WHOLE_RULE if isinstance(feature, int) else len(feature)
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,24 @@ import numpy as np
 from scipy.special import xlog1py
 
 from mlnood.search.density.design import Design
-from mlnood.search.density.model import Conditionals, Conjunction, Contexts, Feature
+from mlnood.search.density.model import (
+    WHOLE_RULE,
+    Conditionals,
+    Conjunction,
+    Contexts,
+    Feature,
+    length_of,
+)
 from mlnood.search.literals import is_denial, negation, value_of
 
 _MARGIN = 3.5  # nats; with it, about one search in a hundred finds a rule in pure noise
+_MANY = 10  # pairs; past this the margin fades, since a missed one then costs more than a false one
+_LEAST_COST = 2.0
 _MOST_RANKED = 20_000  # candidates that are looked at one by one in a round
 _GROWN = 40  # conjunctions that are extended in a round
+_ABOUNDING = 24  # conjunctions
+_FAR_RARER = 2  # rows that a longer conjunction lacks, for each that it has
 _FEWEST_RULED_OUT = 10  # rows, by each test of a longer conjunction alone
-_WHOLE_RULE = 0  # stands for the length of a whole rule
 
 
 @dataclass(frozen=True)
@@ -49,15 +59,17 @@ class Costs:
         for tests in Counter(design.roots.tolist()).values():
             ways = [1.0] + [ways[k] + tests * ways[k - 1] for k in range(1, longest + 1)]
         self.rivals = {k: ways[k] * (2**k if k > 2 else 1) for k in range(2, longest + 1)}
-        self.rivals[_WHOLE_RULE] = len(whole.candidates)
+        self.rivals[WHOLE_RULE] = len(whole.candidates)
         self._found: Counter[int] = Counter()
 
     def count(self, features: Collection[Feature]) -> None:
         self._found = Counter(map(length_of, features))
 
     def of_length(self, length: int) -> float:
-        rivals = max(self.rivals[length] / (1 + self._found[length]), 1)
-        return max(math.log(rivals) + _MARGIN, self._least / (length or 2))
+        found = self._found[length]
+        rivals = max(self.rivals[length] / (1 + found), 1)
+        margin = _MARGIN * (_MANY / max(found, _MANY)) ** 2 if length == 2 else _MARGIN
+        return max(math.log(rivals) + margin, _LEAST_COST, self._least / (length or 2))
 
     def of(self, feature: Feature) -> float:
         """In nats of pseudo-likelihood."""
@@ -66,10 +78,6 @@ class Costs:
         else:
             atoms = sum(self._design.is_modelled[value_of(literal)] for literal in feature)
         return float(atoms * self.of_length(length_of(feature)))
-
-
-def length_of(feature: Feature) -> int:
-    return _WHOLE_RULE if isinstance(feature, int) else len(feature)
 
 
 def gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -142,7 +150,11 @@ class Screen:
         return found
 
     def longer(self, chosen: Sequence[Conjunction], longest: int) -> dict[Feature, float]:
-        """Extensions of the best `chosen` conjunctions or, if they are few, of the near misses."""
+        """Extensions of the best `chosen` conjunctions or, if they are few, of the near misses.
+
+        Conjunctions of several many-valued concepts come in large families. Where pairs abound, the
+        search could take only an arbitrary few of a family, so it takes none.
+        """
         near_misses = [(2 * a, 2 * b) for a, b in _best_first(self._pair_gains, 0, _GROWN)]
         stems = [each for each in dict.fromkeys([*chosen, *near_misses]) if len(each) < longest]
         contexts: list[Conjunction] = []
@@ -155,7 +167,11 @@ class Screen:
             return {}
         excess, variance = _slopes(self._at, self._contexts.centred(contexts))
         scores = gains(excess * self._rare_side()[:, None], variance)
+        is_many_valued = np.array([test.column.is_many_valued for test in self._design.tests])
         for index, context in enumerate(contexts):
+            if len(chosen) > _ABOUNDING:
+                many_valued = is_many_valued + is_many_valued[value_of(np.array(context))].sum()
+                scores[many_valued > 1, index] = 0
             scores[np.isin(self._design.roots, self._roots_of(context)), index] = 0
             scores[:, index] /= self._costs.of_length(len(context) + 1)
 
@@ -166,19 +182,23 @@ class Screen:
             conjunction = tuple(sorted([*contexts[index], too_rare]))
             columns = frozenset(self._roots_of(conjunction))
             is_new = columns not in met and conjunction not in self._barred
-            if is_new and self._needs_every_test(conjunction):
+            if is_new and self._is_worth_its_length(conjunction, abs(excess[test, index])):
                 met.add(columns)
                 found[conjunction] = float(scores[test, index])
             if len(found) == _GROWN:
                 break
         return found
 
-    def _needs_every_test(self, conjunction: Conjunction) -> bool:
-        """A test is idle if the others are nearly as rare without it."""
+    def _is_worth_its_length(self, conjunction: Conjunction, shortfall: float) -> bool:
+        """It must be far rarer than the model expects, and need every one of its tests for that.
+
+        Long tendencies are hard to read, and their weights make the rules' score unsteady.
+        """
         rows, literals = self._at.rows, np.array(conjunction)
         holds = rows.truth[value_of(literals)] != is_denial(literals)[:, None]
         only_failure = ~holds & (holds.sum(0) == len(literals) - 1)
-        return bool((only_failure @ rows.times).min() >= _FEWEST_RULED_OUT)
+        is_far_rarer = shortfall >= _FAR_RARER * (holds.all(0) @ rows.times)
+        return bool(is_far_rarer and (only_failure @ rows.times).min() >= _FEWEST_RULED_OUT)
 
     def _roots_of(self, conjunction: Conjunction) -> list[int]:
         return [self._roots[value_of(literal)] for literal in conjunction]
@@ -196,7 +216,7 @@ class Screen:
         gradient, _, curvature = self._at.rule_slopes(self._at.rows.changes[:, ids])
         atoms = whole.atoms[ids].clip(1)
         scores = gains(np.abs(gradient) / atoms, curvature / atoms)
-        scores /= self._costs.of_length(_WHOLE_RULE)
+        scores /= self._costs.of_length(WHOLE_RULE)
         support = np.where(gradient > 0, whole.support[ids], 1 - whole.support[ids])
         found: dict[Feature, float] = {}
         for reads in dict.fromkeys(whole.reads[each] for each in ids[scores > 1 / 3]):

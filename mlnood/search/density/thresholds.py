@@ -14,7 +14,8 @@ from mlnood.logic.quantities import Cut
 from mlnood.schema import Number
 
 # The grid's intervals hold fewer rows towards both ends, so that a rare interval is a far one.
-_SHARES_BELOW = np.array([0.002, 0.01, 0.04, 0.12, 0.3, 0.7, 0.88, 0.96, 0.99, 0.998])
+_TAILS = np.array([0.002, 0.008, 0.02, 0.05, 0.1, 0.2, 0.35])
+_SHARES_BELOW = np.concatenate([_TAILS, 1 - _TAILS[::-1]])
 _FEW_VALUES = 24  # up to which each distinct value gets an interval of its own
 _FINE_STEPS = 128  # of the grid on which cut points are sought
 _MOST_CUT_POINTS = 4  # for one number
