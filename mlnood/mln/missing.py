@@ -13,6 +13,8 @@ from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.network import GroundNetwork
 
 _COSTLY = 1 << 16  # cells in a plan, past which rows with different gaps get their own plans
+_MANY_RULES = 200
+_SWEEPS = 12
 
 
 class Conditional(NamedTuple):
@@ -28,7 +30,14 @@ def conditional(
     device, row_count = world.device, world.shape[1]
     marginals = weights.new_zeros(int(network.first_value[-1]), row_count)
     false = weights.new_zeros(len(weights), row_count)
-    for rows, touched, plan in _plans(network, missing, missing.any(0).nonzero()[:, 0]):
+    with_gaps = missing.any(0).nonzero()[:, 0]
+    if _is_dense(network):
+        for block in working_blocks(len(with_gaps), 8 * network.circuit.cost, device):
+            some = with_gaps[block]
+            found = _mean_field(network, weights, world[:, some], missing[:, some])
+            marginals[:, some], false[:, some] = found
+        return Conditional(marginals, false)
+    for rows, touched, plan in _plans(network, missing, with_gaps):
         sizes = [network.sizes[atom] for atom in plan.free]
         values = constant(
             [value for atom in plan.free for value in network.values_of(atom)], device
@@ -50,6 +59,33 @@ def conditional(
             marginals[values[:, None], some] = slopes[0]
             false[groundings[:, None], some] = -slopes[1]
     return Conditional(marginals, false)
+
+
+def _is_dense(network: GroundNetwork) -> bool:
+    """Whether hundreds of rules tie the atoms together, as discovered ones do a table's columns.
+
+    Each pattern of gaps would then need a plan of its own, and many would be too wide.
+    """
+    return network.program.rules >= _MANY_RULES and network.elimination.too_wide
+
+
+def _mean_field(
+    network: GroundNetwork, weights: Tensor, world: Tensor, missing: Tensor
+) -> Conditional:
+    """Missing atoms count as independent, which is exact if no two of them share a rule."""
+    sizes = constant(network.sizes, world.device)
+    is_missing = missing.repeat_interleave(sizes, dim=0)
+    known = network.one_hot(world).double()
+    probs = known.where(~is_missing, 1 / sizes.repeat_interleave(sizes)[:, None])
+    for sweep in range(_SWEEPS):
+        with gradients():
+            probs = probs.clone().requires_grad_()
+            energy = (weights.clone() @ network.circuit([probs])).sum()
+            (by_value,) = torch.autograd.grad(energy, probs)
+        best = torch.cat([(-each).softmax(0) for each in by_value.split(list(network.sizes))])
+        # Half steps keep atoms that change together from overshooting.
+        probs = known.where(~is_missing, torch.lerp(probs.detach(), best, 0.5 if sweep else 1.0))
+    return Conditional(probs, network.circuit([probs]))
 
 
 def expected_false(

@@ -169,6 +169,9 @@ def _without_outliers(job: Job) -> Discovery:
     detectors = {
         name: _default_detector(job, found.rules, each, gaps) for name, each in splits.items()
     }
+    first, remarks = next(iter(splits.values())), _remarks(job, searched)
+    if first.is_too_small:
+        remarks.append("Too few rows to hold any out: calibrate the detector on new ones.")
     return Discovery(
         rules=found.rules,
         kept=job.candidates.kept,
@@ -178,8 +181,8 @@ def _without_outliers(job: Job) -> Discovery:
         kind=job.kind,
         candidates=found.tried,
         stopped=job.clock.stopped,
-        remarks=_remarks(job, searched),
-        held_out=next(iter(splits.values())).calibration,
+        remarks=remarks,
+        held_out=None if first.is_too_small else first.calibration,
         associations=found.associations,
         bounds=found.bounds,
     )

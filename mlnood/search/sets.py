@@ -19,7 +19,8 @@ from mlnood.metrics import auroc, evaluate
 
 METRICS = ("auroc", "fpr95", "aupr", "aupr_in", "aupr_out")
 
-_FEWEST_ROWS, _MOST_ROWS = 2, 100_000  # for a search without outliers
+_MOST_ROWS = 100_000  # that a search without outliers reads
+_FEWEST_ROWS = 10  # of which some can be held out
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 10_000
 
 
@@ -133,6 +134,11 @@ class Split(NamedTuple):
     train: Table  # the rows of `searched`, or more
     calibration: Table  # the rows of `held_out`, or more
 
+    @property
+    def is_too_small(self) -> bool:
+        """Then the searched rows stand in for held-out ones."""
+        return self.held_out is self.searched
+
 
 def split(rules: Rules, sets: NetworkSets, seed: int) -> Split:
     """The inliers are held out or, if there are none, some of the training rows are."""
@@ -142,7 +148,7 @@ def split(rules: Rules, sets: NetworkSets, seed: int) -> Split:
         held_out, _ = draw(rules, sets.inliers, _MOST_HELD_OUT, seed, gaps=True)
         return Split(rows, held_out, sets.train, sets.inliers)
     if rows.rows < _FEWEST_ROWS:
-        raise DataError(f"a search needs {_FEWEST_ROWS} rows or more, not {rows.rows}")
+        return Split(rows, rows, sets.train, sets.train)
     order = np.random.default_rng(seed).permutation(rows.rows)
     aside = min(math.ceil(_HELD_OUT * rows.rows), _MOST_HELD_OUT)
     unseen, seen = np.sort(order[:aside]), np.sort(order[aside:])

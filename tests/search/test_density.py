@@ -284,3 +284,12 @@ def test_counts_and_exists():
         "count(smokes(p) for p in person) = 2",
         "ill(p) -> (exists q in person: knows(p, q))",
     }
+
+
+def test_one_large_world_is_enough():
+    random = np.random.default_rng(0)
+    smokes = random.random((1, 300)) < 0.4
+    rows = {"smokes": smokes, "ill": smokes | (random.random((1, 300)) < 0.2)}
+    found = discover(Rules.parse("domain n: 1..300\nconcept smokes(n)\nconcept ill(n)"), rows)
+    assert texts(found.findings) == ["smokes(p) -> ill(p)"]
+    assert found.held_out is None and "Too few rows" in str(found)

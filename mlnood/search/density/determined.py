@@ -13,6 +13,7 @@ from scipy.special import xlogy
 
 from mlnood.search.clock import Clock
 from mlnood.search.density.columns import UNKNOWN, Column, counts_of
+from mlnood.search.density.slips import slip_energies
 from mlnood.search.figures import TRUE_AS_WRITTEN
 
 _COVERED = 0.8  # the least share of rows in which the parent's value must say something
@@ -38,13 +39,14 @@ def determinations(
     varied.sort(key=lambda column: np.square(counts[column] / counts[column].sum()).sum())
     # With two values, a parent's rules are an equivalence, which reads better as that.
     parents = [column for column in varied if np.count_nonzero(counts[column]) > 2]
+    is_slip = {parent: slip_energies(parent, counts[parent]) > 0 for parent in parents}
     found = []
     for at, child in enumerate(varied):
         clock.tick()
         if child.declared.given or child.name in taken or not parents:
             continue
         earlier = [parent for parent in varied[:at] if parent in parents]
-        trials = (_tried(parent, child, cells) for parent in earlier)
+        trials = (_tried(parent, child, cells, is_slip[parent]) for parent in earlier)
         best = max(filter(None, trials), key=_merit, default=None)
         if best is not None and _merit(best) > 0:
             found.append(best)
@@ -57,17 +59,20 @@ def _merit(found: Determination) -> float:
     return found.gain - len(said) * math.log(len(np.unique(said))) - 10
 
 
-def _tried(parent: Column, child: Column, cells: np.ndarray) -> Determination | None:
+def _tried(
+    parent: Column, child: Column, cells: np.ndarray, is_slip: np.ndarray
+) -> Determination | None:
     both_known = (cells[parent.atom] != UNKNOWN) & (cells[child.atom] != UNKNOWN)
     parents, children = cells[parent.atom][both_known], cells[child.atom][both_known]
     pairs, times = np.unique(parents.astype(np.int64) * child.size + children, return_counts=True)
     rows = np.bincount(parents, minlength=parent.size)
     is_usual = (2 * times > rows[pairs // child.size]) & (times >= _FEWEST_ROWS)
+    is_usual &= ~is_slip[pairs // child.size]
     usual = np.full(parent.size, UNKNOWN)
     usual[pairs[is_usual] // child.size] = pairs[is_usual] % child.size
 
     agreeing = int(times[is_usual].sum())
-    could_agree = int(rows[rows >= _FEWEST_ROWS].sum())
+    could_agree = int(rows[(rows >= _FEWEST_ROWS) & ~is_slip].sum())
     if could_agree <= _COVERED * len(parents) or agreeing < TRUE_AS_WRITTEN * could_agree:
         return None
     # A number's intervals are a matter of choice, so only a nearly exact match means anything.

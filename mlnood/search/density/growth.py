@@ -98,7 +98,7 @@ class Growth:
             feature
             for feature, loss in losses.items()
             if loss < self.costs.of(feature)
-            or (length_of(feature) > 2 and model.weights[feature] < 0)
+            or (model.weights[feature] < 0 and not self._may_negate(feature))
         ]
         if useless:
             self._dropped.update(useless)
@@ -106,7 +106,7 @@ class Growth:
         # Features that stand in for each other look useful until the others may move.
         for feature in sorted(losses, key=losses.__getitem__):
             is_tested = isinstance(feature, int) or len(losses) <= _FEW
-            if is_tested and len(losses) > 0 and losses[feature] < 30 * self.costs.of(feature):
+            if is_tested and losses[feature] < 30 * self.costs.of(feature):
                 trial = self._refit(model.without([feature]), steps)
                 if at.total - trial[1].total < self.costs.of(feature):
                     self._dropped[feature] += 1
@@ -114,6 +114,9 @@ class Growth:
         self.costs.count(losses)
         self._at = at
         return Stage(model, at.total / self.count, losses)
+
+    def _may_negate(self, feature: Feature) -> bool:
+        return self.whole.may_negate if isinstance(feature, int) else len(feature) == 2
 
     def _refit(self, model: Model, steps: int) -> tuple[Model, Conditionals, dict[Feature, float]]:
         problem = self.problem(model)

@@ -40,6 +40,7 @@ class WholeRules:
 
     free: list[int]  # the kept ones whose weights are to be learned
     candidates: np.ndarray
+    may_negate: bool  # the user's candidates may come either way round; proposed ones do not
     atoms: np.ndarray  # for each rule, how many modelled atoms a grounding reads, up to 3
     reads: list[frozenset[str]]
     support: np.ndarray  # the share of its groundings that hold
@@ -152,8 +153,8 @@ class Screen:
     def longer(self, chosen: Sequence[Conjunction], longest: int) -> dict[Feature, float]:
         """Extensions of the best `chosen` conjunctions or, if they are few, of the near misses.
 
-        Conjunctions of several many-valued concepts come in large families. Where pairs abound, the
-        search could take only an arbitrary few of a family, so it takes none.
+        Where pairs abound, it leaves out mere tendencies, and conjunctions of several many-valued
+        concepts. Those come in large families, of which an arbitrary few make the score unsteady.
         """
         near_misses = [(2 * a, 2 * b) for a, b in _best_first(self._pair_gains, 0, _GROWN)]
         stems = [each for each in dict.fromkeys([*chosen, *near_misses]) if len(each) < longest]
@@ -167,9 +168,10 @@ class Screen:
             return {}
         excess, variance = _slopes(self._at, self._contexts.centred(contexts))
         scores = gains(excess * self._rare_side()[:, None], variance)
+        pairs_abound = len(chosen) > _ABOUNDING
         is_many_valued = np.array([test.column.is_many_valued for test in self._design.tests])
         for index, context in enumerate(contexts):
-            if len(chosen) > _ABOUNDING:
+            if pairs_abound:
                 many_valued = is_many_valued + is_many_valued[value_of(np.array(context))].sum()
                 scores[many_valued > 1, index] = 0
             scores[np.isin(self._design.roots, self._roots_of(context)), index] = 0
@@ -182,23 +184,21 @@ class Screen:
             conjunction = tuple(sorted([*contexts[index], too_rare]))
             columns = frozenset(self._roots_of(conjunction))
             is_new = columns not in met and conjunction not in self._barred
-            if is_new and self._is_worth_its_length(conjunction, abs(excess[test, index])):
+            most_rows = abs(excess[test, index]) / _FAR_RARER if pairs_abound else math.inf
+            if is_new and self._is_worth_its_length(conjunction, most_rows):
                 met.add(columns)
                 found[conjunction] = float(scores[test, index])
             if len(found) == _GROWN:
                 break
         return found
 
-    def _is_worth_its_length(self, conjunction: Conjunction, shortfall: float) -> bool:
-        """It must be far rarer than the model expects, and need every one of its tests for that.
-
-        Long tendencies are hard to read, and their weights make the rules' score unsteady.
-        """
+    def _is_worth_its_length(self, conjunction: Conjunction, most_rows: float) -> bool:
+        """It must hold in at most so many rows, and need every one of its tests for that."""
         rows, literals = self._at.rows, np.array(conjunction)
         holds = rows.truth[value_of(literals)] != is_denial(literals)[:, None]
         only_failure = ~holds & (holds.sum(0) == len(literals) - 1)
-        is_far_rarer = shortfall >= _FAR_RARER * (holds.all(0) @ rows.times)
-        return bool(is_far_rarer and (only_failure @ rows.times).min() >= _FEWEST_RULED_OUT)
+        is_rare = holds.all(0) @ rows.times <= most_rows
+        return bool(is_rare and (only_failure @ rows.times).min() >= _FEWEST_RULED_OUT)
 
     def _roots_of(self, conjunction: Conjunction) -> list[int]:
         return [self._roots[value_of(literal)] for literal in conjunction]
@@ -216,7 +216,7 @@ class Screen:
         gradient, _, curvature = self._at.rule_slopes(self._at.rows.changes[:, ids])
         atoms = whole.atoms[ids].clip(1)
         scores = gains(np.abs(gradient) / atoms, curvature / atoms)
-        scores /= self._costs.of_length(WHOLE_RULE)
+        scores *= (whole.may_negate | (gradient > 0)) / self._costs.of_length(WHOLE_RULE)
         support = np.where(gradient > 0, whole.support[ids], 1 - whole.support[ids])
         found: dict[Feature, float] = {}
         for reads in dict.fromkeys(whole.reads[each] for each in ids[scores > 1 / 3]):

@@ -25,8 +25,10 @@ def slip_energies(column: Column, counts: np.ndarray) -> np.ndarray:
         return energies
     words = [str(value) for value in column.declared.values]
     common = np.argsort(-counts, kind="stable")[:_MOST_COMMON]
-    for value in np.flatnonzero(counts <= _MOST_ROWS):
+    for value in np.flatnonzero(counts <= min(_MOST_ROWS, counts.max() / _COMMONER)):
         word, rows = words[value], max(counts[value], 1)
+        if len(word) < _SHORTEST or word.isdecimal():
+            continue
         meant = {
             words[other]: counts[other]
             for other in common[counts[common] >= _COMMONER * rows]
@@ -39,5 +41,5 @@ def slip_energies(column: Column, counts: np.ndarray) -> np.ndarray:
 
 def _could_be_slip(word: str, meant: str) -> bool:
     """A word that differs only in its digits is another size, year or code."""
-    is_as_long = len(word) >= _SHORTEST and abs(len(word) - len(meant)) <= 1
+    is_as_long = abs(len(word) - len(meant)) <= 1
     return is_as_long and re.sub(r"\d+", "0", word) != re.sub(r"\d+", "0", meant)

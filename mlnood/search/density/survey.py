@@ -88,6 +88,7 @@ class Survey:
         whole = WholeRules(
             free=job.unweighted.tolist(),
             candidates=np.arange(len(kept), len(rules)),
+            may_negate=not job.generates,
             atoms=atoms,
             reads=[frozenset(names_read(rule)) for rule in rules],
             support=np.array([1 - (t.applies - t.holds) / max(t.cases, 1) for t in counted]),

@@ -98,9 +98,9 @@ def _grid(ordered: np.ndarray) -> list[Cut]:
     # Each may move by a fifth of the way to the nearer end, in order to be round.
     room = np.minimum(_SHARES_BELOW, 1 - _SHARES_BELOW) / 5
     has_rows = 5 * room * len(ordered) >= 2
-    ranges = np.column_stack([_SHARES_BELOW - room, _SHARES_BELOW + room])[has_rows]
+    ranges = np.column_stack([_SHARES_BELOW - room, _SHARES_BELOW + room])
     cuts = []
-    for low, high in np.quantile(ordered, ranges, method="nearest").tolist():
+    for low, high in np.quantile(ordered, ranges, method="nearest")[has_rows].tolist():
         if low < high:
             cuts.append(cut_between(low, high))
             continue
