@@ -1,6 +1,7 @@
 """The search without outliers, on tables with planted rules."""
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from scipy.special import log_softmax
@@ -293,3 +294,35 @@ def test_one_large_world_is_enough():
     found = discover(Rules.parse("domain n: 1..300\nconcept smokes(n)\nconcept ill(n)"), rows)
     assert texts(found.findings) == ["smokes(p) -> ill(p)"]
     assert found.held_out is None and "Too few rows" in str(found)
+
+
+# Real tables
+
+
+def test_hospital(shared_data, cli):
+    path = shared_data / "tables/hospital.csv"
+    cli("init", path, "-o", "hospital.rules")
+    found = discover(Rules.load("hospital.rules"), path)
+    assert sum(" determines " in rule for rule in texts(found.findings)) >= 10
+    given, true = (
+        pl.read_csv(path.with_name(name), infer_schema=False).to_numpy()
+        for name in ("hospital.csv", "hospital_true.csv")
+    )
+    surprises = MLN(found.rules).surprise(path, missing="marginalise")
+    names = [name.casefold() for name in pl.read_csv(path, infer_schema=False).columns]
+    cells = np.nan_to_num([surprises.get(name, np.zeros(1000)) for name in names]).T
+    assert mlnood.evaluate(cells[given == true], cells[given != true]).aupr_out > 0.9
+
+
+def test_density(shared_data):
+    data = np.load(shared_data / "tables/density-nltcs.npz")
+    train, test = ({f"x{at}": x for at, x in enumerate(data[k].T)} for k in ("train", "test"))
+    found = discover(Rules.parse("\n".join(f"concept {name}" for name in train)), train)
+    assert surprise(found.rules, test) < 5.0
+
+
+def test_faces(shared_data):
+    train, test, odd = (shared_data / f"faces/{n}.npz" for n in ("train", "test", "ood-scenes"))
+    names = [key.removesuffix("_logits") for key in np.load(train) if key.endswith("_logits")]
+    detector = discover(Rules.parse("\n".join(f"concept {n}" for n in names)), train).detector
+    assert mlnood.evaluate(detector.score(test), detector.score(odd)).auroc > 0.87
