@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 Value = str | int
 BOOLEAN = (False, True)
 OTHER = "other"  # the value of an open concept that stands for all those not listed
+ANY_BOX = "<any box>"  # the one object listed for detections, whose number only the data tells
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Domain:
 
     name: str
     objects: tuple[Value, ...]
+
+    @property
+    def detections(self) -> bool:
+        """Whether each input brings its own objects, any number of them, each with a box."""
+        return self.objects == (ANY_BOX,)
 
     @property
     def mask(self) -> "Concept":

@@ -2,6 +2,7 @@
 
 parser      text -> syntax tree (`syntax`), by grammars/rules.lark
 resolve     syntax tree -> sympy formula (`formula`), over declared names (`vocabulary`, `scope`)
+geometry    the names that are built in beside a domain of detections
 budget      how large the groundings would be, before they are made
 ground      formula -> one shape (`shapes`) for each binding of its variables
 quantities  arithmetic on numbers -> a quantity and its thresholds, split into `cases` if need be

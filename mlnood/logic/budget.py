@@ -15,6 +15,8 @@ _REAL_TERM = 10  # exact arithmetic on a term takes as long as grounding so many
 
 def waits_for_evidence(rule: Rule, vocabulary: Vocabulary) -> bool:
     """Whether a rule is left ungrounded for now, since given facts may settle most of it."""
+    if vocabulary.detections:
+        return True
     if rule.grounding_count <= limits.EAGER_GROUNDINGS:
         return False
     has_relation = any(each.given and each.domains for each in vocabulary.concepts.values())

@@ -174,6 +174,16 @@ class Indicator(Expr):
     is_commutative = True
 
 
+class Measure(Expr):
+    """The name of a built-in number, such as `iou`, followed by its boxes."""
+
+    is_commutative = True
+
+
+class Relation(Boolean):
+    """The name of a built-in relation, such as `inside`, followed by its boxes."""
+
+
 class ForAll(Boolean):
     """A body, followed by the variables that it binds."""
 

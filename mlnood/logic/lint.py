@@ -25,6 +25,8 @@ def _conflicts(rules: Rules) -> Iterator[Finding]:
 
 
 def _pointless_rules(rules: Rules) -> Iterator[Finding]:
+    if rules.detections:  # they have no groundings until there is a scene
+        return
     rules = rules.without_waiting()
     varying: Grounded = defaultdict(list)  # the groundings whose truth depends on the world
     never_true: Counter[int] = Counter()

@@ -45,7 +45,7 @@ class _Printer:
                 return s.Name(term.name, _NOWHERE)
             case Symbol():  # a concept, a value or an object
                 return s.Name(term.name, _NOWHERE, quoted=term.name in self._variables)
-            case f.Call():
+            case f.Call() | f.Measure() | f.Relation():
                 return self._call(term.args[0].name, term.args[1:])
             case f.Not() if type(term.args[0]) is f.In:
                 return self._membership(term.args[0], negated=True)

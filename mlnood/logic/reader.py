@@ -98,7 +98,8 @@ def read(
             if not waits_for_evidence(rules[index], vocabulary):
                 rules[index].ground(grounder, index)
         mistakes.report()  # at once, since each diagram that is too large takes a while to refuse
-    if vocabulary.numbers:  # the limits on thresholds are for all rules together
+    # The limits on thresholds are for all rules together.
+    if vocabulary.numbers and not vocabulary.detections:
         Assembly.of(vocabulary, without_waiting(rules, vocabulary), grounder)
     return vocabulary, rules
 

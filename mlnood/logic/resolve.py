@@ -6,13 +6,13 @@ from sympy import Expr
 
 from mlnood.display import listing
 from mlnood.logic import formula as f
-from mlnood.logic import limits
+from mlnood.logic import geometry, limits
 from mlnood.logic import syntax as s
 from mlnood.logic.formula import Formula, Term, Variable
 from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
-from mlnood.schema import Concept, Value
+from mlnood.schema import Concept, Domain, Value
 
 _QUANTIFIERS = {"forall": f.ForAll, "exists": f.Exists}
 
@@ -33,6 +33,8 @@ class Resolver:
             leading, node = leading + bound, node.body
         body = self._formula(node, scope)
         self.variables.finish()
+        if self.vocabulary.detections and geometry.names_a_box(body):
+            raise scope.error(node, "detections cannot be listed one by one; use a variable")
         variables = [*leading, *(each for each in self.variables.free.values() if each.values)]
         return f.Groundings(body, *variables) if variables else body
 
@@ -141,6 +143,7 @@ class Resolver:
         advice = f"declare it with 'concept {s.show(name)}' or 'number {s.show(name)}'"
         objects = (item for domain in known.domains.values() for item in domain.objects)
         names = [*known.names(), *(x for x in objects if isinstance(x, str))]
+        names += geometry.BUILT_IN if known.detections else ()
         return known.unknown(scope.source, name, "name", set(names) - {name.text}, advice)
 
     def _call(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
@@ -159,6 +162,8 @@ class Resolver:
             wanted = [parameter.text for parameter in line.parameters]
         elif name.text in f.FUNCTIONS and name.text not in known.broken:
             return self._function(name, arguments, scope)
+        elif name.text in geometry.BUILT_IN and (boxes := known.detections):
+            return self._geometry(name, arguments, scope, boxes)
         elif name.text in ("count", "sum"):
             raise scope.error(name, f"write {name.text}(... for p in DOMAIN), or add with '+'")
         else:
@@ -191,6 +196,16 @@ class Resolver:
             takes = "one argument" if name.text == "abs" else "two or more arguments"
             raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(arguments)}")
         return f.FUNCTIONS[name.text](*(self._number(argument, scope) for argument in arguments))
+
+    def _geometry(
+        self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope, boxes: Domain
+    ) -> Term:
+        wanted = geometry.BUILT_IN[name.text]
+        if len(arguments) != wanted:
+            takes = "one box" if wanted == 1 else "two boxes"
+            raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(arguments)}")
+        given = [self.variables.argument(*scope.follow(each), boxes) for each in arguments]
+        return geometry.built_in(name.text, given)
 
     def _lookup(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
         lookup = self.vocabulary.lookups[name.text]

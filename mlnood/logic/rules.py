@@ -89,6 +89,19 @@ class Rules(Tabular):
         return tuple(self._vocabulary.domains.values())
 
     @property
+    def detections(self) -> Domain | None:
+        """The domain of detections, if these are rules about scenes."""
+        return self._vocabulary.detections
+
+    def refuse_scenes(self) -> None:
+        """For the calls that need a fixed number of objects."""
+        if self.detections:
+            raise RuleError(
+                "this is not available for rules about detections. Those can be checked, fitted, "
+                "scored and explained, and `objects` says which boxes are real"
+            )
+
+    @property
     def files(self) -> tuple[Path, ...]:
         """The file that these rules were loaded from, and those that it includes."""
         return self._vocabulary.files
@@ -107,6 +120,7 @@ class Rules(Tabular):
         """The compiled rules. Objects of the `masked` domains may be absent from an input."""
         masked = frozenset(masked)
         if masked not in self._programs:
+            self.refuse_scenes()
             for name in masked:
                 check_choice("domain", name, self._vocabulary.domains)
             if self.without_waiting() is not self:
@@ -123,10 +137,12 @@ class Rules(Tabular):
         return self if len(kept) == len(self) else Rules(self._vocabulary, kept)
 
     def grounder(self, masked: frozenset[str] = frozenset()) -> Grounder:
+        self.refuse_scenes()
         return Grounder(self._vocabulary, masked)
 
     def query(self, text: str) -> Grounding:
         """One formula over the unmasked program's atoms. Free variables mean "for all"."""
+        self.refuse_scenes()
         source, mistakes = Source(text, "<query>"), Mistakes()
         lines = parse(source, mistakes)
         mistakes.report()
@@ -243,7 +259,7 @@ class Rules(Tabular):
             {
                 "rule": f"{rule.name}: {rule.text}" if rule.name else rule.text,
                 "weight": s.show_weight(rule.weight, rule.prior) or "to learn",
-                "groundings": rule.grounding_count,
+                "groundings": "by image" if self.detections else rule.grounding_count,
             }
             for rule in self
         ]
@@ -253,6 +269,8 @@ class Rules(Tabular):
         modelled = [concept for concept in concepts if not concept.given]
         digits = sum(math.prod(c.shape) * math.log10(len(c.values)) for c in modelled)
         declared = _named(concepts, "concept")
+        if self.detections:
+            return [f"{counted(len(self), 'rule')} over detections with {declared}"]
         if numbers:
             quantities = self.without_waiting().ground().quantities
             digits += sum(math.log10(len(each.cuts) + 1) for each in quantities)

@@ -77,6 +77,8 @@ class Variables:
         variable = self.find(node, scope)
         if variable is None:
             message = outside(value, f"an object of {domain.name}", domain.objects)
+            if domain.detections:
+                message = f"'{value}' is no variable, and detections have no names"
             if isinstance(value, str) and not message.endswith("?"):
                 kind = "parameter of the definition" if scope.defines else "single letter"
                 message += f"; a variable that no forall or exists binds must be a {kind}"

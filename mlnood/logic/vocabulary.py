@@ -16,14 +16,15 @@ from mlnood.logic import formula as f
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.source import Mistake, Source
-from mlnood.schema import BOOLEAN, OTHER, Concept, Domain, Number, Value
+from mlnood.schema import ANY_BOX, BOOLEAN, OTHER, Concept, Domain, Number, Value
 
 _WHOLE = re.compile(rf"0|-?[1-9][0-9]{{0,{limits.DIGITS - 1}}}")
 _NOT_A_LIST = {
     **dict.fromkeys(["bool", "boolean"], "a concept declared with no values is Boolean"),
     **dict.fromkeys(["number", "real", "float"], "a real value is declared as 'number NAME'"),
+    "detection": "did you mean 'detections'?",
 }
-_ALWAYS_REAL = {f.Abs, f.Min, f.Max, f.Pow, Float}
+_ALWAYS_REAL = {f.Abs, f.Min, f.Max, f.Pow, Float, f.Measure}
 
 
 class Lookup(NamedTuple):
@@ -82,7 +83,8 @@ def show_lookup(lookup: Lookup) -> str:
 
 
 def show_domain(domain: Domain) -> str:
-    return f"domain {s.quote(domain.name)}: {show_values(domain.objects)}"
+    objects = "detections" if domain.detections else show_values(domain.objects)
+    return f"domain {s.quote(domain.name)}: {objects}"
 
 
 def show_define(line: s.DefineLine) -> str:
@@ -128,6 +130,10 @@ class Vocabulary:
             if not (is_plain and line.name.text in names and line.name.text not in named):
                 smaller.declare(source, line)
         return smaller
+
+    @property
+    def detections(self) -> Domain | None:
+        return next((domain for domain in self.domains.values() if domain.detections), None)
 
     def declares(self, name: str) -> bool:
         """Whether it is a concept, a number or a definition. Those share one set of names."""
@@ -194,12 +200,21 @@ class Vocabulary:
         self.declarations.append((source, line))
 
     def _domain(self, source: Source, line: s.DomainLine) -> None:
-        domain = Domain(line.name.text, self._counted_choices(source, line.objects))
+        domain = Domain(line.name.text, self._objects(source, line))
+        if domain.detections and self.detections not in (None, domain):
+            message = "only one domain can hold detections; tell them apart by a concept"
+            raise Mistake(source, line.name.at, message)
         if self.domains.setdefault(domain.name, domain) != domain:
             message = f"domain '{domain.name}' is already declared with other objects"
             raise Mistake(source, line.name.at, message)
         self.positions[domain.name] = {item: i for i, item in enumerate(domain.objects)}
         self.constants.update(domain.objects)
+
+    def _objects(self, source: Source, line: s.DomainLine) -> tuple[Value, ...]:
+        word = line.objects.text if isinstance(line.objects, s.Name) else None
+        if word == "detections" and word not in self.domains:
+            return (ANY_BOX,)
+        return self._counted_choices(source, line.objects)
 
     def _concept(self, source: Source, line: s.ConceptLine) -> None:
         domains, choices = self._argument_domains(source, line), line.values
@@ -209,6 +224,8 @@ class Vocabulary:
         elif choices and choices.text in self.concepts and choices.text not in self.domains:
             is_open = self.concepts[choices.text].open
         values = self._counted_choices(source, choices) if choices else BOOLEAN
+        if ANY_BOX in values:
+            raise Mistake(source, line.name.at, "detections cannot be the values of a concept")
         if is_open and OTHER not in values:
             values = (*values, OTHER)
         concept = Concept(line.name.text, values, domains, given=line.given, open=is_open)
@@ -264,7 +281,11 @@ class Vocabulary:
             if domain.text not in self.domains:
                 advice = f"declare it with 'domain {s.show(domain)}: {{...}}'"
                 raise self.unknown(source, domain, "domain", self.domains, advice)
-        return tuple(self.domains[domain.text] for domain in line.domains)
+        domains, boxes = tuple(self.domains[each.text] for each in line.domains), self.detections
+        if boxes and domains not in ((), (boxes,)):
+            message = f"beside detections, '{line.name.text}' takes one {boxes.name} or no argument"
+            raise Mistake(source, line.name.at, message)
+        return domains
 
     def _make_room(self, source: Source, name: s.Name, declared: Concept | Number) -> None:
         if name.text.endswith("_mask") and name.text.removesuffix("_mask") in self.domains:

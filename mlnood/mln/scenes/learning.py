@@ -1,0 +1,100 @@
+"""Weights of rules about scenes. Both ways to learn them are logistic regressions."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+
+import numpy as np
+import sympy
+from scipy.special import expit, stirling2
+
+from mlnood.errors import DataError
+from mlnood.logic import Prior, Rule, Rules
+from mlnood.logic.formula import count_bindings, head_and_body
+from mlnood.logic.geometry import is_box
+from mlnood.mln.counts import Counts
+from mlnood.mln.fit import FitResult, maximise
+from mlnood.mln.inference.result import LabelFit
+from mlnood.mln.likelihood import Likelihood
+from mlnood.mln.scenes.facts import Facts
+
+REAL = "real"  # under which the temperature of the scores is kept
+_COLDEST_SLOPE = 1e-3  # a score that says nothing must not turn into its opposite
+
+
+class _Logistic(Likelihood):
+    """Each line of `features`, times the weights, is the log-odds of its `yes` against its `no`."""
+
+    def __init__(
+        self, features: np.ndarray, yes: np.ndarray, no: np.ndarray, rows: int, false: np.ndarray
+    ) -> None:
+        counts = Counts(("", ()), rows, 0, false.round(), frozenset(), Counter(), None)
+        super().__init__(counts, np.zeros(len(false), bool))
+        self._features, self._yes, self._no = features, yes, no
+
+    def _log_odds(self, weights: np.ndarray) -> np.ndarray:
+        return self._features @ np.where(np.isinf(weights), 0, weights)
+
+    def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        odds = self._log_odds(weights)
+        value = -self._yes @ np.logaddexp(0, -odds) - self._no @ np.logaddexp(0, odds)
+        return value, (self._yes * expit(-odds) - self._no * expit(odds)) @ self._features
+
+    def curvature(self, weights: np.ndarray) -> np.ndarray:
+        odds = self._log_odds(weights)
+        variance = (self._yes + self._no) * expit(odds) * expit(-odds)
+        return (self._features.T * variance) @ self._features
+
+
+def expected_groundings(rules: Rules, facts: Facts) -> np.ndarray:
+    """How many groundings bind only real boxes, on average, (images, rules)."""
+    heads = [head_and_body(rule.formula)[0] for rule in rules]
+    box_variables = [sum(map(is_box, variables)) for variables in heads]
+    most, images = max(box_variables, default=0), facts.scenes.rows
+    power_sums = [np.bincount(facts.image_of, facts.score**k, images) for k in range(most + 1)]
+    # The expected number of ways to pick k different real boxes in order, by Newton's identities.
+    picks = [np.ones(images)]
+    for k in range(1, most + 1):
+        orders = np.cumprod([1, *range(k - 1, 0, -1)])
+        terms = ((-1) ** i * orders[i] * picks[k - 1 - i] * power_sums[i + 1] for i in range(k))
+        picks.append(sum(terms, np.zeros(images)))
+    groundings = np.zeros((images, len(rules)))
+    for column, (variables, k) in enumerate(zip(heads, box_variables, strict=True)):
+        tuples = sum(float(stirling2(k, j, exact=True)) * picks[j] for j in range(k + 1))
+        groundings[:, column] = tuples * count_bindings(variables)
+    return groundings
+
+
+def from_ordinary(rules: Rules, false: np.ndarray, groundings: np.ndarray) -> FitResult:
+    """Each weight is the log-odds that a grounding holds. The arrays are (images, rules)."""
+    broken = false.sum(0)
+    held = (groundings.sum(0) - broken).clip(min=0)
+    return maximise(rules, _Logistic(np.eye(len(rules)), held, broken, len(false), broken))
+
+
+def from_labels(
+    rules: Rules, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
+) -> LabelFit:
+    """Maximise the pseudo-likelihood: each label's probability, given the others of its scene.
+
+    `changes` is (boxes, rules): how many more groundings are false if the box is real.
+    """
+    is_open = (facts.score > 0) & (facts.score < 1) & ~np.isnan(labels)
+    is_open &= ~changes[:, [rule.hard for rule in rules]].any(1)
+    if not is_open.any():
+        raise DataError("nothing to fit: no box has both a label and a score between 0 and 1")
+    score, real = facts.score[is_open], labels[is_open]
+    features = np.column_stack([-changes[is_open], np.log(score) - np.log1p(-score)])
+    images = len(np.unique(facts.image_of[is_open]))
+    likelihood = _Logistic(features, real, 1 - real, images, np.append(false, 0))
+    likelihood.exact = False
+    slope_of_scores = Rule(sympy.true, REAL, prior=Prior("normal", 1, 1))
+    fit = maximise([*rules, slope_of_scores], likelihood)
+    of_rules = replace(
+        fit,
+        labels=fit.labels[:-1],
+        weights=fit.weights[:-1],
+        broken=fit.broken[:-1],
+        excluded=facts.scenes.rows - images,
+    )
+    temperature = 1 / max(fit.weights[-1], _COLDEST_SLOPE)
+    return LabelFit(**asdict(of_rules), temperatures={REAL: temperature})

@@ -1,0 +1,80 @@
+"""Boxes in words, and the changes to a scene that its rules suggest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlnood.logic import Rule, Rules
+from mlnood.logic import formula as f
+from mlnood.logic.geometry import is_box
+from mlnood.logic.printing import show_formula
+from mlnood.mln.scenes import analysis
+from mlnood.mln.scenes.evaluation import Worlds
+from mlnood.mln.scenes.facts import Facts
+
+
+class Wording:
+    def __init__(self, rules: Rules, facts: Facts) -> None:
+        self.rules, self.facts = rules, facts
+        read = map(rules.concept, facts.indices)
+        self._concepts = [concept for concept in read if not concept.boolean]
+
+    def number(self, box: int) -> int:
+        return int(box - self.facts.first_box[self.facts.image_of[box]])
+
+    def box(self, box: int) -> str:
+        """Such as "box 2 (helmet, score 0.9)"."""
+        facts = self.facts
+        words = [str(each.values[facts.indices[each.name][box]]) for each in self._concepts]
+        if facts.score[box] < 1:
+            words.append(f"score {facts.score[box]:.2g}")
+        return f"box {self.number(box)}" + (f" ({', '.join(words)})" if words else "")
+
+    def repairs(self, real: np.ndarray, weights: np.ndarray) -> list[list[str]]:
+        """For each image: the boxes that the rules overturn, and those that it then still lacks."""
+        facts, is_real = self.facts, real > 0.5
+        repairs: list[list[str]] = [[] for _ in range(facts.scenes.rows)]
+        for box in np.flatnonzero(is_real != (facts.score > 0.5)):
+            verb = "Keep" if is_real[box] else "Drop"
+            advice = f"{verb} {self.box(box)}: it is real with probability {real[box]:.2g}."
+            repairs[facts.image_of[box]].append(advice)
+        for images in facts.chunks():
+            worlds = Worlds.of(facts, images, is_real)
+            for rule, weight in zip(self.rules, weights, strict=True):
+                for image, advice in self._missing(rule, worlds) if weight > 0 else ():
+                    repairs[image].append(advice)
+        return repairs
+
+    def _missing(self, rule: Rule, worlds: Worlds) -> Iterator[tuple[int, str]]:
+        """The false groundings that further boxes of one description would make true."""
+        variables, body = f.head_and_body(rule.formula)
+        wanting = [each for each in analysis.box_quantifiers(body) if _can_want_a_box(each)]
+        if not wanting:
+            return
+        _, rows = worlds.join(worlds.each(), variables, analysis.conditions(body, False))
+        rows = rows.take(np.flatnonzero(~worlds.values(body, rows)))
+        for quantifier in wanting:
+            count = worlds.values(quantifier, rows).astype(float)
+            needed = np.zeros(rows.size, int)
+            for more in range(int(min(analysis.highest_count(quantifier, body), 100)), 0, -1):
+                needed[worlds.values(body, rows, {quantifier: count + more})] = more
+            for row in np.flatnonzero(needed):
+                lack = "A box is" if needed[row] == 1 else f"{needed[row]} boxes are"
+                advice = f"{lack} missing: {_description(quantifier)}"
+                for variable in filter(is_box, variables):
+                    advice += f", where {variable.name} is {self.box(rows.of[variable][row])}"
+                yield worlds.images[rows.world[row]], f"{advice}."
+
+
+def _can_want_a_box(quantifier: f.Term) -> bool:
+    if type(quantifier) is f.Exists:
+        return is_box(quantifier.args[1])
+    return type(quantifier) is f.Total and analysis.is_plain_count(quantifier)
+
+
+def _description(quantifier: f.Term) -> str:
+    body, variable, *_ = quantifier.args
+    if type(quantifier) is f.Total:
+        tests = body.args if type(body) is f.Mul else [body]
+        body = f.joined(f.And, [test.args[0] for test in tests])
+    return f"{variable.name} with {show_formula(body)}"
