@@ -10,7 +10,7 @@ from mlnood.errors import Error
 
 if TYPE_CHECKING:
     from mlnood.bayes import posterior, shift_posterior
-    from mlnood.data import load
+    from mlnood.data import detections, load
     from mlnood.detector import Detector
     from mlnood.logic import Rules
     from mlnood.metrics import evaluate
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Rules": "logic",
     "load": "data",
+    "detections": "data",
     "evaluate": "metrics",
     "MLN": "mln",
     "rtl": "testtime",
@@ -40,6 +41,7 @@ __all__ = [
     "Error",
     "OnlineRTL",
     "Rules",
+    "detections",
     "discover",
     "evaluate",
     "load",

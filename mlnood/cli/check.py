@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlnood.cli.common import add_json, show
+from mlnood.cli.inputs import add_annotations, opened_scenes
 from mlnood.display import Records, Tabular, counted
 from mlnood.logic import Rule
 from mlnood.logic.formula import does_not_apply
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data", dest="more", action="append", default=[], help=argparse.SUPPRESS)
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    add_annotations(parser)
     add_json(parser)
 
 
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     findings = lint(rules)
     failed = any(args.strict or finding.kind == "conflict" for finding in findings)
     data = args.data + args.more
-    show(Checked(rules, findings, _usage(rules, data) if data and len(rules) else []), args)
+    show(Checked(rules, findings, _usage(rules, data, args) if data and len(rules) else []), args)
     return int(failed)
 
 
@@ -57,24 +59,37 @@ class Checked(Tabular):
         return {"rules": len(self.rules), "findings": findings, "table": list(self.usage)}
 
 
-def _usage(rules: Rules, paths: list[str]) -> Records:
-    """The rows, at their most likely values, where each rule applies and where it is broken."""
+def _tally_rows(rules: Rules, paths: list[str]) -> tuple[int, np.ndarray]:
+    """The number of rows, and in how many each rule is broken at their most likely values."""
     from mlnood.data import Table, load
     from mlnood.memory import LARGE, rows_at_once
     from mlnood.mln import CompiledRules
 
-    idle = [Rule(does_not_apply(rule.formula)) for rule in rules]
-    compiled, table = CompiledRules(rules.with_rules([*rules, *idle])), load(paths)
+    compiled, table = CompiledRules(rules), load(paths)
 
     def count(chunk: Table) -> tuple[int, np.ndarray]:
         is_false = compiled.violations(compiled.read(chunk), "hard") > 0
         return chunk.rows, is_false.sum(0).numpy()
 
-    chunk_rows = min(rows_at_once(len(rules), LARGE, at_least=64), compiled.chunk_rows(table))
-    rows, tally = 0, np.zeros(2 * len(rules), np.int64)
+    chunk_rows = min(rows_at_once(len(rules) / 2, LARGE, at_least=64), compiled.chunk_rows(table))
+    rows, tally = 0, np.zeros(len(rules), np.int64)
     for more, counts in table.map(count, chunk_rows, "checking"):
         rows += more
         tally += counts
+    return rows, tally
+
+
+def _usage(rules: Rules, paths: list[str], args: argparse.Namespace) -> Records:
+    """The rows where each rule applies, and those where it is broken."""
+    from mlnood.mln import MLN
+
+    idle = [Rule(does_not_apply(rule.formula)) for rule in rules]
+    both = rules.with_rules([*rules, *idle])
+    if rules.detections:
+        is_false = MLN(both).violations(opened_scenes(args, paths), "hard") > 0
+        rows, tally = len(is_false), is_false.sum(0).numpy()
+    else:
+        rows, tally = _tally_rows(both, paths)
     broken, applies = tally.reshape(2, -1).tolist()
     return [
         {

@@ -3,7 +3,7 @@
 import argparse
 
 from mlnood.cli.common import add_json, add_model, show
-from mlnood.cli.inputs import opened
+from mlnood.cli.inputs import add_annotations, opened, opened_scenes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,16 +14,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--row", metavar="N", type=int, action="append", help="counted from 0; may be repeated"
     )
     which.add_argument("--top", metavar="N", type=int, help="the N highest scores (default: 5)")
+    add_annotations(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlnood.detector import Detector
+    from mlnood.detector import Detector, SceneDetector
 
     detector = Detector.load(args.model)
     top = 5 if args.row is None and args.top is None else args.top
-    with opened(args, args.data) as data:
-        explanations = detector.explain(data, rows=args.row, top=top)
+    if isinstance(detector, SceneDetector):
+        explanations = detector.explain(opened_scenes(args, args.data), rows=args.row, top=top)
+    else:
+        with opened(args, args.data) as data:
+            explanations = detector.explain(data, rows=args.row, top=top)
     if args.json:
         show(explanations, args)
     else:  # every row that was asked for, however many

@@ -9,7 +9,7 @@ from mlnood.errors import SettingError
 from mlnood.files import PathLike, check_outputs
 
 if TYPE_CHECKING:
-    from mlnood.data import Table
+    from mlnood.data import Scenes, Table
 
 
 def add_keep(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,27 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scheduler", metavar="ADDRESS", help="run over the shards on this Dask cluster"
     )
+
+
+def add_annotations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--annotations",
+        metavar="FILE",
+        help="if DATA is COCO results: the COCO file that lists their images and classes",
+    )
+
+
+def opened_scenes(
+    args: argparse.Namespace, paths: Sequence[PathLike], output: PathLike | None = None
+) -> "Scenes":
+    """The data in `paths`, for rules about detections."""
+    from mlnood.data import detections
+
+    if getattr(args, "scheduler", None):
+        raise SettingError("scenes are held in memory, and cannot run on a cluster")
+    scenes = detections(paths, annotations=args.annotations)
+    check_outputs([output], [*scenes.paths, args.annotations])
+    return scenes
 
 
 @contextmanager

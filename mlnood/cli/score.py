@@ -5,13 +5,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, add_model, say
-from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
+from mlnood.cli.inputs import (
+    add_annotations,
+    add_keep,
+    add_scheduler,
+    kept_columns,
+    opened,
+    opened_scenes,
+)
 from mlnood.display import to_json
+from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     from mlnood.data import Table
-    from mlnood.detector import Detector
+    from mlnood.detector import Detector, SceneDetector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +54,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="HOW",
         help="'marginalise' accepts rows that lack a concept, 'error' refuses (default: as fitted)",
     )
+    parser.add_argument(
+        "--objects", action="store_true", help="for scenes: a line for each box, not each image"
+    )
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from mlnood.data import write
-    from mlnood.detector import Detector, Verdict
+    from mlnood.detector import Detector, SceneDetector, Verdict
     from mlnood.detector.decisions import DEFAULT_ALPHA
 
     check_outputs([args.output], [args.model])
@@ -70,16 +82,17 @@ def run(args: argparse.Namespace) -> None:
             outliers = (outliers or 0) + int(columns["outlier"].sum())
         return columns
 
-    with opened(args, args.data, args.output) as table:
-        if args.refine is not None:
-            refined = detector.refined(table, args.refine, args.alpha, fdr=args.fdr)
-            batches = _beside_kept_columns(refined._asdict(), table, keep)
-        elif args.fdr is not None:
-            verdict = detector.assess(table, fdr=args.fdr)
-            batches = _beside_kept_columns(verdict._asdict(), table, keep)
-        else:
-            batches = _row_by_row(detector, table, keep, rate)
-        write(args.output, map(counted, batches), json=args.json)
+    if isinstance(detector, SceneDetector):
+        columns = _of_scenes(detector, args, keep)
+        write(args.output, columns if args.objects else counted(columns), json=args.json)
+        if args.objects:
+            return
+    elif args.objects:
+        raise SettingError("--objects needs rules that declare 'domain box: detections'")
+    else:
+        with opened(args, args.data, args.output) as table:
+            batches = _of_rows(detector, table, args, keep, rate)
+            write(args.output, map(counted, batches), json=args.json)
     if args.output and args.json:
         print(to_json({"rows": rows, "outliers": outliers, rate_name: rate, "output": args.output}))
     if outliers is None:
@@ -87,6 +100,28 @@ def run(args: argparse.Namespace) -> None:
     else:
         share = outliers / rows
         say(f"Outliers at {rate_name} = {rate:g}: {outliers:,} of {rows:,} ({share:.1%}).")
+
+
+def _of_scenes(
+    detector: "SceneDetector", args: argparse.Namespace, keep: list[str]
+) -> dict[str, Any]:
+    if args.refine is not None or set(keep) - {"image"}:
+        raise SettingError("scenes cannot be refined, and keep no column but 'image'")
+    scenes = opened_scenes(args, args.data, args.output)
+    if args.objects:
+        return vars(detector.objects(scenes))
+    return {"image": scenes.images} | detector.assess(scenes, args.alpha, fdr=args.fdr)._asdict()
+
+
+def _of_rows(
+    detector: "Detector", table: "Table", args: argparse.Namespace, keep: list[str], alpha: float
+) -> Iterator[dict[str, Any]]:
+    if args.refine is not None:
+        refined = detector.refined(table, args.refine, args.alpha, fdr=args.fdr)
+        return _beside_kept_columns(refined._asdict(), table, keep)
+    if args.fdr is not None:
+        return _beside_kept_columns(detector.assess(table, fdr=args.fdr)._asdict(), table, keep)
+    return _row_by_row(detector, table, keep, alpha)
 
 
 def _row_by_row(

@@ -11,15 +11,18 @@ layout, lengths        what the columns' names mean, and how many rows they have
 arrays, series         any column as a tensor; `array_checks` finds the bad cell in one
 shards, formats/       a table in files, and a reader for each format
 mapping                a function over chunks, here or on a Dask cluster
+scenes, boxes          images with their boxes, and the formats in which those come
 head                   a classifier's last layer
 writing                scores and data sets, written batch by batch; `writing_arrays` for archives
 """
 
 from mlnood.data.arrays import as_tensor
+from mlnood.data.boxes import detections
 from mlnood.data.evidence import Evidence
 from mlnood.data.head import Head
 from mlnood.data.loading import as_table, load
 from mlnood.data.output import Output
+from mlnood.data.scenes import Scenes
 from mlnood.data.sets import named_sets
 from mlnood.data.table import Table
 from mlnood.data.writing import carried, write
@@ -28,10 +31,12 @@ __all__ = [
     "Evidence",
     "Head",
     "Output",
+    "Scenes",
     "Table",
     "as_table",
     "as_tensor",
     "carried",
+    "detections",
     "load",
     "named_sets",
     "write",

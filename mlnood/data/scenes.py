@@ -211,7 +211,9 @@ class _Column(Table):
 
 def _check_columns(table: Table) -> None:
     if absent := [name for name in ("image", *CORNERS) if name not in table.column_names]:
-        message = f"detections need the columns image, x1, y1, x2 and y2, but lack {listing(absent)}"
+        message = (
+            f"boxes need the columns image, x1, y1, x2 and y2, but lack {listing(absent)}"
+        )
         if absent != ["image"] and {"x", "bbox", "box", "boxes"} & set(table):
             message += ". Boxes in another form are ambiguous: corners or sizes, centre or edge"
         raise table.error(f"{message}; found {listing(table)}")

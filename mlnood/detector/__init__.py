@@ -20,6 +20,7 @@ from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanation, Explanations, Part
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
+from mlnood.detector.scenes import SceneDetector
 from mlnood.detector.scored import ScoredRows
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Monitor",
     "Part",
     "RefinedVerdict",
+    "SceneDetector",
     "ScoreModule",
     "ScoredRows",
     "Verdict",

@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,14 @@ from mlnood.detector.scorer import Ranks, Scorer
 from mlnood.errors import SettingError
 
 DEFAULT_ALPHA = 0.05
+
+
+class Verdict(NamedTuple):
+    """One entry for each row. A row is an outlier if its p-value is at most `alpha`."""
+
+    score: Tensor
+    p_value: Tensor
+    outlier: Tensor
 
 
 @dataclass(frozen=True)

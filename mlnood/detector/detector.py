@@ -3,26 +3,27 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mlnood import storage
 from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
-from mlnood.checks import check_choice, check_count
+from mlnood.checks import check_choice
 from mlnood.data import Table, as_table, named_sets
 from mlnood.detector import fitting, recalibration, refinement
 from mlnood.detector.columns import columns_of
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
-from mlnood.detector.decisions import Decision
+from mlnood.detector.decisions import Decision, Verdict
 from mlnood.detector.door import layout_for
 from mlnood.detector.drift import Drift
 from mlnood.detector.explanation import Explanations
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
+from mlnood.detector.rows import chosen_rows
+from mlnood.detector.scenes import SceneDetector
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
 from mlnood.devices import cpu_by_default, placed
@@ -35,14 +36,6 @@ from mlnood.mln import MLN, READINGS
 from mlnood.mln.model import accepts_gaps
 
 METHODS = ("default", "paper")
-
-
-class Verdict(NamedTuple):
-    """One entry for each row. A row is an outlier if its p-value is at most `alpha`."""
-
-    score: Tensor
-    p_value: Tensor
-    outlier: Tensor
 
 
 class RefinedVerdict(NamedTuple):
@@ -64,7 +57,15 @@ class Detector:
     target: the concept that bases read; by default the one with the most values.
     method: "default", or "paper" for the hard reading added to the bases' GEV surprisals.
     missing: "marginalise" accepts rows that lack a concept.
+
+    Rules about detections give a `SceneDetector`, whose rows are images.
     """
+
+    def __new__(cls, rules: Rules | MLN | None = None, *arguments: Any, **settings: Any) -> Any:
+        declared = rules.rules if isinstance(rules, MLN) else rules
+        if rules is not None and isinstance(declared, Rules) and declared.detections:
+            return SceneDetector(rules, *arguments, **settings)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -238,15 +239,9 @@ class Detector:
     def explain(self, data: Any, rows: Any = None, top: int | None = None) -> Explanations:
         """Explain every row, or those numbered in `rows`, or the `top` highest scores."""
         table = as_table(data)
-        if top is not None:
-            if rows is not None:
-                raise SettingError("pass either rows or top, not both")
-            check_count("top", top)
-            scores = self.score(table)
-            rows = scores.topk(min(top, len(scores))).indices
-        if rows is None:
+        numbers = chosen_rows(rows, top, table.rows, lambda: self.score(table))
+        if numbers is None:
             return Explanations(self._state, table, range(table.rows))
-        numbers = _row_numbers(rows, table.rows)
         return Explanations(self._state, table.take(numbers), numbers.tolist())
 
     def drift(self, data: Any, alpha: float = 0.05, *, scored: ScoredRows | None = None) -> Drift:
@@ -327,6 +322,10 @@ class Detector:
         """
         with storage.opened(path, "detector") as state:
             loaded = cls.from_state(state)
+        if isinstance(loaded, SceneDetector):
+            if base or missing not in (None, "error"):
+                raise SettingError("a detector over scenes has no bases, and accepts no gaps")
+            return loaded
         columns = [name for name, saved in loaded.bases.items() if isinstance(saved, Column)]
         for name in base or ():
             check_choice("base of your own", name, columns)
@@ -357,6 +356,8 @@ class Detector:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
+        if "scenes" in state:
+            return cast(Self, SceneDetector.from_state(state))
         fitted = Fitted.from_state(state, accepts_gaps(state["settings"]["missing"]))
         bases = "auto" if state["chooses_bases"] else fitted.scorer.parts.named_bases
         mln = fitted.mln
@@ -377,13 +378,3 @@ def _named_bases(base: Any) -> dict[str, Base] | None:
     if isinstance(base, str) and base == "auto":
         return None
     return {} if base is None else resolve(base)
-
-
-def _row_numbers(rows: Any, total: int) -> np.ndarray:
-    numbers = np.atleast_1d(rows.cpu() if isinstance(rows, Tensor) else rows)
-    if numbers.dtype == bool:
-        numbers = np.flatnonzero(numbers)
-    are_whole = numbers.dtype.kind in "iu" and numbers.size > 0
-    if not (are_whole and numbers.min() >= 0 and numbers.max() < total):
-        raise DataError(f"choose rows by their numbers, from 0 to {total - 1}")
-    return numbers

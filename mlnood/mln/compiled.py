@@ -41,6 +41,7 @@ class CompiledRules:
     def __init__(self, rules: Rules) -> None:
         if not isinstance(rules, Rules):
             raise SettingError("rules must come from Rules.load(path) or Rules.parse(text)")
+        rules.refuse_scenes()
         if not rules.concepts and not (rules.numbers and rules.ground().atoms):
             raise RuleError("the rules declare no concept, and compare no number")
         self.rules = rules

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ from mlnood.mln.inference.queries import Conditioned
 from mlnood.mln.inference.result import Inferred, LabelFit, QueryResult
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.readings import READINGS
+from mlnood.mln.scenes.compiled import SceneRules
+from mlnood.mln.scenes.results import Objects, SceneExplanations
 
 MISSING = ("error", "marginalise", "marginalize")
 OBJECTIVES = ("likelihood", "labels")
@@ -39,14 +42,27 @@ class MLN:
     """
 
     def __init__(self, rules: Rules) -> None:
-        self.compiled = CompiledRules(rules)
-        self.inference = Inference(self.compiled)
+        self._scenes: SceneRules | None = None
+        if isinstance(rules, Rules) and rules.detections:
+            self._scenes = SceneRules(rules)
+        else:
+            self.compiled = CompiledRules(rules)
+            self.inference = Inference(self.compiled)
         self.rules = rules
         self.fit_result: FitResult | None = None
         self._weights: Tensor | None = None
         self._conditioned: dict[tuple[str | None, bytes], Conditioned] = {}
         if all(rule.weight is not None for rule in rules):
             self.weights = [rule.weight for rule in rules]
+
+    @cached_property
+    def compiled(self) -> CompiledRules:
+        """Made at the start, except for rules about scenes, which it refuses."""
+        return CompiledRules(self.rules)
+
+    @cached_property
+    def inference(self) -> Inference:
+        return Inference(self.compiled)
 
     def __repr__(self) -> str:
         state = "weighted" if self.weighted else "not fitted"
@@ -63,7 +79,8 @@ class MLN:
     def copy(self) -> Self:
         """One with weights of its own, which shares what is compiled."""
         twin = copy.copy(self)
-        twin.compiled, twin.inference = self.compiled, self.inference
+        if not self._scenes:
+            twin.compiled, twin.inference = self.compiled, self.inference
         return twin
 
     # Weights
@@ -112,7 +129,9 @@ class MLN:
         check_choice("objective", objective, OBJECTIVES)
         check_choice("method", method, METHODS)
         gaps = accepts_gaps(missing)
-        if isinstance(data, Counts):
+        if scenes := self._scenes:
+            result = scenes.fit(scenes.read(data, missing=missing), objective, method)
+        elif isinstance(data, Counts):
             if objective == "labels":
                 raise SettingError("objective='labels' needs the rows themselves, not their counts")
             result = self.compiled.fit(data, method)
@@ -152,6 +171,9 @@ class MLN:
         """
         check_choice("reading", reading, READINGS)
         weights = self._scoring_weights(reading)
+        if scenes := self._scenes:
+            facts = scenes.read(data, reading, missing)
+            return torch.from_numpy(scenes.score(facts, weights, reading))
         return self._by_row(data, missing, lambda rows: self.compiled.score(rows, weights, reading))
 
     def violations(self, data: Any, reading: str = "expected", missing: str = "error") -> Tensor:
@@ -160,6 +182,8 @@ class MLN:
         Only `map` and missing concepts need weights for this.
         """
         check_choice("reading", reading, READINGS)
+        if scenes := self._scenes:
+            return torch.from_numpy(scenes.violations(scenes.read(data, reading, missing), reading))
         needs_weights = reading == "map" or (missing != "error" and reading != "strict")
         weights = self.weights.numpy() if self.weighted or needs_weights else None
         return self._by_row(
@@ -168,17 +192,27 @@ class MLN:
 
     def explain(
         self, data: Any, reading: str = "expected", missing: str = "error"
-    ) -> RuleExplanations:
+    ) -> RuleExplanations | SceneExplanations:
         """For each row: the rules' exact terms, the values behind them, and a repair."""
         check_choice("reading", reading, READINGS)
-        compiled, table, gaps = self.compiled, as_table(data), accepts_gaps(missing)
         weights = self._scoring_weights(reading)
+        if scenes := self._scenes:
+            facts = scenes.read(data, reading, missing)
+            return scenes.explain(facts, weights, reading, self.temperatures)
+        compiled, table, gaps = self.compiled, as_table(data), accepts_gaps(missing)
 
         def explain_chunk(chunk: Table) -> list[RuleExplanation]:
             return compiled.explain(compiled.read(chunk, gaps), weights, reading)
 
         chunks = table.map(explain_chunk, compiled.chunk_rows(table), "explaining")
         return RuleExplanations(row for chunk in chunks for row in chunk)
+
+    def objects(self, data: Any) -> Objects:
+        """For each box of some scenes: P(it is real | its scene), and its part of the blame."""
+        if self._scenes is None:
+            raise SettingError("objects needs rules that declare 'domain box: detections'")
+        facts = self._scenes.read(data)
+        return self._scenes.objects(facts, self.weights.numpy(), self.temperatures)
 
     @property
     def map_is_exact(self) -> bool:
@@ -214,6 +248,7 @@ class MLN:
         for exact wherever that is within reach. The `best` values are those of the most probable
         "world", or those of the largest "marginal", which are quicker but may break hard rules.
         """
+        self.rules.refuse_scenes()
         table = as_table(data)
         infer = self.inferrer(method=method, best=best, error_rate=error_rate, seed=seed)
         found = Inferred.joined(self.inference.map(table, infer, "inferring"), table)

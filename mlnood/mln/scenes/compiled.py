@@ -1,11 +1,11 @@
 """All that other parts ask of rules about scenes, on checked facts and plain weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from mlnood.data.detections import detections
+from mlnood.data import detections
 from mlnood.errors import SettingError, TooWideError
 from mlnood.logic import Rules
 from mlnood.mln.fit import FitResult
@@ -75,11 +75,13 @@ class SceneRules:
 
     # Boxes
 
-    def objects(self, facts: Facts, weights: np.ndarray, temperature: float = 1) -> Objects:
+    def objects(
+        self, facts: Facts, weights: np.ndarray, temperatures: Mapping[str, float]
+    ) -> Objects:
         weights, score = finite(weights), facts.score
         with np.errstate(divide="ignore"):
-            log_odds = (np.log(score) - np.log1p(-score)) / temperature
-        real, exact = np.exp(-np.logaddexp(0, -log_odds)), np.ones(len(score), bool)
+            log_odds = (np.log(score) - np.log1p(-score)) / temperatures.get(learning.REAL, 1)
+        real, exact = learning.chance(log_odds), np.ones(len(score), bool)
         blame = np.zeros(len(score))
         for diagrams, false in self._false(facts, "expected"):
             own = weights[diagrams.rule]
@@ -94,7 +96,7 @@ class SceneRules:
         return Objects(images, scenes.box_numbers(), scenes.score, *by_box)
 
     def explain(
-        self, facts: Facts, weights: np.ndarray, reading: str, temperature: float = 1
+        self, facts: Facts, weights: np.ndarray, reading: str, temperatures: Mapping[str, float]
     ) -> SceneExplanations:
         words, costs = Wording(self.rules, facts), finite(weights)
         terms: list[list[Term]] = [[] for _ in range(facts.scenes.rows)]
@@ -102,7 +104,10 @@ class SceneRules:
             order = np.argsort(diagrams.subject_grounding, kind="stable")
             first = np.searchsorted(diagrams.subject_grounding[order], np.arange(len(false) + 1))
             for at in np.flatnonzero(false):
-                rule, boxes = diagrams.rule[at], diagrams.subject_box[order[first[at] : first[at + 1]]]
+                rule, boxes = (
+                    diagrams.rule[at],
+                    diagrams.subject_box[order[first[at] : first[at + 1]]],
+                )
                 about = ", ".join(map(words.box, boxes))
                 amounts = float(false[at]), float(costs[rule] * false[at])
                 term = Term(self.rules[rule].label, [*map(words.number, boxes)], about, *amounts)
@@ -110,7 +115,7 @@ class SceneRules:
 
         real = facts.score
         if reading == "expected":  # the other readings take the likelier of real and not as fact
-            real = self.objects(facts, weights, temperature).real[facts.order]
+            real = self.objects(facts, weights, temperatures).real[facts.order]
         explanations = SceneExplanations()
         for row, repairs in enumerate(words.repairs(real, weights)):
             own = sorted(terms[row], key=lambda term: -abs(term.contribution))

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import sympy
-from scipy.special import expit, stirling2
 
 from mlnood.errors import DataError
 from mlnood.logic import Prior, Rule, Rules
@@ -19,6 +18,10 @@ from mlnood.mln.scenes.facts import Facts
 
 REAL = "real"  # under which the temperature of the scores is kept
 _COLDEST_SLOPE = 1e-3  # a score that says nothing must not turn into its opposite
+
+
+def chance(log_odds: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -log_odds))
 
 
 class _Logistic(Likelihood):
@@ -37,16 +40,18 @@ class _Logistic(Likelihood):
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         odds = self._log_odds(weights)
         value = -self._yes @ np.logaddexp(0, -odds) - self._no @ np.logaddexp(0, odds)
-        return value, (self._yes * expit(-odds) - self._no * expit(odds)) @ self._features
+        return value, (self._yes * chance(-odds) - self._no * chance(odds)) @ self._features
 
     def curvature(self, weights: np.ndarray) -> np.ndarray:
         odds = self._log_odds(weights)
-        variance = (self._yes + self._no) * expit(odds) * expit(-odds)
+        variance = (self._yes + self._no) * chance(odds) * chance(-odds)
         return (self._features.T * variance) @ self._features
 
 
 def expected_groundings(rules: Rules, facts: Facts) -> np.ndarray:
     """How many groundings bind only real boxes, on average, (images, rules)."""
+    from scipy.special import stirling2
+
     heads = [head_and_body(rule.formula)[0] for rule in rules]
     box_variables = [sum(map(is_box, variables)) for variables in heads]
     most, images = max(box_variables, default=0), facts.scenes.rows

@@ -5,9 +5,6 @@ one gets belief propagation, which is exact if its links form no loop, and appro
 """
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.special import expit, softmax
 
 from mlnood.memory import CACHED
 from mlnood.mln.scenes.diagrams import Diagrams
@@ -25,6 +22,10 @@ def posterior(
 
     `weights` are those of the groundings, and `log_odds` those of all boxes before the rules.
     """
+    from scipy import sparse
+    from scipy.sparse.csgraph import connected_components
+    from scipy.special import softmax
+
     boxes, link_box = np.unique(diagrams.link_box, return_inverse=True)
     if not len(boxes):
         return boxes, np.zeros(0), np.zeros(0, bool)
@@ -73,6 +74,8 @@ def _propagated(
 
     All messages change at once, so that the order of the boxes plays no part.
     """
+    from scipy.special import expit
+
     if_false = np.exp(-weights.clip(-_FIRMEST, _FIRMEST))[diagrams.link_grounding]
 
     def log_factor(false: np.ndarray) -> np.ndarray:

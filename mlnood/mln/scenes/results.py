@@ -26,7 +26,9 @@ class Objects(Tabular):
 
     def _lines(self, boxes: Any) -> Records:
         columns = {name: np.asarray(each)[boxes].tolist() for name, each in vars(self).items()}
-        return [dict(zip(columns, line, strict=True)) for line in zip(*columns.values(), strict=True)]
+        return [
+            dict(zip(columns, line, strict=True)) for line in zip(*columns.values(), strict=True)
+        ]
 
     def records(self) -> Records:
         return self._lines(slice(None))

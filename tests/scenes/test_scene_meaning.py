@@ -1,0 +1,243 @@
+"""Rules about scenes, against known answers and against listing every world."""
+
+import math
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import mlnood
+from mlnood import MLN, Rules
+from mlnood.mln.scenes import learning, posterior
+from mlnood.mln.scenes.facts import Facts
+
+HEAD = "domain box: detections\nconcept kind(box): {person, helmet, screw}\n"
+WORN = "kind(b) = helmet -> exists p: kind(p) = person and inside(b, p)"
+TWO_SCREWS = "count(kind(b) = screw for b in box) = 2"
+COLUMNS = ("image", "kind", "score", "x1", "y1", "x2", "y2")
+
+
+def scenes_of(lines):
+    return mlnood.detections([dict(zip(COLUMNS, line, strict=False)) for line in lines])
+
+
+def test_a_helmet_inside_a_doubtful_person():
+    scenes = scenes_of([("a", "helmet", 0.9, 2, 1, 4, 3), ("a", "person", 0.6, 0, 0, 6, 20)])
+    mln = MLN(Rules.parse(f"{HEAD}{WORN} @ 2"))
+    assert mln.score(scenes).tolist() == pytest.approx([0.72])
+    boxes = mln.objects(scenes).to_frame()
+    assert boxes["real"][1] == pytest.approx(0.8711804339, abs=1e-10)
+    assert boxes["blame"].to_list() == pytest.approx([0.72, 0])
+    assert boxes["image"].to_list() == ["a", "a"]
+
+
+def test_screws_are_counted_and_an_empty_image_keeps_its_row():
+    screws = [("kit", "screw", score, 0, 0, 1, 1) for score in (0.9, 0.8, 0.1)]
+    mln = MLN(Rules.parse(f"{HEAD}{TWO_SCREWS} @ 1"))
+    assert mln.score(scenes_of([("none",), *screws])).tolist() == pytest.approx([1, 0.326])
+    assert mln.score(scenes_of([("none", *[None] * 6)])).tolist() == [1]
+
+
+def shared(a, b):
+    across, down = min(a.x2, b.x2) - max(a.x1, b.x1), min(a.y2, b.y2) - max(a.y1, b.y1)
+    return max(across, 0) * max(down, 0)
+
+
+def area(a):
+    return shared(a, a)
+
+
+def inside(a, b):
+    return shared(a, b) >= 0.9 * area(a)
+
+
+def iou(a, b):
+    return shared(a, b) / (area(a) + area(b) - shared(a, b))
+
+
+def of(boxes, kind):
+    return [box for box in boxes if box.kind == kind]
+
+
+# Each rule, with its number of false groundings among the real boxes `r` in plain Python.
+RULES = {
+    WORN: lambda r: sum(not any(inside(b, p) for p in of(r, "person")) for b in of(r, "helmet")),
+    TWO_SCREWS: lambda r: len(of(r, "screw")) != 2,
+    "kind(a) = kind(b) and a != b -> iou(a, b) < 0.2": lambda r: sum(
+        a.kind == b.kind and a is not b and iou(a, b) >= 0.2 for a in r for b in r
+    ),
+    "overlaps(a, b) -> area(a) / area(b) > 1.5 xor above(a, b)": lambda r: sum(
+        shared(a, b) > 0 and (area(a) / area(b) > 1.5) == (a.y1 + a.y2 < b.y1 + b.y2)
+        for a in r
+        for b in r
+    ),
+    "count(kind(b) = helmet for b in box) <= count(score(p) > 0.3 for p in box if x(p) < 9)": (
+        lambda r: len(of(r, "helmet")) > sum(p.score > 0.3 and p.x1 + p.x2 < 18 for p in r)
+    ),
+    "(exists p: overlaps(b, p) and kind(p) in {person, screw}) <-> forall q: not left_of(q, b)": (
+        lambda r: sum(
+            any(shared(b, p) > 0 and p.kind != "helmet" for p in r)
+            != all(q.x1 + q.x2 >= b.x1 + b.x2 for q in r)
+            for b in r
+        )
+    ),
+    "exists p: kind(p) = person and forall h: kind(h) = helmet -> overlaps(h, p)": lambda r: (
+        not any(all(shared(h, p) > 0 for h in of(r, "helmet")) for p in of(r, "person"))
+    ),
+    "kind(b) = screw -> exists p, q: p != q and below(p, b) and overlaps(q, p)": lambda r: sum(
+        not any(p is not q and p.y1 + p.y2 > b.y1 + b.y2 and shared(q, p) for p in r for q in r)
+        for b in of(r, "screw")
+    ),
+    "sum(width(b) for b in box if kind(b) != screw) < 17": lambda r: (
+        sum(b.x2 - b.x1 for b in r if b.kind != "screw") >= 17
+    ),
+    "forall k in kind: 1 <= count(kind(b) = k for b in box) <= 2": lambda r: sum(
+        not 1 <= len(of(r, kind)) <= 2 for kind in ("person", "helmet", "screw")
+    ),
+    "size_of(kind(b)) * 30 > abs(area(b) - 20)": lambda r: sum(
+        {"person": 3, "helmet": 2, "screw": 1}[b.kind] * 30 <= abs(area(b) - 20) for b in r
+    ),
+}
+ALL = Rules.parse(
+    f"{HEAD}define size_of(k) = {{person: 3, helmet: 2, screw: 1}}\n" + "\n".join(RULES)
+).with_weights(np.linspace(-0.5, 2, len(RULES)))
+
+
+def random_lines(rng, images, most):
+    lines = []
+    for image in range(images):
+        lines.append((image, *[None] * 6))
+        for _ in range(rng.integers(most + 1)):
+            kind = str(rng.choice(["person", "helmet", "screw"]))
+            score = rng.choice([0, 1, rng.random()], p=[0.05, 0.2, 0.75])
+            corner, size = 10 * rng.random(2), rng.choice([3, 14]) * rng.uniform(0.3, 1, 2)
+            lines.append((image, kind, score, *corner, *(corner + size)))
+    return lines
+
+
+def by_enumeration(lines, checks, weights):
+    """Of one image: the expected and the hard violations, and P(real) of each box."""
+    boxes = [SimpleNamespace(**dict(zip(COLUMNS, line, strict=True))) for line in lines if line[1]]
+    expected, real, total = np.zeros(len(checks)), np.zeros(len(boxes)), 0
+    for world in product([0, 1], repeat=len(boxes)):
+        pairs = list(zip(boxes, world, strict=True))
+        chance = math.prod(box.score if bit else 1 - box.score for box, bit in pairs)
+        false = np.array([check([box for box, bit in pairs if bit]) for check in checks], float)
+        expected += chance * false
+        real += chance * np.exp(-weights @ false) * np.array(world)
+        total += chance * np.exp(-weights @ false)
+    hard = [check([box for box in boxes if box.score > 0.5]) for check in checks]
+    return expected, np.array(hard, float), real / total
+
+
+def test_random_scenes_agree_with_enumeration_in_any_order():
+    rng, mln = np.random.default_rng(0), MLN(ALL)
+    lines = random_lines(rng, 40, 6)
+    by_image = [[line for line in lines if line[0] == image] for image in range(40)]
+    slow = [by_enumeration(own, RULES.values(), mln.weights.numpy()) for own in by_image]
+    expected, hard, real = zip(*slow, strict=True)
+    real_by_line = dict(zip([line for line in lines if line[1]], np.concatenate(real), strict=True))
+    assert (np.ptp(hard, axis=0) > 0).all()
+    for order in range(len(lines)), rng.permutation(len(lines)):
+        mixed = [lines[at] for at in order]
+        scenes = scenes_of(mixed)
+        rows = np.argsort(scenes.images)
+        assert mln.violations(scenes)[rows].numpy() == pytest.approx(np.array(expected))
+        assert mln.violations(scenes, "hard")[rows].numpy() == pytest.approx(np.array(hard))
+        boxes = mln.objects(scenes)
+        assert boxes.exact.all()
+        assert boxes.real == pytest.approx([real_by_line[line] for line in mixed if line[1]])
+    scores = [each.score for each in mln.explain(scenes)]
+    assert scores == pytest.approx(mln.score(scenes).tolist())
+
+
+def test_blocks_of_any_size_give_the_same(monkeypatch):
+    scenes, mln = scenes_of(random_lines(np.random.default_rng(1), 12, 6)), MLN(ALL)
+    scores, real = mln.score(scenes), mln.objects(scenes).real
+    for name in "facts.MEDIUM", "evaluation.CACHED", "grounding.SMALL", "posterior.CACHED":
+        monkeypatch.setattr(f"mlnood.mln.scenes.{name}", 60)
+    assert mln.score(scenes).numpy() == pytest.approx(scores.numpy())
+    assert mln.objects(scenes).real == pytest.approx(real)
+
+
+def test_propagation_is_exact_where_it_says_so_and_close_elsewhere(monkeypatch):
+    scenes = scenes_of(random_lines(np.random.default_rng(2), 60, 9))
+    mln = MLN(ALL[:3].with_weights([2, 1, 1]))
+    listed = mln.objects(scenes).real
+    monkeypatch.setattr(posterior, "MOST_LISTED", 1)
+    found = mln.objects(scenes)
+    assert 0.2 < found.exact.mean() < 0.95
+    assert found.real[found.exact] == pytest.approx(listed[found.exact], abs=1e-7)
+    assert np.abs(found.real - listed).mean() < 0.005
+
+
+def test_a_crowd_is_counted_exactly():
+    from scipy.stats import binom
+
+    screws = [("crowd", "screw", 0.001, at, 0, at + 1, 1) for at in range(3000)]
+    mln = MLN(Rules.parse(f"{HEAD}{TWO_SCREWS} @ 1"))
+    assert float(mln.score(scenes_of(screws))) == pytest.approx(1 - binom.pmf(2, 3000, 0.001))
+
+
+def test_a_nested_rule_past_its_limit_is_refused_by_name():
+    scenes = scenes_of([("crowd", "person", 0.6, at, 0, at + 1, 1) for at in range(40)])
+    mln = MLN(Rules.parse(f"{HEAD}wide: sum(width(b) for b in box) < 9 @ 1"))
+    with pytest.raises(mlnood.Error, match="image 'crowd': the rule 'wide' meets 40 doubtful"):
+        mln.score(scenes)
+    assert mln.score(scenes, "hard").tolist() == [1]
+
+
+def test_the_expected_number_of_groundings():
+    scenes = scenes_of(random_lines(np.random.default_rng(3), 8, 5))
+    never = ["false", "x(a) < -1", "x(a) + x(b) < -1", "x(a) + x(b) + x(c) < -1"]
+    rules = Rules.parse(HEAD + "\n".join([*never, "forall k in kind: kind(a) = k and false"]))
+    found = learning.expected_groundings(rules, Facts(rules, scenes))
+    assert found == pytest.approx(MLN(rules).violations(scenes).numpy())
+
+
+def test_labels_give_back_planted_weights_and_temperature():
+    rng, n = np.random.default_rng(4), 4000
+    log_odds = rng.normal(0, 1.5, (n, 2))  # of a helmet, and of the person who wears it
+    worlds = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    noisy = log_odds @ worlds.T - [0, 0, 2, 0] + rng.gumbel(size=(n, 4))
+    labels = worlds[noisy.argmax(1)].ravel().astype(object)
+    labels[:50] = None
+    corners = np.tile([[2, 1, 4, 3], [0, 0, 6, 20]], (n, 1))
+    table = {"image": np.repeat(np.arange(n), 2), "kind": ["helmet", "person"] * n}
+    table |= {"score": 1 / (1 + np.exp(-2 * log_odds.ravel())), "real_labels": labels.tolist()}
+    table |= dict(zip(COLUMNS[3:], corners.T, strict=True))
+    mln = MLN(Rules.parse(HEAD + WORN)).fit(table, objective="labels")
+    assert float(mln.weights) == pytest.approx(2, abs=0.2)
+    assert mln.temperatures["real"] == pytest.approx(2, abs=0.15)
+    assert mln.fit_result.excluded == 25
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("inside(a)", "takes two boxes"),
+        ("insde(a, b)", "did you mean 'inside'"),
+        ("area(0) > 1", "detections have no names"),
+        ("area(b)", "neither true nor false"),
+        ("each b in box: kind(b) = screw", "cannot be listed"),
+        ("concept near(box, box)", "takes one box or no argument"),
+        ("concept best: box", "cannot be the values"),
+        ("domain more: detections", "only one domain"),
+    ],
+)
+def test_mistakes_in_rules_are_named(text, words):
+    with pytest.raises(mlnood.Error, match=words):
+        Rules.parse(HEAD + text)
+
+
+def test_declared_names_win_and_images_have_facts_of_their_own():
+    text = "given above(box)\nnumber depth(box)\ngiven night\nnight -> above(b) or depth(b) < 2 @ 1"
+    rules = Rules.parse(HEAD + text)
+    assert Rules.parse(str(rules)) == rules
+    table = {"image": [1, 1, 2], "night": [1, 1, 0], "above": [1, 0, 0], "depth": [5, 5, 5]}
+    table |= dict.fromkeys(COLUMNS[3:], (0, 0, 0))
+    assert MLN(rules).score(table).tolist() == [1, 0]
+    with pytest.raises(mlnood.Error, match="'night' is declared for the whole image"):
+        MLN(rules).score(table | {"night": [1, 0, 0]})
+    assert not Rules.parse("domain detections: {a}\ndomain box: detections").detections
