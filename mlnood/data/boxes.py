@@ -151,7 +151,7 @@ def _json(path: Path) -> Any:
 def _read_coco(source: Any, annotations: Any, lines: _Lines) -> None:
     """Annotations list their images and classes. Results are a bare list of boxes."""
     lines.unnamed = "ids"
-    listed = source if type(source) is dict else annotations
+    listed: Any = source if type(source) is dict else annotations
     if _is_path(listed):
         listed = _json(Path(listed))
     with _reading(str(lines.paths[0]) if lines.paths else "the data", "COCO"):

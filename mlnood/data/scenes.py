@@ -159,7 +159,7 @@ class Scenes:
 
     # Checks
 
-    def _refuse(self, is_bad: np.ndarray, complaint: str) -> None:
+    def _refuse(self, is_bad: np.ndarray | np.bool_, complaint: str) -> None:
         for box in np.flatnonzero(is_bad)[:1]:
             image, corners = self.images[self.image_of[box]], self.corners[box]
             shown = ", ".join(f"{corner:g}" for corner in corners)
@@ -211,9 +211,7 @@ class _Column(Table):
 
 def _check_columns(table: Table) -> None:
     if absent := [name for name in ("image", *CORNERS) if name not in table.column_names]:
-        message = (
-            f"boxes need the columns image, x1, y1, x2 and y2, but lack {listing(absent)}"
-        )
+        message = f"boxes need the columns image, x1, y1, x2 and y2, but lack {listing(absent)}"
         if absent != ["image"] and {"x", "bbox", "box", "boxes"} & set(table):
             message += ". Boxes in another form are ambiguous: corners or sizes, centre or edge"
         raise table.error(f"{message}; found {listing(table)}")

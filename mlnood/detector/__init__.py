@@ -11,6 +11,8 @@ levels, runs, drift, monitor   whether a batch or a stream has left the calibrat
 refinement                 a batch's scores, improved from the batch itself
 columns, graph, module     the scorer recorded as a graph, for export
 explanation, comparison    results to read
+rows                       which rows to explain
+scenes                     a detector over images with boxes
 detector                   the user's door to all of these
 """
 

@@ -27,7 +27,7 @@ from mlnood.mln.inference.result import Inferred, LabelFit, QueryResult
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.readings import READINGS
 from mlnood.mln.scenes.compiled import SceneRules
-from mlnood.mln.scenes.results import Objects, SceneExplanations
+from mlnood.mln.scenes.results import Objects
 
 MISSING = ("error", "marginalise", "marginalize")
 OBJECTIVES = ("likelihood", "labels")
@@ -192,8 +192,11 @@ class MLN:
 
     def explain(
         self, data: Any, reading: str = "expected", missing: str = "error"
-    ) -> RuleExplanations | SceneExplanations:
-        """For each row: the rules' exact terms, the values behind them, and a repair."""
+    ) -> RuleExplanations | Any:
+        """For each row: the rules' exact terms, the values behind them, and a repair.
+
+        Scenes give `SceneExplanations`, which name the boxes.
+        """
         check_choice("reading", reading, READINGS)
         weights = self._scoring_weights(reading)
         if scenes := self._scenes:

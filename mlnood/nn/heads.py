@@ -61,6 +61,7 @@ def new_head(width: int, predicted: Concept | Number) -> ConceptHead | NumberHea
 
 def predicted_by(rules: Rules) -> list[Concept | Number]:
     """What a network has heads for: the concepts and then the numbers, unless they are given."""
+    rules.refuse_scenes()
     declared: list[Concept | Number] = [*rules.concepts, *rules.numbers]
     return [each for each in declared if not each.given]
 

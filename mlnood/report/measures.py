@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mlnood.data import Table, as_table
 from mlnood.data.evidence import sample_rows
-from mlnood.detector import Detector, ScoredRows
+from mlnood.detector import Detector, SceneDetector, ScoredRows
 from mlnood.detector.comparison import FUSION, contenders
 from mlnood.detector.tails import Scaled
 from mlnood.errors import Error, SettingError
@@ -35,6 +35,8 @@ class DataSet:
 
     @classmethod
     def of(cls, detector: Detector, data: Any) -> Self:
+        if isinstance(detector, SceneDetector):
+            raise SettingError("there is no report on scenes; use explain and objects")
         if not isinstance(detector, Detector):
             raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
         table = as_table(data)

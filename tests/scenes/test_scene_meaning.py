@@ -161,6 +161,13 @@ def test_blocks_of_any_size_give_the_same(monkeypatch):
     assert mln.objects(scenes).real == pytest.approx(real)
 
 
+def test_a_limit_is_for_each_image_alone(monkeypatch):
+    scenes, mln = scenes_of(random_lines(np.random.default_rng(1), 12, 6)), MLN(ALL[:4])
+    scores = mln.score(scenes)
+    monkeypatch.setattr("mlnood.mln.scenes.evaluation.MOST_OPEN", 36)
+    assert mln.score(scenes).numpy() == pytest.approx(scores.numpy())
+
+
 def test_propagation_is_exact_where_it_says_so_and_close_elsewhere(monkeypatch):
     scenes = scenes_of(random_lines(np.random.default_rng(2), 60, 9))
     mln = MLN(ALL[:3].with_weights([2, 1, 1]))

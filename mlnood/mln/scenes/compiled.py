@@ -44,16 +44,22 @@ class SceneRules:
 
     def _diagrams(self, facts: Facts, real: np.ndarray) -> Iterator[Diagrams]:
         """For one run of images after another."""
-        is_possible = real > 0
-        for images in facts.chunks():
+        is_possible, waiting = real > 0, list(facts.chunks())[::-1]
+        while waiting:
+            images = waiting.pop()
             worlds, built = Worlds.of(facts, images, is_possible), Builder()
-            for index, rule in enumerate(self.rules):
-                try:
+            try:
+                for index, rule in enumerate(self.rules):
                     ground(rule.formula, index, worlds, real, built)
-                except TooManyError as error:
+            except TooManyError as error:
+                if len(images) == 1:
                     place = f"image {facts.scenes.images[error.image]!r}"
                     raise TooWideError(f"{place}: the rule '{rule.label}' {error}") from None
-            yield Diagrams(built)
+                # The limits are for one image, so try the worst alone and the rest in two runs.
+                at = images.index(error.image)
+                waiting += filter(None, [images[at + 1 :], images[:at], images[at : at + 1]])
+            else:
+                yield Diagrams(built)
 
     def _false(self, facts: Facts, reading: str) -> Iterator[tuple[Diagrams, np.ndarray]]:
         """With how false each grounding is under the reading."""

@@ -123,8 +123,8 @@ class _Grounder:
             owner, member = spread(first[group], doubtful[group])
             height = (first[group] + doubtful[group])[owner] - member
             # Each member has a node for each state, which leads to those of the next member.
-            own = self.built.nodes + np.arange(len(member) * table.shape[1])
-            own = own.reshape(-1, table.shape[1])
+            numbers = self.built.nodes + np.arange(len(member) * table.shape[1])
+            own = numbers.reshape(-1, table.shape[1])
             low = np.where(height[:, None] == 1, table[owner], own + table.shape[1])
             raised = states[:, None, :] + steps[member].T[:, :, None]
             after = np.ravel_multi_index(tuple(raised), tuple(shape), mode="clip")
@@ -150,7 +150,7 @@ class _Grounder:
             raise self._refuse(
                 int(doubtful.argmax()),
                 f"meets {doubtful.max()} doubtful boxes in a sum or in nested quantifiers, and the "
-                f"limit is {MOST_TRIED}; narrow it, drop the lowest scores, or use the hard reading",
+                f"limit is {MOST_TRIED}; narrow it, drop low scores, or use the hard reading",
             )
         counts = np.bincount(members.grounding, minlength=self.rows.size)
         first, first_doubtful = np.cumsum(counts) - counts, np.cumsum(doubtful) - doubtful

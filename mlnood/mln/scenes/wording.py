@@ -34,7 +34,7 @@ class Wording:
         """For each image: the boxes that the rules overturn, and those that it then still lacks."""
         facts, is_real = self.facts, real > 0.5
         repairs: list[list[str]] = [[] for _ in range(facts.scenes.rows)]
-        for box in np.flatnonzero(is_real != (facts.score > 0.5)):
+        for box in np.flatnonzero(is_real != (facts.score > 0.5)).tolist():
             verb = "Keep" if is_real[box] else "Drop"
             advice = f"{verb} {self.box(box)}: it is real with probability {real[box]:.2g}."
             repairs[facts.image_of[box]].append(advice)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mlnood.data import named_sets
-from mlnood.detector import Detector
+from mlnood.detector import Detector, SceneDetector
 from mlnood.errors import SettingError
 from mlnood.mln import MLN
 from mlnood.report.measures import BrokenShares
@@ -180,7 +180,7 @@ def search(found: "Discovery | Trace") -> Figure:
 
 
 def _mln(model: Detector | MLN) -> MLN:
-    mln = model.mln if isinstance(model, Detector) else model
+    mln = model.mln if isinstance(model, Detector | SceneDetector) else model
     if not isinstance(mln, MLN) or not len(mln.rules):
         raise SettingError("this plot needs an MLN, or a fitted detector that has rules")
     return mln
