@@ -22,6 +22,7 @@ COMMANDS = {
     "init": "write the declarations that a data set implies",
     "check": "find mistakes in a rule file",
     "fmt": "lay out a rule file in the standard way",
+    "lsp": "serve an editor with checks, completion and renaming for rule files",
     "convert": "import a .mln file and its .db evidence, or a DIMACS file",
     "learn": "go from rules and a folder of good images to a detector",
     "inspect": "score and explain images with what `learn` saved",

@@ -1,0 +1,114 @@
+"""The documents that an editor has open, and what reading each of them gave."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+from pygls.workspace import PositionCodec
+
+from mlnood.errors import Error
+from mlnood.logic import Rules
+from mlnood.logic import syntax as s
+from mlnood.logic.lint import Finding, lint
+from mlnood.logic.reader import Reading, read
+from mlnood.logic.source import Mistake, Source
+from mlnood.logic.vocabulary import Vocabulary
+from mlnood.lsp.document import Document, statements
+from mlnood.lsp.symbols import Use, uses
+
+
+class Analysis:
+    """One reading of a document and its includes. Those in `unsaved` are not read from disk."""
+
+    def __init__(self, root: Document, unsaved: dict[Path, Document], codec: PositionCodec) -> None:
+        self.root, self._unsaved, self._codec = root, unsaved, codec
+        self.documents = {root.path: root}
+        self.reading = Reading(self._open)
+        self.findings: list[Finding] = []
+        self.mistakes: list[Mistake] = []
+        try:
+            vocabulary, rules = read(root.source, root.folder, Vocabulary(), reading=self.reading)
+            self.findings = lint(Rules(vocabulary, rules))
+        except Mistake as mistake:
+            self.mistakes = [mistake]
+        except Error as error:  # the report of all mistakes, or else one that has no place
+            found = list(self.reading.mistakes.found.values())
+            self.mistakes = found or [Mistake(Source("", str(root.path)), 0, str(error))]
+
+    def _open(self, path: Path) -> Source:
+        document = self._unsaved.get(path.resolve()) or from_disk(path, self._codec)
+        self.documents[document.path] = document
+        return document.source
+
+    @cached_property
+    def _by_name(self) -> dict[str, Document]:
+        return {str(path): document for path, document in self.documents.items()}
+
+    def document_of(self, source: Source) -> Document:
+        return self._by_name[source.name]
+
+    @cached_property
+    def uses(self) -> list[Use]:
+        return list(uses(self.reading))
+
+    def use_at(self, document: Document, cursor: int) -> Use | None:
+        word = document.name_at(cursor)
+        if word is None:
+            return None
+        here = (use for use in self.uses if use.at == word.start and use.symbol.name == word.name)
+        return next((use for use in here if use.source is document.source), None)
+
+    def rule_span(self, document: Document, at: int) -> tuple[int, int]:
+        """Where the last rule that begins at or before `at` starts and ends."""
+        starts = self._rule_starts[document.source]
+        index = bisect_right(starts, at)
+        if not index:
+            return at, at
+        start = starts[index - 1]
+        end = starts[index] if index < len(starts) else len(document.text)
+        found = statements(document.text[start:end], start)
+        return (found[0][0].start, found[0][-1].end) if found else (at, at)
+
+    @cached_property
+    def _rule_starts(self) -> dict[Source, list[int]]:
+        starts: dict[Source, list[int]] = defaultdict(list)
+        for source, line in self.reading.lines:
+            if isinstance(line, s.RuleLine):
+                parts = [line.name, *(binder.name for binder in line.each), line.formula]
+                first = min(part.at for part in parts if part)
+                starts[source].append(self.document_of(source).line_start(first))
+        return starts
+
+
+def from_disk(path: Path, codec: PositionCodec) -> Document:
+    Source.read(path)  # refuses what is too large, unreadable or not UTF-8
+    return Document(path.resolve().as_uri(), path, path.read_text("utf-8-sig"), codec)
+
+
+class Project:
+    def __init__(self, codec: PositionCodec) -> None:
+        self.codec = codec
+        self.open: dict[Path, Document] = {}
+        self._analyses: dict[Path, Analysis] = {}
+
+    def put(self, document: Document) -> None:
+        self.open[document.path] = document
+        readings = self._analyses.items()
+        self._analyses = {root: a for root, a in readings if document.path not in a.documents}
+
+    def close(self, path: Path) -> None:
+        self.open.pop(path, None)
+        self.forget()
+
+    def forget(self) -> None:
+        """Files on disk may have changed."""
+        self._analyses.clear()
+
+    def analysis(self, document: Document) -> Analysis:
+        """A file that an open file includes is read as a part of it, and may use its names."""
+        for root in self.open.values():
+            if root.path not in self._analyses:
+                self._analyses[root.path] = Analysis(root, self.open, self.codec)
+        wholes = [each for each in self._analyses.values() if document.path in each.documents]
+        return max(wholes, key=lambda each: (len(each.documents), each.root is document))
