@@ -36,6 +36,8 @@ def to_onnx(model: Detector | DetectorModule, path: PathLike, example: Any = Non
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise Error("exporting needs ONNX's packages: from the checkout, pip install '.[onnx]'")
+    if torch.__version__ < "2.9":
+        raise Error(f"exporting needs torch 2.9 or newer, not {torch.__version__}")
     check_model_output(path)
     if isinstance(model, DetectorModule):
         detector = model.detector

@@ -114,7 +114,8 @@ class Family:
         """
         largest = np.finfo(dtype).max / 2
         edges = self._thresholds.clip(-largest, largest).astype(dtype)
-        return np.sort(np.where(self._strict, np.nextafter(edges, largest * 2), edges))
+        just_above = np.nextafter(edges, np.full_like(edges, np.inf))
+        return np.sort(np.where(self._strict, just_above, edges))
 
     def _interval(self, value: Tensor) -> Tensor:
         edges = self._edges[value.dtype]

@@ -56,8 +56,8 @@ def conditional(
                 )
                 log_z = plan.log_sum(own_weights, world[:, some].clone(), unary.split(sizes)).sum()
                 slopes = torch.autograd.grad(log_z, (unary, own_weights), materialize_grads=True)
-            marginals[values[:, None], some] = slopes[0]
-            false[groundings[:, None], some] = -slopes[1]
+            marginals[values[:, None], some] = slopes[0].detach()
+            false[groundings[:, None], some] = -slopes[1].detach()
     return Conditional(marginals, false)
 
 

@@ -80,6 +80,7 @@ def test_what_cannot_be_exported_is_named(settings, name):
         detector.module()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling a network needs torch 2.9")
 @pytest.mark.filterwarnings("ignore")  # of the tracer, which is then refused
 def test_a_network_exports_and_compiles_with_its_detector(with_network):
     module, inputs = with_network(0)

@@ -10,6 +10,7 @@ from mlnood import Rules
 from mlnood.export import file, portable, to_onnx
 
 onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 
 
 def test_the_command_writes_a_file_that_needs_only_onnxruntime(cli, tmp_path):

@@ -15,7 +15,7 @@ FILES = sorted(Path(__file__).parent.glob("*/*.mlnood"))
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_released_file_gives_its_outputs(path, monkeypatch):
     if "pretrained" in path.name:
-        pytest.importorskip("transformers")
+        pytest.importorskip("transformers", minversion="5")  # which wrote the tiny vision model
     monkeypatch.chdir(path.parent)  # where the networks find their vision model
     inputs = json.loads(Path("inputs.json").read_text())
     expected = json.loads(Path("outputs.json").read_text())[path.name]
