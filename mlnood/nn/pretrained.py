@@ -50,8 +50,10 @@ class Pretrained(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.to(next(_vision_model(self.model).parameters()).dtype)
-        in_pieces = images.device.type == "cpu" and not self.model.training
-        pieces = images.split(_PICTURES_AT_ONCE) if in_pieces else [images]
+        # Splitting would fix the size of the batch in an exported graph.
+        if images.device.type != "cpu" or self.model.training or torch.compiler.is_compiling():
+            return self._features(images).float()
+        pieces = images.split(_PICTURES_AT_ONCE)
         return torch.cat([self._features(each) for each in pieces]).float()
 
     @property

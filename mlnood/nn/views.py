@@ -54,7 +54,7 @@ class Viewer(Backbone):
             features = functional.linear(features, self.projection)
         if self.encoder.reads_text:
             features = functional.normalize(features, dim=1)
-        return features.reshape(len(inputs), -1)
+        return features.unflatten(0, (-1, len(self.views))).flatten(1)
 
     def prepare(self, image: Image.Image) -> Tensor:
         return torch.stack([self.encoder.prepare(view.of(image)) for view in self.views])

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,3 +84,17 @@ def test_reduced_precision_is_close_and_is_no_change_of_the_weights(tmp_path, mo
     nn.train(RULES, reduced, DATA, frozen=True).save(tmp_path / "n")
     monkeypatch.setattr(pretrained, "_has_bfloat16", lambda: False)  # as on another machine
     assert logits(nn.ConceptNetwork.load(tmp_path / "n")).isfinite().all()
+
+
+OLD = Path(__file__).with_name("old_transformers")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), json.loads((OLD / "logits.json").read_text()).items()
+)
+def test_a_network_from_transformers_4_45_gives_its_logits(name, expected, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(OLD)
+    network = nn.ConceptNetwork.load(name)
+    inputs = network.prepare(Image.radial_gradient("L").convert("RGB"))[None]
+    assert network(inputs)["class_logits"][0].tolist() == pytest.approx(expected, abs=1e-5)
