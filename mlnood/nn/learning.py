@@ -187,8 +187,8 @@ def held_out_rows(groups: np.ndarray, classes: np.ndarray) -> np.ndarray:
     chosen = []
     for group in np.random.default_rng(0).permutation(len(members)):
         own, counts = np.unique(members[group], return_counts=True)
-        is_wanted = (taken[own] + 0.5 < _HELD_OUT * sizes[own]).any()
-        if is_wanted and (2 * (taken[own] + counts) <= sizes[own]).all():
+        comes_nearer = (taken[own] + counts / 2 <= _HELD_OUT * sizes[own]).any()
+        if comes_nearer and (2 * (taken[own] + counts) <= sizes[own]).all():
             taken[own] += counts
             chosen.append(group)
     return np.isin(groups, chosen)
