@@ -9,7 +9,8 @@ import numpy as np
 
 from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
-from mlnood.logic import Rules
+from mlnood.logic import Rule, Rules, quote
+from mlnood.logic.formula import constant
 from mlnood.search.candidates import Candidates
 from mlnood.search.clock import Clock
 from mlnood.search.result import Step, Trace
@@ -126,6 +127,25 @@ class Job:
             steps.append(Step(len(fit.chosen), float(scores[at]), mean, error, "\n".join(change)))
         return Trace(metric, steps, chosen)
 
+    def remarks(self, train: Evidence) -> list[str]:
+        values = {name: output.values() for name, output in train.outputs.items()}
+        unvarying = [name for name, column in values.items() if column.min() == column.max()]
+        concepts, numbers = self.rules.concepts, self.rules.numbers
+        if self.kind == "paper":
+            unread = [each.name for each in concepts if each.domains] + [
+                each.name for each in numbers
+            ]
+        else:
+            unread = [each.name for each in concepts if len(each.domains) > 2]
+            unread += [each.name for each in numbers if each.domains]
+        lists = {
+            "These concepts never vary in the training rows": unvarying,
+            "For these, only your own candidates are tried": unread if self.generates else [],
+        }
+        return [
+            f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names
+        ]
+
     def detector(self, rules: Rules, sets: NetworkSets, inliers: Table | None) -> Detector:
         """The paper's is fitted on the training rows, and any other on unseen ones if possible."""
         method = "paper" if self.kind == "paper" else "default"
@@ -145,3 +165,8 @@ class Job:
             return detector.scored(table).surprisals.sum(0).numpy()[rows]
 
         return surprisal
+
+
+def at_least_one(rules: Rules) -> Rules:
+    """With no rule and no base there is still a detector: one that scores every row alike."""
+    return rules if len(rules) else rules.with_rules([Rule(constant(True), weight=0.0)])

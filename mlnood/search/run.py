@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mlnood.baselines import Layout
 from mlnood.checks import check_choice, check_count, check_number, check_seed
 from mlnood.data import Evidence, Table
 from mlnood.detector import Detector
-from mlnood.detector.choice import bases_for_description
 from mlnood.devices import cpu_by_default
 from mlnood.errors import DataError, SettingError
-from mlnood.logic import Rule, Rules, quote
-from mlnood.logic.formula import constant, negated
+from mlnood.logic import Rule, Rules
+from mlnood.logic.formula import negated
 from mlnood.logic.reads import names_read
 from mlnood.mln import CompiledRules, Counts
 from mlnood.search import contrast, labelled, paper
@@ -26,18 +24,15 @@ from mlnood.search.candidates import Candidates, with_candidates
 from mlnood.search.clock import Clock
 from mlnood.search.figures import tallies
 from mlnood.search.generate import profiles
-from mlnood.search.job import Job, Selection
+from mlnood.search.job import Job, Selection, at_least_one
 from mlnood.search.literals import FORMS
 from mlnood.search.result import Discovery, Finding
 from mlnood.search.sets import (
     Metric,
     NetworkSets,
-    Split,
     by_network,
     draw,
-    empty_cells,
     read,
-    split,
 )
 
 _PAPERS_MIN_GAIN = 0.01
@@ -104,7 +99,7 @@ def discover(
     written = rules if candidates is None else with_candidates(rules, candidates)
     written, excluded = _without_unread(written, _names(exclude), first_train, kind)
     if written.concepts:  # so that a bad base is refused at once
-        Detector(_at_least_one(written), base, target=target)
+        Detector(at_least_one(written), base, target=target)
     job = Job(
         candidates=Candidates(written, len(rules), excluded),
         networks=networks,
@@ -122,7 +117,9 @@ def discover(
         size=size or (3 if kind == "density" else 2),
     )
     if kind == "density":
-        return _without_outliers(job)
+        from mlnood.search import density  # which needs scipy.sparse
+
+        return density.discovery(job)
     observed = draw(written, first_train, labelled.MAX_ROWS, seed)[0].most_probable()
     if job.generates:
         job = replace(job, candidates=_generated(job, observed, forms, with_profiles=size is None))
@@ -153,53 +150,6 @@ def _without_unread(
     if unread:
         rules = rules.without(unread)
     return rules, sorted(excluded & rules.names)
-
-
-def _without_outliers(job: Job) -> Discovery:
-    from mlnood.search.density import describe  # which needs scipy.sparse
-
-    splits = {
-        name: split(job.candidates.explicit, sets, job.seed) for name, sets in job.networks.items()
-    }
-    searched = Evidence.concat([each.searched for each in splits.values()])
-    searched = searched.take(np.random.default_rng(job.seed).permutation(searched.rows))
-    held_out = Evidence.concat([each.held_out for each in splits.values()])
-    found = describe(job, searched, held_out)
-
-    gaps = bool(empty_cells(searched) or empty_cells(held_out))
-    detectors = {
-        name: _default_detector(job, found.rules, each, gaps) for name, each in splits.items()
-    }
-    first, remarks = next(iter(splits.values())), _remarks(job, searched)
-    if first.is_too_small:
-        remarks.append("Too few rows to hold any out: calibrate the detector on new ones.")
-    return Discovery(
-        rules=found.rules,
-        kept=job.candidates.kept,
-        findings=found.findings,
-        detectors=detectors,
-        trace=found.trace,
-        kind=job.kind,
-        candidates=found.tried,
-        stopped=job.clock.stopped,
-        remarks=remarks,
-        held_out=None if first.is_too_small else first.calibration,
-        associations=found.associations,
-        bounds=found.bounds,
-    )
-
-
-def _default_detector(job: Job, rules: Rules, sets: Split, gaps: bool) -> Detector:
-    """Its bases learn from the searched rows, and the held-out ones calibrate it."""
-    base = job.base
-    if base is None or (isinstance(base, str) and base == "auto"):
-        layout = Layout.of(sets.calibration, rules.concepts, job.target, job.head)
-        layout = replace(layout, plain_numbers=tuple(n for n in rules.numbers if not n.domains))
-        offered = bases_for_description(layout, sets.train)
-        base = [name for name in bases_for_description(layout, sets.calibration) if name in offered]
-    missing = "marginalise" if gaps else "error"
-    detector = Detector(_at_least_one(rules), base, target=job.target, missing=missing)
-    return detector.fit(sets.calibration, train=sets.train, head=job.head)
 
 
 def _check_ranges(
@@ -259,29 +209,8 @@ def _generated(
     return to_try
 
 
-def _at_least_one(rules: Rules) -> Rules:
-    """With no rule and no base there is still a detector: one that scores every row alike."""
-    return rules if len(rules) else rules.with_rules([Rule(constant(True), weight=0.0)])
-
-
 def _names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
-
-
-def _remarks(job: Job, train: Evidence) -> list[str]:
-    values = {name: output.values() for name, output in train.outputs.items()}
-    unvarying = [name for name, column in values.items() if column.min() == column.max()]
-    concepts, numbers = job.rules.concepts, job.rules.numbers
-    if job.kind == "paper":
-        unread = [each.name for each in concepts if each.domains] + [each.name for each in numbers]
-    else:
-        unread = [each.name for each in concepts if len(each.domains) > 2]
-        unread += [each.name for each in numbers if each.domains]
-    lists = {
-        "These concepts never vary in the training rows": unvarying,
-        "For these, only your own candidates are tried": unread if job.generates else [],
-    }
-    return [f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names]
 
 
 def _write_up(job: Job, selection: Selection, observed: Evidence) -> Discovery:
@@ -324,14 +253,14 @@ def _write_up(job: Job, selection: Selection, observed: Evidence) -> Discovery:
         kind=job.kind,
         candidates=selection.tried,
         stopped=job.clock.stopped,
-        remarks=_remarks(job, observed),
+        remarks=job.remarks(observed),
         held_out=held_out,
     )
 
 
 def _detectors(job: Job, rules: Rules, selection: Selection) -> dict[str, Detector]:
     if job.base is None:
-        rules = _at_least_one(rules)
+        rules = at_least_one(rules)
     if not rules.ground().atoms:  # with only numbers, some rule must compare one
         rules = job.candidates.explicit[:1].with_weights([0.0])
     detectors = {}

@@ -6,10 +6,12 @@ slips                 values that look like typing errors
 quantified            first-order candidates, from counts
 design, model         what is predicted from what, and its pseudo-likelihood
 screening, growth     which features might help; the rounds of adding and pruning them
-wording, write_up     features as rules that are true as written; the finished description
 survey                all that is settled before the rounds begin
+wording, write_up     features as rules that are true as written; the finished description
+run                   the held-out rows, and the detector
 """
 
-from mlnood.search.density.write_up import Description, describe, proposals
+from mlnood.search.density.run import discovery
+from mlnood.search.density.write_up import proposals
 
-__all__ = ["Description", "describe", "proposals"]
+__all__ = ["discovery", "proposals"]

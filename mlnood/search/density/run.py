@@ -1,0 +1,60 @@
+"""From the user's data to a `Discovery`: hold rows out, describe the rest, and fit detectors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mlnood.baselines import Layout
+from mlnood.data import Evidence
+from mlnood.detector import Detector
+from mlnood.detector.choice import bases_for_description
+from mlnood.logic import Rules
+from mlnood.search.density.write_up import describe
+from mlnood.search.job import Job, at_least_one
+from mlnood.search.result import Discovery
+from mlnood.search.sets import Split, empty_cells, split
+
+
+def discovery(job: Job) -> Discovery:
+    splits = {
+        name: split(job.candidates.explicit, sets, job.seed) for name, sets in job.networks.items()
+    }
+    searched = Evidence.concat([each.searched for each in splits.values()])
+    searched = searched.take(np.random.default_rng(job.seed).permutation(searched.rows))
+    held_out = Evidence.concat([each.held_out for each in splits.values()])
+    found = describe(job, searched, held_out)
+
+    gaps = bool(empty_cells(searched) or empty_cells(held_out))
+    detectors = {
+        name: _default_detector(job, found.rules, each, gaps) for name, each in splits.items()
+    }
+    first, remarks = next(iter(splits.values())), job.remarks(searched)
+    if first.is_too_small:
+        remarks.append("Too few rows to hold any out: calibrate the detector on new ones.")
+    return Discovery(
+        rules=found.rules,
+        kept=job.candidates.kept,
+        findings=found.findings,
+        detectors=detectors,
+        trace=found.trace,
+        kind=job.kind,
+        candidates=found.tried,
+        stopped=job.clock.stopped,
+        remarks=remarks,
+        held_out=None if first.is_too_small else first.calibration,
+        associations=found.associations,
+        bounds=found.bounds,
+    )
+
+
+def _default_detector(job: Job, rules: Rules, sets: Split, gaps: bool) -> Detector:
+    """Its bases learn from the searched rows, and the held-out ones calibrate it."""
+    base = job.base
+    if base is None or (isinstance(base, str) and base == "auto"):
+        layout = Layout.of(sets.calibration, rules.concepts, job.target, job.head)
+        layout = replace(layout, plain_numbers=tuple(n for n in rules.numbers if not n.domains))
+        offered = bases_for_description(layout, sets.train)
+        base = [name for name in bases_for_description(layout, sets.calibration) if name in offered]
+    missing = "marginalise" if gaps else "error"
+    detector = Detector(at_least_one(rules), base, target=job.target, missing=missing)
+    return detector.fit(sets.calibration, train=sets.train, head=job.head)
