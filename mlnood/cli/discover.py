@@ -2,12 +2,16 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say, show
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, opened_scenes
 from mlnood.errors import SettingError
 from mlnood.files import check_outputs
+
+if TYPE_CHECKING:
+    from mlnood.logic import Rules
+    from mlnood.search import Discovery
 
 # These go to `discover` as they are.
 _SETTINGS = (
@@ -44,16 +48,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--head", metavar="FILE", help="the last layer of the target's classifier")
     add("--time-limit", type=float, metavar="SECONDS", help="then keep the best so far")
     add("--seed", type=int, default=0)
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from mlnood.data import load, write
+    from mlnood.data import write
     from mlnood.logic import Rules
-    from mlnood.search import discover
 
     rules = Rules.load(args.rules)
+    settings = {name: getattr(args, name) for name in _SETTINGS} | {"base": _base(args.base)}
+    found = (_over_scenes if rules.detections else _over_rows)(args, rules, settings)
+    if args.output:
+        found.save(args.output)
+    if args.model:
+        found.detector.save(args.model)
+    if args.trace:
+        steps = found.trace.records()
+        write(args.trace, {name: [step[name] for step in steps] for name in steps[0]})
+    show(found, args)
+    if not args.json and found.kind in ("contrast", "paper"):  # others' traces are long
+        print()
+        show(found.trace, args)
+    if not args.output:
+        say("To keep these rules, add: -o found.rules")
+    return 130 if found.stopped == "interrupted" else 0
+
+
+def _over_rows(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any]) -> "Discovery":
+    from mlnood.data import load
+    from mlnood.search import discover
+
     networks = max(len(args.train), len(args.id))
     if len(args.ood) % networks:
         raise SettingError(
@@ -63,28 +89,25 @@ def run(args: argparse.Namespace) -> int:
         train = [first, *(load(path, client=first.client) for path in args.train[1:])]
         inliers = [load(path, client=first.client) for path in args.id]
         outliers = [load(path, client=first.client) for path in args.ood]
-        shards = [path for table in train + inliers + outliers for path in table.paths]
-        check_outputs(
-            [args.output, args.model, args.trace],
-            [args.rules, args.candidates, args.head, *shards, *rules.files],
-        )
-        settings = {name: getattr(args, name) for name in _SETTINGS}
-        by_network = _by_network(outliers, networks)
-        found = discover(rules, train, inliers, by_network, base=_base(args.base), **settings)
-    if args.output:
-        found.save(args.output)
-    if args.model:
-        found.detector.save(args.model)
-    if args.trace:
-        steps = found.trace.records()
-        write(args.trace, {name: [step[name] for step in steps] for name in steps[0]})
-    show(found, args)
-    if not args.json and found.kind != "density":  # whose best rules would scroll away
-        print()
-        show(found.trace, args)
-    if not args.output:
-        say("To keep these rules, add: -o found.rules")
-    return 130 if found.stopped == "interrupted" else 0
+        _check_outputs(args, rules, train + inliers + outliers)
+        return discover(rules, train, inliers, _by_network(outliers, networks), **settings)
+
+
+def _over_scenes(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any]) -> "Discovery":
+    from mlnood.search import discover
+
+    train = opened_scenes(args, args.train)
+    inliers = opened_scenes(args, args.id) if args.id else None
+    _check_outputs(args, rules, [train, inliers or train])
+    return discover(rules, train, inliers, args.ood or None, **settings)
+
+
+def _check_outputs(args: argparse.Namespace, rules: "Rules", data: list[Any]) -> None:
+    shards = [path for each in data for path in each.paths]
+    check_outputs(
+        [args.output, args.model, args.trace],
+        [args.rules, args.candidates, args.head, args.annotations, *shards, *rules.files],
+    )
 
 
 def _by_network(outliers: list[Any], networks: int) -> list[Any] | None:

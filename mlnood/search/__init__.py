@@ -6,6 +6,7 @@ paper, refits        the published greedy pass; every refit of a batch done at o
 contrast, stepwise   logistic weights against outliers, best first, with removals and swaps
 labelled             the inliers and outliers that `contrast` fits, in folds
 density/             the search without outliers
+scenes               the search over detections
 figures              how often a rule applies, its confidence and its lift
 job, clock           what a search is given; its progress and time limit
 run, result          `discover`, and what it returns

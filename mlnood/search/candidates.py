@@ -44,15 +44,21 @@ class Candidates:
     def __init__(self, explicit: Rules, kept: int, exclude: Sequence[str] = ()) -> None:
         self.explicit, self.kept = explicit, kept
         self._numbers = {number.name for number in explicit.numbers}
-        self.excluded = {
-            name.casefold() if name.casefold() in self._numbers else explicit.concept(name).name
-            for name in exclude
-        }
+        self.excluded = self.checked_names(explicit, exclude)
         plain = [concept for concept in explicit.concepts if not concept.domains]
         self.literals = Literals([each for each in plain if each.name not in self.excluded])
         self._blocks: list[Block] = []
         self._may_repeat_concepts = False
         self._probabilities: WeakKeyDictionary[Evidence, np.ndarray] = WeakKeyDictionary()
+
+    @staticmethod
+    def checked_names(rules: Rules, names: Sequence[str]) -> set[str]:
+        """Of concepts and numbers, as they are declared."""
+        numbers = {number.name for number in rules.numbers}
+        return {
+            name.casefold() if name.casefold() in numbers else rules.concept(name).name
+            for name in names
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_probabilities": None}

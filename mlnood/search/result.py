@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from mlnood.data import Table
+from mlnood.data import Scenes, Table
 from mlnood.detector import Detector
 from mlnood.devices import cpu_by_default
 from mlnood.display import Records, Tabular, counted, listing, printable, prose, table
@@ -88,6 +88,7 @@ _COLUMNS = ("rule", "applies", "confidence", "lift", "weight", "gain", "support"
 _SHOWN_COLUMNS = ("applies", "confidence", "lift", "weight", "gain", "stability")
 _SHOWN_RULES, _SHOWN_ASSOCIATIONS = 12, 5  # so that the first screen holds them
 
+TOO_FEW = "Too few rows to hold any out: calibrate the detector on new ones."
 _FIGURES = (
     "applies: share of rows in which the premise holds. confidence: share of those in which the "
     "rule holds. lift: that, over what chance would give."
@@ -110,6 +111,11 @@ _ABOUT = {
         "gain: log pseudo-likelihood lost without the rule, in nats a row. "
         "stability: chance that its gain pays its penalty in a resample.",
     ],
+    "scenes": [
+        "The rules were chosen by counting boxes. Each weight is the log-odds that the rule holds "
+        "where it applies, and the figures count boxes or, for a count, images.",
+        "gain: what the premise adds to the log-likelihood of the conclusion, in nats an image.",
+    ],
     "paper": [
         "The rules were chosen by one greedy pass, for the hard reading. The weights maximise the "
         "likelihood of the training rows.",
@@ -129,11 +135,11 @@ class Discovery(Tabular):
     findings: list[Finding]
     detectors: dict[str, Detector]  # one for each network
     trace: Trace
-    kind: str  # "contrast", "density" or "paper"
+    kind: str  # "contrast", "density", "scenes" or "paper"
     candidates: int
     stopped: str | None  # "interrupted" or "time limit", if it was cut short
     remarks: list[str]
-    held_out: Table | None  # in-distribution rows that chose no rule and no weight
+    held_out: Table | Scenes | None  # in-distribution rows that chose no rule and no weight
     associations: list[Finding] = field(default_factory=list)  # too weak to be called rules
     bounds: list[Finding] = field(default_factory=list)  # of numbers
 
@@ -181,7 +187,7 @@ class Discovery(Tabular):
 
     def _first_screen(self, as_html: bool) -> list[str]:
         """Without outliers there may be thousands of findings, of which the best come first."""
-        most = _SHOWN_RULES if self.kind == "density" else len(self.findings)
+        most = _SHOWN_RULES if self.kind in ("density", "scenes") else len(self.findings)
         parts = []
         for heading, findings, shown in [
             ("rule", self.findings, most),

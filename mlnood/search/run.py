@@ -92,6 +92,15 @@ def discover(
     forms = _checked_forms(forms, published)
     if min_gain is None:
         min_gain = _PAPERS_MIN_GAIN if published else 0.0
+    if rules.detections:
+        from mlnood.search import scenes  # which needs scipy.special
+
+        if published or any(each is not None for each in (outliers, candidates, base)):
+            raise SettingError(
+                "a search over detections takes no outliers, candidates, base or other method"
+            )
+        excluded = sorted(Candidates.checked_names(rules, _names(exclude)))
+        return scenes.discovery(rules, train, inliers, excluded, max_rules, min_gain, seed, clock)
     networks = by_network(train, inliers, outliers)
     kind = _kind_of_search(networks, published, outliers_given=outliers is not None)
     first_train = next(iter(networks.values())).train
@@ -139,7 +148,7 @@ def _without_unread(
 
     It cannot read an absent column. An observed one, such as a label, it would read by its base.
     """
-    excluded = Candidates(rules, len(rules), exclude).excluded
+    excluded = Candidates.checked_names(rules, exclude)
     unread = excluded.difference(*map(names_read, rules))
     first_rows = next(train.chunks(64))
     for concept in rules.concepts:

@@ -20,7 +20,7 @@ from mlnood.metrics import auroc, evaluate
 METRICS = ("auroc", "fpr95", "aupr", "aupr_in", "aupr_out")
 
 _MOST_ROWS = 100_000  # that a search without outliers reads
-_FEWEST_ROWS = 10  # of which some can be held out
+FEWEST_ROWS = 10  # of which some can be held out
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 10_000
 
 
@@ -147,13 +147,17 @@ def split(rules: Rules, sets: NetworkSets, seed: int) -> Split:
     if sets.inliers is not None:
         held_out, _ = draw(rules, sets.inliers, _MOST_HELD_OUT, seed, gaps=True)
         return Split(rows, held_out, sets.train, sets.inliers)
-    if rows.rows < _FEWEST_ROWS:
+    if rows.rows < FEWEST_ROWS:
         return Split(rows, rows, sets.train, sets.train)
     order = np.random.default_rng(seed).permutation(rows.rows)
-    aside = min(math.ceil(_HELD_OUT * rows.rows), _MOST_HELD_OUT)
+    aside = held_out_count(rows.rows)
     unseen, seen = np.sort(order[:aside]), np.sort(order[aside:])
     train, calibration = sets.train.take(positions[seen]), sets.train.take(positions[unseen])
     return Split(rows.take(seen), rows.take(unseen), train, calibration)
+
+
+def held_out_count(rows: int) -> int:
+    return min(math.ceil(_HELD_OUT * rows), _MOST_HELD_OUT)
 
 
 def _refuse_empty_columns(rules: Rules, table: Table, rows: Evidence) -> None:

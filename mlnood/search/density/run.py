@@ -11,7 +11,7 @@ from mlnood.detector.choice import bases_for_description
 from mlnood.logic import Rules
 from mlnood.search.density.write_up import describe
 from mlnood.search.job import Job, at_least_one
-from mlnood.search.result import Discovery
+from mlnood.search.result import TOO_FEW, Discovery
 from mlnood.search.sets import Split, empty_cells, split
 
 
@@ -30,7 +30,7 @@ def discovery(job: Job) -> Discovery:
     }
     first, remarks = next(iter(splits.values())), job.remarks(searched)
     if first.is_too_small:
-        remarks.append("Too few rows to hold any out: calibrate the detector on new ones.")
+        remarks.append(TOO_FEW)
     return Discovery(
         rules=found.rules,
         kept=job.candidates.kept,
