@@ -61,6 +61,7 @@ CASES = {
     "observed": (RULES, observed, {}),
     "from the head": (None, from_features, {"base": "energy"}),
     "numbers and masks": (SCENE, scenes, {}),
+    "bases of a search": (SCENE, scenes, {"base": ["neighbours", "profile"]}),
     "other bases": (RULES, signs, {"base": ["knn", "lof", "isolation_forest", "gmm", "she", "kl"]}),
 }
 

@@ -9,9 +9,8 @@ from torch.nn.functional import one_hot
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
-from mlnood.baselines.views import Views
+from mlnood.baselines.views import Views, in_blocks
 from mlnood.linalg import product
-from mlnood.memory import rows_at_once
 
 _MOST_VALUES = 64  # of a concept; the rarer ones count as one
 _FARTHEST = 1e3  # standard deviations, past which single precision would lose the other columns
@@ -60,13 +59,13 @@ class Neighbours(Base):
         bank, points = fitted["bank"], _points(views, fitted)
         halves = bank.square().sum(1) / 2
         k = min(self.k or math.ceil(len(bank) ** 0.5 / 3), len(bank))
-        means = []
-        for block in points.split(rows_at_once(len(bank) + k * bank.shape[1], at_least=64, device=points.device)):
-            nearness = product(block, bank.T).sub_(halves)
-            nearest = nearness.topk(k, sorted=False).indices
+
+        def mean_distance(block: Tensor) -> Tensor:
+            nearest = product(block, bank.T).sub_(halves).topk(k).indices
             # The product only picks them. Its rounding would part rows that are equal.
-            means.append((bank[nearest] - block[:, None]).norm(dim=2).mean(1))
-        return torch.cat(means)
+            return (bank[nearest] - block[:, None]).norm(dim=2).mean(1)
+
+        return in_blocks(mean_distance, points, width=len(bank) + k * bank.shape[1])
 
 
 def _cells(views: Views, fitted: Fitted) -> Tensor:

@@ -95,7 +95,7 @@ _FIGURES = (
 )
 _ASSOCIATIONS = (
     "Associations are tendencies, not facts: not (a and b) says that a and b are together less "
-    "often than by chance. Their figures are for the last test failing, given the others."
+    "often than all else in the model would have them. Their figures are those of a -> not b."
 )
 _ABOUT = {
     "contrast": [

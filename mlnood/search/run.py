@@ -83,7 +83,6 @@ def discover(
     check_choice("method", method, ("default", "paper"))
     if not isinstance(rules, Rules):
         raise SettingError("rules must come from Rules.load(path) or Rules.parse(text)")
-    rules.refuse_scenes()
     _check_ranges(max_rules, size, min_gain, min_support, time_limit)
     check_seed(seed)
     if candidates is not None and (size is not None or forms is not None):

@@ -1,7 +1,7 @@
 """From the model's features to rules that are true as they are written.
 
 A combination that is too rare becomes an implication only if the conclusion nearly always follows.
-Otherwise it is an *association*, written `not (a and b)`: those are together less than by chance.
+Otherwise it is an *association*, written `not (a and b)`: those are together less than expected.
 """
 
 import math
@@ -224,7 +224,9 @@ class Wording:
 
 
 def _reads_as_denial(test: Test) -> bool:
-    return isinstance(test.column.declared, Concept) and test.column.declared.boolean
+    """A number's threshold does not, nor does the other of two named values."""
+    concept = test.column.declared
+    return isinstance(concept, Concept) and (concept.boolean or len(concept.values) > 2)
 
 
 def _is(column: Column, value: int) -> Test:
