@@ -10,6 +10,7 @@ from mlnood.data import Table, as_table
 from mlnood.data.array_checks import ArrayError
 from mlnood.data.arrays import as_array
 from mlnood.data.layout import column_name
+from mlnood.data.scenes import Scenes
 from mlnood.data.sets import by_name
 from mlnood.errors import DataError, SettingError
 from mlnood.mln import Counts
@@ -32,7 +33,7 @@ def data_sets(data: Any) -> dict[str, Any]:
     """The members of a dictionary of data sets or of counts; or else `data` under `WHOLE`."""
     if not isinstance(data, Mapping) or isinstance(data, Table) or not data:
         return {WHOLE: data}
-    if all(isinstance(each, Counts) for each in data.values()):
+    if all(isinstance(each, Counts | Scenes) for each in data.values()):
         return {str(name): each for name, each in data.items()}
     return by_name(data, WHOLE)
 

@@ -96,6 +96,7 @@ def posterior(
         return found
 
 
+@cpu_by_default
 def model_posterior(
     model: Callable[[], Any],
     seed: int = 0,

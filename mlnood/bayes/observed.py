@@ -16,6 +16,7 @@ from mlnood.mln import MLN, CompiledRules, Counts, Likelihood
 from mlnood.mln.compiled import METHODS
 from mlnood.mln.model import OBJECTIVES, accepts_gaps
 from mlnood.mln.pseudo import ROWS_PER_RULE
+from mlnood.mln.scenes.compiled import SceneRules
 
 # Multiplications in one evaluation, about 10 ms. A fit needs dozens of those, a posterior 10,000.
 _COSTLY_PASS = 1 << 20
@@ -64,7 +65,9 @@ class Observed:
                 "leave '@ weight' off the rules whose weights the data should decide"
             )
         features = list(rules)
-        if objective == "labels":
+        if rules.detections:
+            features, likelihoods = _of_scenes(rules, data, group, objective, method, missing)
+        elif objective == "labels":
             features, likelihoods = _of_labels(mln, tables_by_group(data, group), method)
         elif mln.inference.needs_evidence:
             likelihoods = {
@@ -152,6 +155,19 @@ def _of_labels(
     if len({tuple(rule.label for rule in each) for each in features}) > 1:
         raise DataError("every group must have logits or probabilities for the same concepts")
     return features[0], {name: likelihood for name, (likelihood, _) in found.items()}
+
+
+def _of_scenes(
+    rules: Rules, data: Any, group: str | None, objective: str, method: str, missing: str
+) -> tuple[list[Rule], dict[str, Likelihood]]:
+    sets, scenes, likelihoods = data_sets(data), SceneRules(rules), {}
+    if group is not None and WHOLE in sets:
+        raise SettingError("scenes take their groups as a dictionary, with a table of boxes each")
+    for name, each in sets.items():
+        facts = scenes.read(each, missing=missing)
+        likelihoods[name], features = scenes.likelihood(facts, objective, method)
+        likelihoods[name].exact = False  # it takes an image's groundings to be independent
+    return features, likelihoods
 
 
 def _is_too_slow(likelihood: Likelihood) -> bool:

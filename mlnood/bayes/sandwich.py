@@ -23,7 +23,7 @@ class Adjusted(Likelihood):
     exact = False
 
     def __init__(self, pseudo: Likelihood, rules: Sequence[Rule]) -> None:
-        super().__init__(pseudo.counts, pseudo.hard)
+        super().__init__(pseudo.counts, np.array([rule.hard for rule in rules]))
         self.hessian_cost = pseudo.hessian_cost
         self._pseudo = pseudo.condensed()
         # The adjustment belongs to the data, so the rules' own priors have no say in it.

@@ -87,7 +87,7 @@ def test_two_groups_match_importance_sampling_from_the_prior():
 
 @pytest.mark.parametrize("method", ["svi", "laplace"])
 def test_approximations_agree(post, method):
-    quick = posterior(RULES, DATA, group="site", method=method, steps=60, draws=500)
+    quick = posterior(RULES, DATA, group="site", method=method, steps=60, chains=1)
     assert named(quick) == named(post) and not quick.problems
     torch.testing.assert_close(
         quick.groups["south"].mean, post.groups["south"].mean, atol=0.1, rtol=0

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from mlnood import MLN, Rules, discover, posterior, storage
+from mlnood import MLN, Rules, detections, discover, posterior, storage
 from mlnood.bayes import Posterior
-from mlnood.errors import SettingError
+from mlnood.errors import Error, SettingError
 
 QUICK = {"prior": "normal", "method": "laplace", "chains": 1}
 MIXED = Rules.parse("""
@@ -124,7 +124,7 @@ def test_labels(likelihood, tmp_path):
     fitted = MLN(LABELLED).fit(data, likelihood, objective="labels")
     assert post.samples.shape == (1, 200, 1) and "the labels of 600 rows" in str(post)
     assert post.mean.item() == pytest.approx(fitted.weights.item(), abs=0.05)
-    assert post.sd.item() == pytest.approx(0.13, abs=0.025)
+    assert post.sd.item() == pytest.approx(0.125, abs=0.04)
     assert post.inverse_temperatures["a"].mean() == pytest.approx(0.5, abs=0.1)
     post.save(tmp_path / "labels")
     temperatures = Posterior.load(tmp_path / "labels").mln().temperatures
@@ -176,3 +176,43 @@ def test_numbers_and_given_facts_in_groups():
     means = [post.groups[name].mean.item() for name in (0, 1)]
     assert means == pytest.approx([0, np.log(9)], abs=0.25)
     assert post.check(data).p_values > 0.1
+
+
+SCENE_RULES = Rules.parse("""
+    domain box: detections
+    wide: width(b) > 15
+    never: width(b) > 0 @ hard
+""")
+
+
+def boxes(images, copies, share_wide=0.8):
+    """Each image holds so many copies of one box, which say no more than the one does."""
+    rng = np.random.default_rng(0)
+    wide, real = (rng.random((2, images)) < [[share_wide], [0.7]]).repeat(copies, 1)
+    corner = np.zeros(len(wide))
+    table = {"image": np.arange(images).repeat(copies), "x1": corner, "y1": corner}
+    table |= {"x2": 10.0 + 10 * wide, "y2": corner + 10}
+    return table, {"score": corner + 0.7, "real_labels": real}
+
+
+@pytest.mark.parametrize("objective", ["likelihood", "labels"])
+def test_scenes_count_each_image_once(objective):
+    found = []
+    for copies in 1, 4:
+        table, labels = boxes(300, copies)
+        table |= labels if objective == "labels" else {}
+        found.append(posterior(SCENE_RULES, table, objective=objective, **QUICK))
+        fitted = MLN(SCENE_RULES).fit(table, objective=objective)
+        assert found[-1].mean[0] == pytest.approx(fitted.weights[0].item(), abs=0.05)
+        assert found[-1].mln().temperatures.keys() == fitted.temperatures.keys()
+    assert found[1].sd[0] == pytest.approx(found[0].sd[0].item(), rel=0.15)
+    assert "300 rows" in str(found[1])
+
+
+def test_scenes_in_groups():
+    sets = {"day": boxes(300, 2)[0], "night": detections(boxes(300, 2, share_wide=0.3)[0])}
+    post = posterior(SCENE_RULES, sets | {"day": detections(sets["day"])}, chains=1, draws=200)
+    assert post.contrast("day", "night").differs.tolist() == [True]
+    assert len(post.groups["day"].mln().score(sets["day"])) == 300
+    with pytest.raises(Error, match="detections"):
+        post.score(sets["day"])

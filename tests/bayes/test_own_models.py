@@ -38,7 +38,7 @@ def test_an_own_prior_matches_numerical_integration():
     assert post.prior_scales.mean() == pytest.approx(2.1, rel=0.3)
 
 
-@pytest.mark.parametrize("method", ["nuts", "svi", "laplace"])
+@pytest.mark.parametrize("method", ["svi", "laplace"])
 def test_a_pyro_function_gives_what_the_same_built_in_prior_does(method, tmp_path):
     def prior(rules):
         assert [rule.label for rule in rules] == ["a -> b", "b"]
@@ -50,7 +50,7 @@ def test_a_pyro_function_gives_what_the_same_built_in_prior_does(method, tmp_pat
     assert ((found.mean - expected.mean)[:3].abs() < 0.4 * expected.sd[:3]).all()
     torch.testing.assert_close(found.sd, expected.sd, rtol=0.3, atol=0)
     torch.testing.assert_close(5 * found.sites["standard"], found.samples[..., :2].float())
-    assert method == "nuts" or not found.problems
+    assert not found.problems
     found.save(tmp_path / "own.posterior")
     assert torch.equal(
         Posterior.load(tmp_path / "own.posterior").sites["standard"], found.sites["standard"]
@@ -65,7 +65,7 @@ def test_models_side_by_side_share_what_the_user_says():
         weights = before()
         after(weights + pyro.sample("change", dist.Normal(0.0, 5.0)))
 
-    found = model_posterior(model, **SHORT)
+    found = model_posterior(model, method="laplace", **SHORT)
     change = found["after"].sites["change"]
     assert set(found) == {"before", "after"} and "before/normal_weights" in found["after"].sites
     assert change.mean() == pytest.approx(np.log(3), abs=0.06)

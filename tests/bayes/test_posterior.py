@@ -43,7 +43,7 @@ def post():
 def test_samples_and_summary_follow_the_file(post):
     assert post.samples.dtype == torch.float64 and post.samples.shape[::2] == (4, 5)
     assert (post.samples[..., 2] == 0.5).all() and post.samples[..., 3].isposinf().all()
-    assert post.mean.tolist() == pytest.approx(TRUTH.weights.tolist(), abs=0.3)
+    assert post.mean.tolist() == pytest.approx(MLN(RULES).fit(DATA).weights.tolist(), abs=0.15)
     real, decoy, fixed, hard, own = post.summary().records()
     assert real["rule"] == "real" and real["low"] < real["mean"] < real["high"]
     assert real["p_positive"] == real["p_matters"] == own["p_matters"] == 1
@@ -129,7 +129,9 @@ def test_pruning_keeps_one_of_two_equivalent_rules_and_no_tautology():
 def test_pseudo_likelihood_is_marked_as_approximate():
     pseudo = quick(RULES, likelihood="pseudo")
     assert not pseudo.exact and "pseudo-likelihood (approximate)" in str(pseudo)
-    assert pseudo.mean[0] == pytest.approx(2, abs=0.4)
+    assert pseudo.mean[0] == pytest.approx(
+        MLN(RULES).fit(DATA, "pseudo").weights[0].item(), abs=0.1
+    )
 
 
 @pytest.mark.parametrize("reading", ["expected", "hard", "map"])

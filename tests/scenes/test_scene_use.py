@@ -175,7 +175,6 @@ def test_a_detector_is_saved_and_refuses_what_it_cannot_do():
         lambda: WEIGHTED.infer(scenes),
         lambda: WEIGHTED.log_prob(scenes),
         lambda: WEIGHTED.sample(1),
-        lambda: mlnood.posterior(RULES, TABLE),
         lambda: mlnood.discover(RULES, TABLE, TABLE, TABLE),
     ]:
         with pytest.raises(mlnood.Error, match=r"scenes|detections"):

@@ -7,8 +7,9 @@ import numpy as np
 
 from mlnood.data import detections
 from mlnood.errors import SettingError, TooWideError
-from mlnood.logic import Rules
-from mlnood.mln.fit import FitResult
+from mlnood.logic import Rule, Rules
+from mlnood.mln.fit import FitResult, maximise
+from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.scenes import learning
 from mlnood.mln.scenes.diagrams import Builder, Diagrams
 from mlnood.mln.scenes.evaluation import TooManyError, Worlds
@@ -133,14 +134,22 @@ class SceneRules:
     # Learning
 
     def fit(self, facts: Facts, objective: str, method: str = "auto") -> FitResult:
+        likelihood, features = self.likelihood(facts, objective, method)
+        fit = maximise(features, likelihood)
+        return learning.with_temperature(fit, facts.scenes.rows) if objective == "labels" else fit
+
+    def likelihood(
+        self, facts: Facts, objective: str, method: str
+    ) -> tuple[Likelihood, list[Rule]]:
+        """With what it weighs: the rules and then, for labels, the scores."""
         if objective == "labels":
             if method == "exact":
                 raise SettingError("scenes are fitted to labels by pseudo-likelihood only")
-            return self._fit_labels(facts)
+            return self._label_likelihood(facts)
         groundings = learning.expected_groundings(self.rules, facts)
-        return learning.from_ordinary(self.rules, self.violations(facts), groundings)
+        return learning.OfGroundings(self.violations(facts), groundings), list(self.rules)
 
-    def _fit_labels(self, facts: Facts) -> FitResult:
+    def _label_likelihood(self, facts: Facts) -> tuple[Likelihood, list[Rule]]:
         """A box with no label counts with its score, as does one whose score leaves no doubt."""
         labels = facts.scenes.real_labels()[facts.order]
         real = np.where(np.isnan(labels), facts.score, labels)
@@ -149,7 +158,7 @@ class SceneRules:
             false, slopes = diagrams.with_slopes(real[diagrams.link_box])
             np.add.at(changes, (diagrams.link_box, diagrams.rule[diagrams.link_grounding]), slopes)
             np.add.at(broken, diagrams.rule, false)
-        return learning.from_labels(self.rules, facts, labels, changes, broken)
+        return learning.of_labels(self.rules, facts, labels, changes, broken)
 
 
 def reading_of(violations: np.ndarray, weights: np.ndarray, reading: str) -> np.ndarray:

@@ -48,6 +48,39 @@ class _Logistic(Likelihood):
         return (self._features.T * variance) @ self._features
 
 
+class OfGroundings(_Logistic):
+    """Each weight is the log-odds that a grounding holds. The arrays are (images, rules)."""
+
+    def __init__(self, false: np.ndarray, groundings: np.ndarray) -> None:
+        broken = false.sum(0)
+        held = (groundings.sum(0) - broken).clip(min=0)
+        super().__init__(np.eye(len(broken)), held, broken, len(false), broken)
+        self._false, self._groundings = false, groundings
+
+    def score_variance(self, weights: np.ndarray) -> np.ndarray:
+        """The groundings of an image share its boxes, so only the images are independent."""
+        by_image = self._groundings * chance(-self._log_odds(weights)) - self._false
+        return by_image.T @ by_image
+
+
+class _OfLabels(_Logistic):
+    """A line for each labelled box, given the others of its image."""
+
+    exact = False
+
+    def __init__(
+        self, features: np.ndarray, real: np.ndarray, image_of: np.ndarray, false: np.ndarray
+    ) -> None:
+        images, self._image_of = np.unique(image_of, return_inverse=True)
+        super().__init__(features, real, 1 - real, len(images), false)
+
+    def score_variance(self, weights: np.ndarray) -> np.ndarray:
+        residuals = self._yes - chance(self._log_odds(weights))
+        by_image = np.zeros((self.counts.rows, len(weights)))
+        np.add.at(by_image, self._image_of, residuals[:, None] * self._features)
+        return by_image.T @ by_image
+
+
 def expected_groundings(rules: Rules, facts: Facts) -> np.ndarray:
     """How many groundings bind only real boxes, on average, (images, rules)."""
     from scipy.special import stirling2
@@ -70,16 +103,13 @@ def expected_groundings(rules: Rules, facts: Facts) -> np.ndarray:
 
 
 def from_ordinary(rules: Rules, false: np.ndarray, groundings: np.ndarray) -> FitResult:
-    """Each weight is the log-odds that a grounding holds. The arrays are (images, rules)."""
-    broken = false.sum(0)
-    held = (groundings.sum(0) - broken).clip(min=0)
-    return maximise(rules, _Logistic(np.eye(len(rules)), held, broken, len(false), broken))
+    return maximise(rules, OfGroundings(false, groundings))
 
 
-def from_labels(
+def of_labels(
     rules: Rules, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
-) -> LabelFit:
-    """Maximise the pseudo-likelihood: each label's probability, given the others of its scene.
+) -> tuple[Likelihood, list[Rule]]:
+    """The pseudo-likelihood of each label given the others of its scene, and what it weighs.
 
     `changes` is (boxes, rules): how many more groundings are false if the box is real.
     """
@@ -89,17 +119,19 @@ def from_labels(
         raise DataError("nothing to fit: no box has both a label and a score between 0 and 1")
     score, real = facts.score[is_open], labels[is_open]
     features = np.column_stack([-changes[is_open], np.log(score) - np.log1p(-score)])
-    images = len(np.unique(facts.image_of[is_open]))
-    likelihood = _Logistic(features, real, 1 - real, images, np.append(false, 0))
-    likelihood.exact = False
+    likelihood = _OfLabels(features, real, facts.image_of[is_open], np.append(false, 0))
     slope_of_scores = Rule(sympy.true, REAL, prior=Prior("normal", 1, 1))
-    fit = maximise([*rules, slope_of_scores], likelihood)
+    return likelihood, [*rules, slope_of_scores]
+
+
+def with_temperature(fit: FitResult, images: int) -> LabelFit:
+    """From the maximum of `of_labels`, whose last weight is the slope of the scores."""
     of_rules = replace(
         fit,
         labels=fit.labels[:-1],
         weights=fit.weights[:-1],
         broken=fit.broken[:-1],
-        excluded=facts.scenes.rows - images,
+        excluded=images - fit.rows,
     )
     temperature = 1 / max(fit.weights[-1], _COLDEST_SLOPE)
     return LabelFit(**asdict(of_rules), temperatures={REAL: temperature})
