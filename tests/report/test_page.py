@@ -100,7 +100,7 @@ def test_rules_show_their_weights_intervals_and_breaks(world, posterior, full):
 
 
 def test_each_card_has_its_own_rows_picture_and_repair(world, full):
-    groups = parsed(full.read_text("utf-8")).findall(".//div[@class='cards']")
+    groups = parsed(full.read_text("utf-8")).findall(".//*[@id='outliers']/div[@class='cards']")
     for cards, data in zip(groups, [*world.outliers.values(), world.inliers], strict=True):
         for card, why in zip(cards, world.detector.explain(data, top=3), strict=True):
             assert text(card).startswith(f"Row {why.row} flagged score {why.score:.4g}")
@@ -130,7 +130,14 @@ def test_chromium_shows_hostile_names_as_text(world, full, tmp_path):
     assert [row[0] for row in body(root, "sets")] == world.hostile
     assert any(row[0].startswith(world.hostile[2]) for row in body(root, "rules"))
     headings = [text(heading) for heading in root.iter("h2")]
-    assert headings == ["Metrics", "Scores", "Calibration", "Rules", "Top outliers"]
+    assert headings == [
+        "Metrics",
+        "Scores",
+        "Calibration",
+        "Rules",
+        "Top outliers",
+        "Missed outliers",
+    ]
     links = [e.get(key) for e in root.iter() for key in ("src", "srcset", "href") if e.get(key)]
     assert all(link.startswith(("data:", "#")) for link in links)
 
@@ -143,7 +150,8 @@ def test_chromium_shows_hostile_names_as_text(world, full, tmp_path):
     html = re.sub("<meta http-equiv.*", "", full.read_text("utf-8")).replace("</body>", probe)
     (copy := tmp_path / "probe.html").write_text(html.replace("40rem", "400rem"), "utf-8")
     width, *images = map(int, text(rendered(copy).find(".//title")).split(","))
-    assert width == 360 and len(images) == 18 and min(images) > 0
+    missed = len(root.findall(".//*[@id='missed']//img"))
+    assert width == 360 and len(images) == 18 + missed and min(images) > 0
 
 
 def test_without_outliers_or_rules(world, quick):
@@ -165,7 +173,7 @@ def test_every_kind_of_detector_and_a_single_row(world, quick, settings, device)
     row = {name: torch.tensor(column[:1], device=device) for name, column in world.inliers.items()}
     root = quick(detector, row, row, images="image")
     assert body(root, "detectors")[-1][1].startswith("50.00")
-    assert len(root.findall(".//article//img")) == 2
+    assert len(root.findall(".//article//img")) == 3  # highest in each set, and one missed
 
 
 def test_missing_concepts(world, quick):
@@ -223,7 +231,8 @@ def test_the_command_with_a_column_of_paths(world, cli, quick, tmp_path, monkeyp
     assert not list(tmp_path.glob("*.html"))
     assert cli(*words, "--image-root", "photos", "--top", 2).status == 0
     cards = parsed((tmp_path / "report.html").read_text("utf-8")).findall(".//article")
-    assert [card.find(".//img") is not None for card in cards] == [True, True, False, False]
+    highest, inliers, missed = [True, True], [False, False], [True, True]
+    assert [card.find(".//img") is not None for card in cards] == highest + inliers + missed
     assert pixels(cards[0].find(".//img").get("src")).shape == (96, 192, 3)
     assert "a&b.png" in text(cards[0])
     assert "must end in .html" in cli(*words, "-o", "id.npz").err
