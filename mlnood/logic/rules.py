@@ -98,7 +98,7 @@ class Rules(Tabular):
         if self.detections:
             raise RuleError(
                 "this is not available for rules about detections. Those can be checked, fitted, "
-                "scored and explained, and `objects` says which boxes are real"
+                "scored, explained and discovered, and `objects` says which boxes are real"
             )
 
     @property

@@ -15,6 +15,7 @@ _STEPS, _LAST_STEPS = 10, 30  # of a fit between rounds, and of one that must be
 _PAIRS_FIRST = 2  # rounds before longer conjunctions are tried, which would stand in for pairs
 _MOST_LONGER = 160  # conjunctions of over two tests; each costs as much time as a column does
 _FEW = 12  # features, up to which each is tested by a refit without it
+_BEYOND_DOUBT = 30  # times its cost, from which a feature is spared that test
 _LITTLE = 0.005  # of what all features have gained; a round that adds less is the last
 
 
@@ -106,7 +107,7 @@ class Growth:
         # Features that stand in for each other look useful until the others may move.
         for feature in sorted(losses, key=losses.__getitem__):
             is_tested = isinstance(feature, int) or len(losses) <= _FEW
-            if is_tested and losses[feature] < 30 * self.costs.of(feature):
+            if is_tested and losses[feature] < _BEYOND_DOUBT * self.costs.of(feature):
                 trial = self._refit(model.without([feature]), steps)
                 if at.total - trial[1].total < self.costs.of(feature):
                     self._dropped[feature] += 1

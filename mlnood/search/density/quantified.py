@@ -243,12 +243,10 @@ def _clauses(scope: _Scope, clock: Clock) -> Iterator[f.Formula]:
     both, bindings = truth @ truth.T, truth.shape[1]
     alone = np.diag(both)
 
-    by_gain = {}
-    for one, other, gain in _too_rare(both, np.outer(alone, alone) / bindings):
-        by_gain[one, other] = gain
-    yield from _best(scope, literals, by_gain)
+    pairs_by_gain = dict(_too_rare(both, np.outer(alone, alone) / bindings))
+    yield from _best(scope, literals, pairs_by_gain)
 
-    by_gain3 = {}
+    triples_by_gain = {}
     for at, anchor in enumerate(stated):
         if len(anchor.variables) == min(len(scope.domains), 2) > 0:
             clock.tick()
@@ -258,16 +256,18 @@ def _clauses(scope: _Scope, clock: Clock) -> Iterator[f.Formula]:
             given_second = pairs[:, None] * both / alone.clip(1)[:, None]
             given_anchor = np.outer(pairs, pairs) / alone[at]
             expected = np.minimum(given_anchor, np.minimum(given_second, given_second.T))
-            for one, other, gain in _too_rare(within @ within.T, expected):
-                by_gain3[tuple(sorted((at, one, other)))] = gain
-    yield from _best(scope, literals, by_gain3)
+            for pair, gain in _too_rare(within @ within.T, expected):
+                triples_by_gain[tuple(sorted((at, *pair)))] = gain
+    yield from _best(scope, literals, triples_by_gain)
 
 
-def _too_rare(observed: np.ndarray, expected: np.ndarray) -> Iterator[tuple[int, int, float]]:
+def _too_rare(
+    observed: np.ndarray, expected: np.ndarray
+) -> Iterator[tuple[tuple[int, int], float]]:
     gain = gains(observed - expected, expected)
     is_rare = np.triu((observed <= _RARER * expected) & (gain > _LEAST_GAIN), 1)
     for one, other in np.argwhere(is_rare).tolist():
-        yield one, other, float(gain[one, other])
+        yield (one, other), float(gain[one, other])
 
 
 def _best(scope: _Scope, literals: list[Literal], by_gain: dict) -> Iterator[f.Formula]:
