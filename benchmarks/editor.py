@@ -9,6 +9,8 @@ import random
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import count
 from pathlib import Path
 from statistics import mean
 
@@ -20,10 +22,10 @@ from pytest_lsp import ClientServerConfig
 from mlnood.files import shipped
 
 
-def many_rules(count):
+def many_rules(rules):
     rng, values = random.Random(0), "abcdefgh"
     lines = [f"concept c{index}: {{{', '.join(values)}}}" for index in range(100)]
-    for _ in range(count):
+    for _ in range(rules):
         tests = [f"c{index} = {rng.choice(values)}" for index in rng.sample(range(100), 3)]
         lines.append("{} -> {} and {}".format(*tests))
     return "\n".join(lines) + "\n"
@@ -34,14 +36,18 @@ async def measure(client, server, path, text, turns):
     cursor = t.Position(text.count("\n") - 1, 1)  # in the last rule
     here = {"text_document": file, "position": cursor}
 
+    versions = count(1)
+
     async def edit(addition):
-        change = t.TextDocumentContentChangeWholeDocument(text + addition)
-        edition = t.VersionedTextDocumentIdentifier(time.monotonic_ns() // 10**6 % 2**31, uri)
+        """At the top of the file, which moves every place in it."""
+        version = next(versions)
+        change = t.TextDocumentContentChangeWholeDocument(f"{addition}{' ' * version}\n{text}")
+        edition = t.VersionedTextDocumentIdentifier(version, uri)
         client.text_document_did_change(t.DidChangeTextDocumentParams(edition, [change]))
         await client.wait_for_notification(t.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
 
     jobs = {
-        "diagnostics, with a mistake": lambda: edit("oops ->"),
+        "diagnostics, with a mistake": lambda: edit("oops oops"),
         "diagnostics, with findings": lambda: edit(text.splitlines()[-1]),
         "completion": lambda: client.text_document_completion_async(t.CompletionParams(**here)),
         "hover": lambda: client.text_document_hover_async(t.HoverParams(**here)),
@@ -52,18 +58,20 @@ async def measure(client, server, path, text, turns):
         "rename": lambda: client.text_document_rename_async(t.RenameParams(file, cursor, "fresh")),
     }
     item = t.TextDocumentItem(uri, "mlnood", 0, text)
-    client.text_document_did_open(t.DidOpenTextDocumentParams(item))
-    await client.wait_for_notification(t.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
-    cpu, wall = {name: [] for name in jobs}, {name: [] for name in jobs}
-    for _ in range(turns):
-        for name, job in jobs.items():
-            used, start = sum(server.cpu_times()[:2]), time.perf_counter()
-            await job()
-            wall[name].append(1000 * (time.perf_counter() - start))
-            cpu[name].append(1000 * (sum(server.cpu_times()[:2]) - used))
+
+    async def opening():
+        client.text_document_did_open(t.DidOpenTextDocumentParams(item))
+        await client.wait_for_notification(t.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
+
+    cpu, wall = defaultdict(list), defaultdict(list)
+    for name, job in [("opening, once", opening), *list(jobs.items()) * turns]:
+        used, start = sum(server.cpu_times()[:2]), time.perf_counter()
+        await job()
+        wall[name].append(1000 * (time.perf_counter() - start))
+        cpu[name].append(1000 * (sum(server.cpu_times()[:2]) - used))
     client.text_document_did_close(t.DidCloseTextDocumentParams(file))
     await client.wait_for_notification(t.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
-    return [{"job": name, "cpu_ms": mean(cpu[name]), "wall_ms": mean(wall[name])} for name in jobs]
+    return [{"job": name, "cpu_ms": mean(cpu[name]), "wall_ms": mean(wall[name])} for name in cpu]
 
 
 async def main(folder):
@@ -72,7 +80,7 @@ async def main(folder):
     await client.initialize_session(t.InitializeParams(t.ClientCapabilities()))
     print(f"starting took {sum(server.cpu_times()[:2]):.2f} s of processor time")
     signs = (shipped("rules") / "gtsrb.rules").read_text(encoding="utf-8")
-    for title, text, turns in ("gtsrb.rules", signs, 30), ("5,000 rules", many_rules(5000), 3):
+    for title, text, turns in ("gtsrb.rules", signs, 30), ("5,000 rules", many_rules(5000), 5):
         show(title, await measure(client, server, folder / "a.rules", text, turns), ".0f")
     await client.shutdown_session()
     await client.stop()

@@ -47,6 +47,7 @@ class Reading:
 
     def __init__(self, open_file: Callable[[Path], Source] = Source.read) -> None:
         self.open_file = open_file  # an editor has texts that are not saved yet
+        self.parse: Callable[[Source, Mistakes], list[s.Statement]] = parse
         self.mistakes = Mistakes()
         self.includes: list[tuple[Source, s.IncludeLine, Path]] = []
         self.lines: list[tuple[Source, s.Statement]] = []
@@ -113,7 +114,7 @@ def _statements(
 ) -> Iterator[tuple[Source, s.Statement]]:
     """Statements in order, with those of an included file in its place, once."""
     mistakes, name_files = reading.mistakes, NameFiles(source, folder, seen)
-    for line in parse(source, mistakes):
+    for line in reading.parse(source, mistakes):
         if not isinstance(line, s.IncludeLine):
             yield source, name_files.filled_in(line, mistakes)
             continue

@@ -1,6 +1,7 @@
 """The language server for `.rules` files. It checks text with `logic/`, and never imports torch.
 
 document     a text, and the way from its offsets to an editor's lines and columns
+blocks       parsing that, after an edit, does only the lines near it again
 project      the open documents, and what reading each of them gave
 diagnostics  mistakes and findings with their ranges, and the fixes that they suggest
 symbols      where each name is declared and used

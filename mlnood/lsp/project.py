@@ -14,6 +14,7 @@ from mlnood.logic.lint import Finding, lint
 from mlnood.logic.reader import Reading, read
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary
+from mlnood.lsp.blocks import parse_in_blocks
 from mlnood.lsp.document import Document, statements
 from mlnood.lsp.symbols import Use, uses
 
@@ -25,6 +26,7 @@ class Analysis:
         self.root, self._unsaved, self._codec = root, unsaved, codec
         self.documents = {root.path: root}
         self.reading = Reading(self._open)
+        self.reading.parse = parse_in_blocks
         self.findings: list[Finding] = []
         self.mistakes: list[Mistake] = []
         try:

@@ -17,6 +17,9 @@ from pygls.exceptions import JsonRpcException
 from pygls.workspace import PositionCodec
 
 from mlnood import Error, Rules
+from mlnood.logic.parser import parse
+from mlnood.logic.source import Mistakes, Source
+from mlnood.lsp import blocks
 from mlnood.lsp.document import Document
 from mlnood.lsp.project import Project
 from mlnood.lsp.rename import rename
@@ -68,6 +71,17 @@ async def test_the_server_survives_half_typed_files(tmp_path):
         assert editor.client.messages == []
     finally:
         await editor.quit()
+
+
+def test_parsing_in_blocks_changes_nothing(monkeypatch):
+    monkeypatch.setattr(blocks, "_LINES", 2)
+    rng = random.Random(1)
+    continued = ["a\n- 1 < b", "a\n# c\n- 1 < b", "a\nor b", "a ->\nb", "(a\n)", "a:\nb"]
+    texts = [f"{text}{' ' * spaces}" for text in continued for spaces in range(6)]
+    for text in [*texts, *TEXTS, *(half_typed(rng).replace("‸", "") for _ in range(200))]:
+        source, whole, cut = Source(text), Mistakes(), Mistakes()
+        assert blocks.parse_in_blocks(source, cut) == parse(source, whole)
+        assert list(map(str, cut.found.values())) == list(map(str, whole.found.values()))
 
 
 def compiled(text):
