@@ -7,11 +7,12 @@ from lsprotocol.types import CompletionItemKind as Kind
 
 from mlnood.logic import quote
 from mlnood.logic.formula import FUNCTIONS
+from mlnood.logic.geometry import BUILT_IN
 from mlnood.logic.hints import CLOSERS, OPENERS
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.lsp.document import Document, Word, statements
 from mlnood.lsp.symbols import objects, values
-from mlnood.schema import Value
+from mlnood.schema import ANY_BOX, Value
 
 Choice = tuple[str, Kind, str]  # the text, its icon, and what it is
 
@@ -58,7 +59,9 @@ def _choices(known: Vocabulary, before: list[Word]) -> list[Choice]:
     if before[0].kind in _DECLARING:
         if opener == "LPAR":
             return _named(known.domains, Kind.Enum, "domain")
-        return _lists(known) if last == "COLON" else []
+        if last != "COLON":
+            return []
+        return _lists(known) + _keywords(["detections"] if before[0].kind == "_DOMAIN" else [])
     if last == "AT":
         return _keywords(["hard", "normal", "laplace"])
     if last in ("IN", "NOT_IN"):
@@ -112,6 +115,7 @@ def _names(known: Vocabulary) -> list[Choice]:
         *_named(known.concepts, Kind.Field, "concept"),
         *_named(known.numbers, Kind.Field, "number"),
         *_named([*known.defines, *known.lookups], Kind.Function, "definition"),
+        *_named(BUILT_IN if known.detections else (), Kind.Function, "geometry"),
     ]
 
 
@@ -125,7 +129,7 @@ def _lists(known: Vocabulary) -> list[Choice]:
 
 
 def _named(names: Iterable[Value], kind: Kind, detail: str) -> list[Choice]:
-    return [(quote(name), kind, detail) for name in names]
+    return [(quote(name), kind, detail) for name in names if name != ANY_BOX]
 
 
 def _keywords(words: list[str]) -> list[Choice]:

@@ -10,7 +10,7 @@ from lark import Token
 from lsprotocol.types import Position, Range
 from pygls.workspace import PositionCodec
 
-from mlnood.logic.parser import RULES, Builder, split
+from mlnood.logic.parser import RULES, Builder, Invalid, split
 from mlnood.logic.source import Source
 
 NAMES = ("NAME", "STRING")
@@ -27,9 +27,12 @@ class Word:
     @cached_property
     def name(self) -> str | None:
         """The name that it spells, without case or quotes."""
-        if self.kind not in NAMES or not self.text.strip("\"'“”„‘’").strip():
+        if self.kind not in NAMES:
             return None
-        return Builder().name([Token(self.kind, self.text, 0)]).text
+        try:
+            return Builder().name([Token(self.kind, self.text, 0)]).text
+        except Invalid:  # nothing but spaces
+            return None
 
 
 class Document:

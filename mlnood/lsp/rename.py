@@ -11,6 +11,8 @@ from lsprotocol.types import TextEdit
 from mlnood.errors import FileError, RuleError
 from mlnood.files import shipped
 from mlnood.logic import quote
+from mlnood.logic.formula import FUNCTIONS
+from mlnood.logic.geometry import BUILT_IN
 from mlnood.lsp.document import Document, Word, statements
 from mlnood.lsp.project import Analysis, Project, from_disk
 from mlnood.lsp.symbols import Symbol
@@ -94,6 +96,9 @@ def _check_before(analysis: Analysis, symbol: Symbol, new: Word) -> None:
         raise RuleError(f"'{OTHER}' is what an open concept calls its unlisted values")
     if new.name in ("true", "false"):
         raise RuleError(f"'{new.name}' is a truth value")
+    geometry = BUILT_IN if analysis.reading.vocabulary.detections else ()
+    if symbol.kind == "name" and new.name in (*FUNCTIONS, *geometry):
+        raise RuleError(f"that name would hide the built-in '{new.name}'")
     for other in {use.symbol for use in analysis.uses} - {symbol}:
         are_apart = symbol.statement and other.statement and symbol.statement != other.statement
         if other.name == new.name and not are_apart:

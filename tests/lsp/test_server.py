@@ -139,6 +139,16 @@ async def test_completion_offers_what_fits(editor, line, first):
     assert [item.label for item in await editor.completions()][: len(first) or None] == first
 
 
+async def test_rules_about_detections(editor):
+    names = "domain box: detections\nconcept kind(box): {person, helmet}\n"
+    assert await editor.type(names + "kind(‸b) = helmet -> exists p: inside(b, p)") == []
+    assert await editor.completions() == []  # boxes have no names
+    assert "then (for some p, inside(b, p) holds)" in await editor.hover()
+    await editor.type(names + "insde‸(a, b)")
+    assert "inside" in [item.label for item in await editor.completions()]
+    assert await editor.fixed() == [names + "inside(a, b)"]
+
+
 async def test_a_completion_replaces_the_half_typed_word(editor):
     await editor.type(NAMES + 'color = "da‸')
     edit = (await editor.completions())[2].text_edit
@@ -236,6 +246,8 @@ async def test_rename_keeps_apart_what_is_only_spelt_alike(editor):
     [
         ("st‸op", "Warm", "already in use"),
         ("st‸op", " ", "cannot be empty"),
+        ('"\\u00‸20"', "halt", "no declared name"),
+        ("define ga‸p(a) = a + 1\ngap(speed) > abs(speed)", "abs", "built-in"),
         ("st‸op", "true", "truth value"),
         ("st‸op\nwarm and (stop", "halt", "first correct the mistake"),
         ("wears(p‸, 0) = wears(q, 0)", "q", "already in use"),
