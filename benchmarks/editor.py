@@ -80,7 +80,7 @@ async def main(folder):
     await client.initialize_session(t.InitializeParams(t.ClientCapabilities()))
     print(f"starting took {sum(server.cpu_times()[:2]):.2f} s of processor time")
     signs = (shipped("rules") / "gtsrb.rules").read_text(encoding="utf-8")
-    for title, text, turns in ("gtsrb.rules", signs, 30), ("5,000 rules", many_rules(5000), 5):
+    for title, text, turns in ("gtsrb.rules", signs, 30), ("5,000 rules", many_rules(5000), 8):
         show(title, await measure(client, server, folder / "a.rules", text, turns), ".0f")
     await client.shutdown_session()
     await client.stop()

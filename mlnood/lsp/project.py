@@ -23,9 +23,15 @@ class Analysis:
     """One reading of a document and its includes. Those in `unsaved` are not read from disk."""
 
     def __init__(self, root: Document, unsaved: dict[Path, Document], codec: PositionCodec) -> None:
-        self.root, self._unsaved, self._codec = root, unsaved, codec
-        self.documents = {root.path: root}
-        self.reading = Reading(self._open)
+        documents = {root.path: root}
+
+        # As a method it would close a circle of references, and slow collections would free it.
+        def open_file(path: Path) -> Source:
+            document = unsaved.get(path.resolve()) or from_disk(path, codec)
+            documents[document.path] = document
+            return document.source
+
+        self.root, self.documents, self.reading = root, documents, Reading(open_file)
         self.reading.parse = parse_in_blocks
         self.findings: list[Finding] = []
         self.mistakes: list[Mistake] = []
@@ -37,11 +43,6 @@ class Analysis:
         except Error as error:  # the report of all mistakes, or else one that has no place
             found = list(self.reading.mistakes.found.values())
             self.mistakes = found or [Mistake(Source("", str(root.path)), 0, str(error))]
-
-    def _open(self, path: Path) -> Source:
-        document = self._unsaved.get(path.resolve()) or from_disk(path, self._codec)
-        self.documents[document.path] = document
-        return document.source
 
     @cached_property
     def _by_name(self) -> dict[str, Document]:
