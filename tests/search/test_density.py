@@ -299,10 +299,10 @@ def test_one_large_world_is_enough():
 # Real tables
 
 
-def test_hospital(shared_data, cli):
+def test_hospital(shared_data, cli, tmp_path):
     path = shared_data / "tables/hospital.csv"
-    cli("init", path, "-o", "hospital.rules")
-    found = discover(Rules.load("hospital.rules"), path)
+    cli("init", path, "-o", tmp_path / "hospital.rules")
+    found = discover(Rules.load(tmp_path / "hospital.rules"), path)
     assert sum(" determines " in rule for rule in texts(found.findings)) >= 10
     given, true = (
         pl.read_csv(path.with_name(name), infer_schema=False).to_numpy()
