@@ -29,6 +29,7 @@ def test_a_page_runs_and_its_links_exist(page):
     ("name", "words"),
     [
         ("write_rules", "color = red would satisfy the rules"),
+        ("body_parts", "A box is missing: p with part_of(b, p), where b is box 0 (head)"),
         ("friends_and_smokers", "for p = a, q = b"),
     ],
 )

@@ -20,6 +20,8 @@ from mlnood.errors import DataError, Error, FileError, SettingError
 Names = Sequence[str] | Mapping[int, str] | None
 Box = tuple[Any, float, float, float, float, float]  # class, score and corners
 
+_COCO_KEYS = {"images", "annotations"}
+_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
 _NAMES_FILE = "classes.txt"  # where labelling tools list the classes of a YOLO folder
 
 
@@ -38,7 +40,7 @@ def detections(source: Any, *, names: Names = None, annotations: Any = None) -> 
     lines = _Lines(names)
     if _is_path(source):
         source = _opened(Path(source), lines)
-    if _is_coco(source):
+    if _is_coco(source) or (annotations is not None and isinstance(source, list) and not source):
         _read_coco(source, annotations, lines)
     elif annotations is not None:
         raise SettingError("annotations= is only for COCO results")
@@ -58,7 +60,13 @@ class _Lines:
     """Gathers a format's boxes, image by image, as the lines of a table."""
 
     def __init__(self, names: Names) -> None:
-        self.names = dict(enumerate(names)) if isinstance(names, list | tuple) else names
+        self.names: dict[int, str] | None = None
+        if names is not None:
+            with _reading("names=", "a list of names, or a mapping from numbers to names"):
+                if isinstance(names, str):
+                    raise TypeError("it is one text")
+                pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+                self.names = {int(number): name for number, name in pairs}
         self.unnamed: Classes = "indices"
         self.lines: list[tuple[Any, ...]] = []
         self.sizes: dict[Any, tuple[float, float] | None] = {}
@@ -76,7 +84,7 @@ class _Lines:
             self.lines.append((image, None, nan, nan, nan, nan, nan))
 
     def _named(self, image: Any, kind: Any) -> Any:
-        if not isinstance(self.names, Mapping) or not isinstance(kind, int):
+        if self.names is None or not isinstance(kind, int):
             return kind
         if kind not in self.names:
             raise DataError(f"image {image!r}: the class {kind} has no name")
@@ -90,9 +98,16 @@ class _Lines:
             sizes = np.array([self.sizes[image] or (nan, nan) for image in images], float)
             columns["width"], columns["height"] = sizes.T
         are_numbers = any(isinstance(kind, int) for kind in kinds)
-        scenes = Scenes(Table(columns), self.unnamed if are_numbers else "names")
+        scenes = Scenes(_Converted(columns), self.unnamed if are_numbers else "names")
         scenes.paths = self.paths
         return scenes
+
+
+class _Converted(Table):
+    """Its lines are none of the user's, so a message names the image instead."""
+
+    def place(self, row: int) -> str:
+        return f"image {self.stored(['image'])[0][row]!r}"
 
 
 def _is_path(source: Any) -> bool:
@@ -106,7 +121,7 @@ def _is_list_with(source: Any, key: str) -> bool:
 
 
 def _is_coco(source: Any) -> bool:
-    return _is_list_with(source, "bbox") or (type(source) is dict and "images" in source)
+    return _is_list_with(source, "bbox") or (type(source) is dict and source.keys() >= _COCO_KEYS)
 
 
 @contextmanager
@@ -127,7 +142,7 @@ def _opened(path: Path, lines: _Lines) -> Any:
     """What a JSON file holds, or else the path. VOC and YOLO files are read into `lines`."""
     if path.suffix.lower() == ".json" and os.path.isfile(path):  # noqa: PTH113
         content = _json(path)
-        if not (_is_coco(content) or _is_list_with(content, "boxes")):
+        if not (content == [] or _is_coco(content) or _is_list_with(content, "boxes")):
             return path
         lines.paths.append(path)
         return content
@@ -229,7 +244,11 @@ def _read_yolo(files: list[Path], lines: _Lines) -> None:
     for file in [file for file in texts if file.name == _NAMES_FILE]:
         listed = dict(enumerate(name.strip() for name in texts.pop(file)))
         lines.names = lines.names or listed
-    for file, text in texts.items():
+    labelled = {file.stem for file in texts}
+    for file in files:
+        if file.suffix.lower() in _PICTURES and file.stem not in labelled:
+            texts[file] = []  # a picture with no box needs no text file
+    for file, text in sorted(texts.items()):
         boxes: list[Box] = []
         for number, line in enumerate(text, 1):
             if line.strip():

@@ -1,7 +1,6 @@
 """Scenes: images with any number of boxes, checked, from a table with a line for each box."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -226,19 +225,21 @@ def _numbers(table: Table, name: str) -> np.ndarray:
     return values.double().numpy(force=True)
 
 
+def _as_list(column: Any) -> list[Any]:
+    if hasattr(column, "to_list"):
+        return column.to_list()
+    return column.tolist() if hasattr(column, "tolist") else list(column)
+
+
 def _images(table: Table) -> tuple[list[Any], np.ndarray]:
     """Their names as they were stored, and each line's place among them."""
     column = carried(table, ["image"])["image"]
-    names: Sequence[Any] = column
-    if hasattr(column, "to_list"):
-        names = column.to_list()
-    elif hasattr(column, "tolist"):
-        names = column.tolist()
-    rows: dict[Any, int] = {}
+    names = _as_list(column)
     try:
-        row_of_line = np.array([rows.setdefault(name, len(rows)) for name in names], np.int64)
+        rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
     except TypeError:
         raise table.error("'image' must hold one name or number on each line") from None
+    row_of_line = np.fromiter(map(rows.__getitem__, names), np.int64, len(names))
     for name, row in rows.items():
         if str(name) in ("", "None", "nan", "<NA>"):
             raise DataError(f"{table.place(int((row_of_line == row).argmax()))}: 'image' is empty")

@@ -201,14 +201,22 @@ class Vocabulary:
 
     def _domain(self, source: Source, line: s.DomainLine) -> None:
         domain = Domain(line.name.text, self._objects(source, line))
-        if domain.detections and self.detections not in (None, domain):
-            message = "only one domain can hold detections; tell them apart by a concept"
-            raise Mistake(source, line.name.at, message)
+        if domain.detections:
+            self._make_room_for_detections(source, line.name, domain)
         if self.domains.setdefault(domain.name, domain) != domain:
             message = f"domain '{domain.name}' is already declared with other objects"
             raise Mistake(source, line.name.at, message)
         self.positions[domain.name] = {item: i for i, item in enumerate(domain.objects)}
         self.constants.update(domain.objects)
+
+    def _make_room_for_detections(self, source: Source, name: s.Name, domain: Domain) -> None:
+        if self.detections not in (None, domain):
+            message = "only one domain can hold detections; tell them apart by a concept"
+            raise Mistake(source, name.at, message)
+        declared: list[Concept | Number] = [*self.concepts.values(), *self.numbers.values()]
+        if any(each.domains not in ((), (domain,)) for each in declared):
+            message = "detections cannot join concepts that take the objects of another domain"
+            raise Mistake(source, name.at, message)
 
     def _objects(self, source: Source, line: s.DomainLine) -> tuple[Value, ...]:
         word = line.objects.text if isinstance(line.objects, s.Name) else None

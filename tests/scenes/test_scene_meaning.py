@@ -152,10 +152,16 @@ def test_random_scenes_agree_with_enumeration_in_any_order():
     assert scores == pytest.approx(mln.score(scenes).tolist())
 
 
+def test_a_scene_scores_alone_as_among_others():
+    scenes, mln = scenes_of(random_lines(np.random.default_rng(5), 12, 2)), MLN(ALL)
+    alone = [mln.explain(scenes.take(row))[0].score for row in range(scenes.rows)]
+    assert alone == pytest.approx(mln.score(scenes).tolist())
+
+
 def test_blocks_of_any_size_give_the_same(monkeypatch):
     scenes, mln = scenes_of(random_lines(np.random.default_rng(1), 12, 6)), MLN(ALL)
     scores, real = mln.score(scenes), mln.objects(scenes).real
-    for name in "facts.MEDIUM", "evaluation.CACHED", "grounding.SMALL", "posterior.CACHED":
+    for name in "facts.MEDIUM", "evaluation._BLOCK", "grounding.SMALL", "posterior.CACHED":
         monkeypatch.setattr(f"mlnood.mln.scenes.{name}", 60)
     assert mln.score(scenes).numpy() == pytest.approx(scores.numpy())
     assert mln.objects(scenes).real == pytest.approx(real)

@@ -62,6 +62,7 @@ def test_coco_annotations_and_results(tmp_path):
     (tmp_path / "coco.json").write_text(json.dumps(COCO | {"annotations": RESULTS}))
     (tmp_path / "results.json").write_text(json.dumps(RESULTS))
     assert scores("coco.json") == scores("results.json", annotations="coco.json") == SCORES
+    assert scores([], annotations="coco.json") == [0, 0, 0]
     assert scores(RESULTS, names={1: "person", 5: "helmet"}) == pytest.approx([0.72, 1.4])
     with pytest.raises(mlnood.Error, match="classes of these boxes are numbers"):
         scores("results.json")
@@ -74,6 +75,9 @@ def test_a_yolo_folder(tmp_path):
     (tmp_path / "b.txt").write_text("")
     (tmp_path / "c.txt").write_text("1 .3 .2 .2 .2 .7")
     assert scores(tmp_path) == SCORES
+    (tmp_path / "b.txt").rename(tmp_path / "b.JPG")
+    (tmp_path / "c.png").touch()
+    assert scores(tmp_path) == scores(tmp_path, names={"0": "person", "1": "helmet"}) == SCORES
     (tmp_path / "classes.txt").write_text("helmet\nperson\n")
     assert scores(tmp_path) == pytest.approx([1.2, 0, 0])
     (tmp_path / "c.txt").write_text("1 30 20 20 20")
@@ -107,6 +111,8 @@ def test_dictionaries_of_tensors():
         {"boxes": boxes[:1], "labels": torch.tensor([1]), "scores": torch.tensor([0.7])},
     ]
     assert scores(found) == scores(found, names=["person", "helmet"]) == SCORES
+    with pytest.raises(mlnood.Error, match=r"image 0.*'hat' is not a value"):
+        scores(found, names=["person", "hat"])
 
 
 @pytest.mark.parametrize(

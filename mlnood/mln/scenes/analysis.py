@@ -69,6 +69,12 @@ def is_plain_count(quantifier: Term) -> bool:
     return not is_sum or all(type(each) is f.Indicator for each in _factors(body))
 
 
+def asks_for_any(quantifiers: list[Term]) -> bool:
+    """Whether they are just one `exists` or `forall`, over boxes that are known in advance."""
+    first, *others = quantifiers
+    return not others and type(first) is not f.Total and is_plain_count(first)
+
+
 def highest_count(quantifier: Term, formula: Term) -> float:
     """The count from which on `formula` cannot tell one from another."""
     if type(quantifier) is not f.Total:

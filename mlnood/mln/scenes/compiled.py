@@ -43,15 +43,17 @@ class SceneRules:
         check_settings(reading, missing)
         return Facts(self.rules, detections(data))
 
-    def _diagrams(self, facts: Facts, real: np.ndarray) -> Iterator[Diagrams]:
+    def _diagrams(
+        self, facts: Facts, real: np.ndarray, pools_links: bool = False
+    ) -> Iterator[Diagrams]:
         """For one run of images after another."""
         is_possible, waiting = real > 0, list(facts.chunks())[::-1]
         while waiting:
             images = waiting.pop()
-            worlds, built = Worlds.of(facts, images, is_possible), Builder()
+            worlds, built = Worlds.of(facts, images, is_possible), Builder(real, pools_links)
             try:
                 for index, rule in enumerate(self.rules):
-                    ground(rule.formula, index, worlds, real, built)
+                    ground(rule.formula, index, worlds, built)
             except TooManyError as error:
                 if len(images) == 1:
                     place = f"image {facts.scenes.images[error.image]!r}"
@@ -65,8 +67,8 @@ class SceneRules:
     def _false(self, facts: Facts, reading: str) -> Iterator[tuple[Diagrams, np.ndarray]]:
         """With how false each grounding is under the reading."""
         real = facts.score if reading == "expected" else (facts.score > 0.5).astype(float)
-        for diagrams in self._diagrams(facts, real):
-            yield diagrams, diagrams.false(real[diagrams.link_box])
+        for diagrams in self._diagrams(facts, real, pools_links=True):
+            yield diagrams, diagrams.false()
 
     # Readings
 
@@ -90,8 +92,8 @@ class SceneRules:
             log_odds = (np.log(score) - np.log1p(-score)) / temperatures.get(learning.REAL, 1)
         real, exact = learning.chance(log_odds), np.ones(len(score), bool)
         blame = np.zeros(len(score))
-        for diagrams, false in self._false(facts, "expected"):
-            own = weights[diagrams.rule]
+        for diagrams in self._diagrams(facts, score):
+            own, false = weights[diagrams.rule], diagrams.false()
             boxes, linked_real, linked_exact = posterior(diagrams, own, log_odds)
             real[boxes], exact[boxes] = linked_real, linked_exact
             groundings = diagrams.subject_grounding
@@ -105,7 +107,7 @@ class SceneRules:
     def explain(
         self, facts: Facts, weights: np.ndarray, reading: str, temperatures: Mapping[str, float]
     ) -> SceneExplanations:
-        words, costs = Wording(self.rules, facts), finite(weights)
+        words, costs = Wording(facts), finite(weights)
         terms: list[list[Term]] = [[] for _ in range(facts.scenes.rows)]
         for diagrams, false in self._false(facts, reading):
             order = np.argsort(diagrams.subject_grounding, kind="stable")

@@ -11,7 +11,10 @@ import numpy as np
 
 
 class Builder:
-    def __init__(self) -> None:
+    """With `pools_links`, one link may stand for many boxes: quicker, but no use for slopes."""
+
+    def __init__(self, real: np.ndarray, pools_links: bool) -> None:
+        self.real, self.pools_links = real, pools_links
         self.groundings, self.links, self.nodes = 0, 0, 2
         self._columns: dict[str, list[np.ndarray]] = defaultdict(lambda: [np.zeros(0, np.int64)])
         ends = np.arange(2)
@@ -23,9 +26,18 @@ class Builder:
 
     def add_links(self, groundings: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """`groundings` count from the first that is still to be added."""
-        self._append(link_grounding=self.groundings + groundings, link_box=boxes)
-        self.links += boxes.size
-        return np.arange(self.links - boxes.size, self.links).reshape(boxes.shape)
+        return self._add_links(groundings, boxes, self.real[boxes])
+
+    def add_pooled_links(self, real: np.ndarray) -> np.ndarray:
+        """One for each of the next groundings, with the probability that any of its boxes is."""
+        return self._add_links(np.arange(len(real)), -1, real)
+
+    def _add_links(
+        self, groundings: np.ndarray, boxes: np.ndarray | int, real: np.ndarray
+    ) -> np.ndarray:
+        self._append(link_grounding=self.groundings + groundings, link_box=boxes, link_real=real)
+        self.links += len(real)
+        return np.arange(self.links - len(real), self.links)
 
     def add_nodes(
         self, links: np.ndarray, low: np.ndarray, high: np.ndarray, height: np.ndarray | int
@@ -54,7 +66,7 @@ class Diagrams:
         self.subject_grounding = built.column("subject_grounding")
         self.subject_box = built.column("subject_box")
         self._link, self._low, self._high = map(built.column, ["node_link", "low", "high"])
-        self._height = built.column("height")
+        self._height, self._link_real = built.column("height"), built.column("link_real")
 
     @cached_property
     def _levels(self) -> list[tuple[np.ndarray, ...]]:
@@ -71,12 +83,12 @@ class Diagrams:
             false[nodes] = if_absent + real[links] * (false[high] - if_absent)
         return false
 
-    def false(self, real: np.ndarray) -> np.ndarray:
-        """P(false) of each grounding, given P(real) at each link."""
-        return self._upwards(real)[self.root]
+    def false(self) -> np.ndarray:
+        """P(false) of each grounding."""
+        return self._upwards(self._link_real)[self.root]
 
     def with_slopes(self, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Also, for each link: P(false | its box is real) − P(false | it is not)."""
+        """P(false) under other probabilities at the links, and its slope in each of those."""
         false, slopes = self._upwards(real), np.zeros(len(real))
         reached = np.zeros(len(false))
         reached[self.root] = 1

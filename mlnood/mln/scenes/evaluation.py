@@ -19,6 +19,7 @@ from mlnood.mln.scenes.facts import Facts, runs
 
 MOST_TESTED = 10**9  # bindings of one quantifier that are put to its conditions
 MOST_OPEN = 10**7  # and that meet them
+_BLOCK = CACHED // 8  # bindings, each of which takes several numbers
 
 _COMBINED: dict[type, Any] = {
     f.And: np.logical_and,
@@ -152,6 +153,8 @@ class Worlds:
     def counted(self, quantifier: Term, rows: Bindings) -> tuple[np.ndarray, Bindings, np.ndarray]:
         """Its witnesses, counterexamples or terms: the row of each, its binding and its amount."""
         parent, inner = self.candidates(quantifier, rows)
+        if analysis.is_plain_count(quantifier):  # then its conditions are all that it says
+            return parent, inner, np.ones(inner.size)
         amounts = self.values(quantifier.args[0], inner)
         if type(quantifier) is f.ForAll:
             amounts = ~amounts
@@ -199,7 +202,9 @@ class Worlds:
         together: list[Condition],
     ) -> tuple[np.ndarray, Bindings]:
         if is_box(variable):
-            pool, starts, counts = self._boxes_for(rows, variable, alone, together)
+            same = next(filter(self._is_same_value, together), None)
+            pool, starts, counts = self._boxes_for(rows, variable, alone, same)
+            together = [each for each in together if each is not same]
         else:
             pool, together = self.facts.codes(variable.values), alone + together
             starts, counts = np.zeros(rows.size, int), np.full(rows.size, len(pool))
@@ -208,7 +213,7 @@ class Worlds:
             raise TooManyError(self.images[rows.world[counts.argmax()]], complaint)
 
         parents, choices, found = [np.zeros(0, int)], [pool[:0]], 0
-        for start, stop in runs(counts, CACHED):
+        for start, stop in runs(counts, _BLOCK):
             row, choice = spread(starts[start:stop], counts[start:stop])
             row += start
             longer = rows.take(row)
@@ -225,33 +230,32 @@ class Worlds:
         return parent[row], rows
 
     def _boxes_for(
-        self, rows: Bindings, variable: Variable, alone: list[Condition], together: list[Condition]
+        self, rows: Bindings, variable: Variable, alone: list[Condition], same: Condition | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A list of boxes, and for each row where its own start in that and how many they are."""
         everyone = Bindings(self.world_of, {variable: self.boxes})
         pool, fitting = self._meeting(alone, self.boxes, everyone)
-        offered, wanted, keys = fitting.world, rows.world, len(self.images)
-        if match := self._same_value(variable, together):  # then only boxes of one kind are paired
-            indices, other = match
-            kinds = np.concatenate([indices[pool], indices[rows.of[other]]])
-            pairs = np.concatenate([offered, wanted]) * (kinds.max(initial=0) + 1) + kinds
-            distinct, key = np.unique(pairs, return_inverse=True)
-            offered, wanted, keys = key[: len(pool)], key[len(pool) :], len(distinct)
-            pool = pool[np.argsort(offered, kind="stable")]
-        counts = np.bincount(offered, minlength=keys)
-        return pool, (np.cumsum(counts) - counts)[wanted], counts[wanted]
+        offered, wanted = fitting.world, rows.world
+        if same:  # then only boxes of one kind are paired
+            (name, a), (_, b) = (side.args for side in same.formula.args)
+            indices, other = self.facts.indices[name.name], a if b == variable else b
+            kinds = len(self.facts.rules.concept(name.name).values)
+            offered = offered * kinds + indices[pool]
+            wanted = wanted * kinds + indices[rows.of[other]]
+            order = np.argsort(offered, kind="stable")
+            pool, offered = pool[order], offered[order]
+        starts = np.searchsorted(offered, wanted)
+        return pool, starts, np.searchsorted(offered, wanted, "right") - starts
 
-    def _same_value(
-        self, variable: Variable, conditions: list[Condition]
-    ) -> tuple[np.ndarray, Variable] | None:
-        """For a condition such as kind(a) = kind(b): the concept's indices, and the other box."""
-        for formula, truth in conditions:
-            sides = formula.args
-            if type(formula) is (f.Eq if truth else f.Ne) and {*map(type, sides)} == {f.Call}:
-                (name, a), (same_name, b) = (side.args for side in sides)
-                if name == same_name and name.name in self.facts.indices:
-                    return self.facts.indices[name.name], a if b == variable else b
-        return None
+    def _is_same_value(self, condition: Condition) -> bool:
+        """Whether it says that two boxes agree in a concept, as kind(a) = kind(b) does."""
+        formula, truth = condition
+        if type(formula) is not (f.Eq if truth else f.Ne):
+            return False
+        left, right = formula.args
+        if type(left) is not f.Call or type(right) is not f.Call:
+            return False
+        return left.args[0] == right.args[0] and left.args[0].name in self.facts.indices
 
 
 def spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

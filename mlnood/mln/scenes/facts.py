@@ -17,7 +17,7 @@ _FIRST_NAME = -1e15  # names stand as numbers from here down, where no listed nu
 
 class Facts:
     def __init__(self, rules: Rules, scenes: Scenes) -> None:
-        self.scenes = scenes
+        self.rules, self.scenes = rules, scenes
         self.order = order = np.argsort(scenes.image_of, kind="stable")  # places in the input
         self.image_of, self.score = scenes.image_of[order], scenes.score[order]
         self.first_box = np.searchsorted(self.image_of, np.arange(scenes.rows + 1))

@@ -34,7 +34,8 @@ def in_pixels(corners: np.ndarray) -> dict[str, np.ndarray]:
 
 def _shared(of: Measures, low: str, high: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The length that two boxes share along one axis; below zero if they lie apart."""
-    return np.minimum(of[high][a], of[high][b]) - np.maximum(of[low][a], of[low][b])
+    start = np.maximum(of[low].take(a), of[low].take(b))
+    return np.minimum(of[high].take(a), of[high].take(b)) - start
 
 
 def _intersection(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:

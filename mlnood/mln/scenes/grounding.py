@@ -30,40 +30,61 @@ class Members(NamedTuple):
     is_doubtful: np.ndarray  # a box that the grounding binds is not, since it has to be real
 
 
-def ground(formula: Term, rule: int, worlds: Worlds, real: np.ndarray, built: Builder) -> None:
-    """`real` is each box's probability, and `worlds` hold those for which it is above 0."""
+def ground(formula: Term, rule: int, worlds: Worlds, built: Builder) -> None:
+    """`worlds` hold the boxes that may be real."""
     variables, body = head_and_body(formula)
     _, rows = worlds.join(worlds.each(), variables, analysis.conditions(body, False))
-    _Grounder(body, rows, worlds, real, built).add(rule)
+    _Grounder(body, rows, worlds, built).add(rule)
 
 
 class _Grounder:
-    def __init__(
-        self, body: Term, rows: Bindings, worlds: Worlds, real: np.ndarray, built: Builder
-    ) -> None:
-        self.body, self.rows, self.worlds, self.real, self.built = body, rows, worlds, real, built
+    def __init__(self, body: Term, rows: Bindings, worlds: Worlds, built: Builder) -> None:
+        self.body, self.rows, self.worlds = body, rows, worlds
+        self.built, self.real = built, built.real
         self.bound = [boxes for variable, boxes in rows.of.items() if is_box(variable)]
         self.quantifiers = analysis.box_quantifiers(body)
         self.roots = np.zeros(rows.size, np.int64)
 
     def add(self, rule: int) -> None:
         rows, built = self.rows, self.built
+        if not self.quantifiers:  # then the conditions have kept just the false groundings
+            self.roots[:] = 1
+            heights = np.zeros(rows.size, np.int64)
+        elif built.pools_links and self.bound and analysis.asks_for_any(self.quantifiers):
+            heights = self._by_pooling()
+        else:
+            heights = self._by_members()
+        self._ask_for_bound_boxes(heights)
+        for boxes in self.bound:
+            built.add_subjects(np.arange(rows.size), boxes)
+        built.add_groundings(rule, self.worlds.images[rows.world], self.roots)
+
+    def _by_pooling(self) -> np.ndarray:
+        """One node asks whether any of the quantifier's boxes is real. Gives the heights."""
+        [quantifier], size = self.quantifiers, self.rows.size
+        parent, inner, _ = self.worlds.counted(quantifier, self.rows)
+        boxes = inner.of[quantifier.args[1]]
+        with np.errstate(divide="ignore"):
+            log_absent = np.log1p(-self.real[boxes])
+        for bound in self.bound:
+            log_absent[boxes == bound[parent]] = -np.inf
+        links = self.built.add_pooled_links(-np.expm1(np.bincount(parent, log_absent, size)))
+        table = self._false_by_counts(np.arange(size), np.zeros((size, 1)), np.array([[0, 1]]))
+        self.roots = self.built.add_nodes(links, table[:, 0], table[:, 1], 1)
+        return np.ones(size, np.int64)
+
+    def _by_members(self) -> np.ndarray:
+        """Each doubtful box gets a link of its own. Gives the heights."""
         only_counts = all(map(analysis.is_plain_count, self.quantifiers))
         members = self._members(only_counts)
-        doubtful = np.bincount(members.grounding[members.is_doubtful], minlength=rows.size)
-        if not self.quantifiers:
-            self.roots[:] = ~self.worlds.values(self.body, rows)
-        elif only_counts:
+        doubtful = np.bincount(members.grounding[members.is_doubtful], minlength=self.rows.size)
+        if only_counts:
             self._by_counting(members, doubtful)
         else:
             self._by_trying(members, doubtful)
-        self._ask_for_bound_boxes(doubtful)
-
-        for boxes in self.bound:
-            built.add_subjects(np.arange(rows.size), boxes)
         if not self.bound:
-            built.add_subjects(members.grounding, members.box)
-        built.add_groundings(rule, self.worlds.images[rows.world], self.roots)
+            self.built.add_subjects(members.grounding, members.box)
+        return doubtful
 
     def _members(self, only_counts: bool) -> Members:
         boxes = max(len(self.real), 1)
@@ -74,7 +95,8 @@ class _Grounder:
                 keys.append(parent * boxes + inner.of[quantifier.args[1]])
             else:
                 keys.append(self._met(quantifier, self.rows, np.arange(self.rows.size) * boxes))
-        distinct = np.unique(np.concatenate([np.zeros(0, np.int64), *keys]), return_index=True)[0]
+        distinct = np.sort(np.concatenate(keys))
+        distinct = distinct[np.diff(distinct, prepend=-1) > 0]
         counts_for = np.zeros((len(distinct), len(keys)), np.int64)
         for column, own in enumerate(keys):
             counts_for[np.searchsorted(distinct, own), column] = 1
@@ -143,7 +165,7 @@ class _Grounder:
         }
         rows = self.rows.take(np.repeat(group, states.shape[1]))
         holds = self.worlds.values(self.body, rows, known)
-        return (~holds).reshape(len(group), -1).astype(np.int64)
+        return (~holds).reshape(len(group), states.shape[1]).astype(np.int64)
 
     def _by_trying(self, members: Members, doubtful: np.ndarray) -> None:
         if doubtful.max(initial=0) > MOST_TRIED:

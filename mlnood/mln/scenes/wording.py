@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mlnood.logic import Rule, Rules
+from mlnood.logic import Rule
 from mlnood.logic import formula as f
 from mlnood.logic.geometry import is_box
 from mlnood.logic.printing import show_formula
@@ -14,9 +14,9 @@ from mlnood.mln.scenes.facts import Facts
 
 
 class Wording:
-    def __init__(self, rules: Rules, facts: Facts) -> None:
-        self.rules, self.facts = rules, facts
-        read = map(rules.concept, facts.indices)
+    def __init__(self, facts: Facts) -> None:
+        self.rules, self.facts = facts.rules, facts
+        read = map(self.rules.concept, facts.indices)
         self._concepts = [concept for concept in read if not concept.boolean]
 
     def number(self, box: int) -> int:
@@ -43,7 +43,7 @@ class Wording:
             for rule, weight in zip(self.rules, weights, strict=True):
                 for image, advice in self._missing(rule, worlds) if weight > 0 else ():
                     repairs[image].append(advice)
-        return repairs
+        return [list(dict.fromkeys(own)) for own in repairs]
 
     def _missing(self, rule: Rule, worlds: Worlds) -> Iterator[tuple[int, str]]:
         """The false groundings that further boxes of one description would make true."""
