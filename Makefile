@@ -38,7 +38,7 @@ wheel:
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/pip install -q -c requirements/dev.txt -r requirements/benchmarks.txt
-	@for name in $(filter-out %/common.py %/published.py %/simple.py,$(wildcard benchmarks/*.py)); do \
+	@for name in $(filter-out %/common.py %/published.py %/simple.py %/simple.py,$(wildcard benchmarks/*.py)); do \
 		echo "== $$name"; $(BIN)/python $$name || exit; \
 	done
 
