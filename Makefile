@@ -17,7 +17,7 @@ test: $(VENV)/.installed-dev
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install -q uv
-	$(LOWEST)/bin/uv pip install -q -p $(LOWEST) --resolution lowest-direct -e '.[arviz,dask,onnx,transformers]'
+	$(LOWEST)/bin/uv pip install -q -p $(LOWEST) --resolution lowest-direct -e '.[arviz,dask,lsp,onnx,transformers]'
 	$(LOWEST)/bin/uv pip install -q -p $(LOWEST) pytest pytest-xdist hypothesis pandas 'pyarrow<19' xlsxwriter
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n auto --maxprocesses 4
 
