@@ -10,9 +10,10 @@ from mlnood.cli.common import add_json, show
 from mlnood.cli.inputs import add_annotations, opened_scenes
 from mlnood.display import Records, Tabular, counted
 from mlnood.logic import Rule
+from mlnood.logic.counterexample import Counterexample, chosen_rules, counterexample
 from mlnood.logic.formula import does_not_apply
-from mlnood.logic.lint import Finding, lint
-from mlnood.logic.reader import locate, read
+from mlnood.logic.lint import Finding, failed_examples, lint
+from mlnood.logic.reader import Reading, locate, read
 from mlnood.logic.rules import Rules
 from mlnood.logic.source import Source
 from mlnood.logic.vocabulary import Vocabulary
@@ -25,18 +26,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data", dest="more", action="append", default=[], help=argparse.SUPPRESS)
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    parser.add_argument(
+        "--counterexample",
+        metavar="RULE",
+        help="print a smallest world that breaks the rule with this name, text or line number",
+    )
     add_annotations(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     path = locate(args.rules)
+    source, reading = Source.read(path), Reading()
     # Rules.load would stop at a conflict, which here is one finding among the others.
-    rules = Rules(*read(Source.read(path), path.parent, Vocabulary()))
-    findings = lint(rules)
-    failed = any(args.strict or finding.kind == "conflict" for finding in findings)
+    rules = Rules(*read(source, path.parent, Vocabulary(), reading=reading))
+    world = None
+    if args.counterexample is not None:
+        world = counterexample(rules.with_rules(chosen_rules(rules, source, args.counterexample)))
+    findings = lint(rules) + failed_examples(reading)
+    failed = any(args.strict or finding.kind in ("conflict", "example") for finding in findings)
     data = args.data + args.more
-    show(Checked(rules, findings, _usage(rules, data, args) if data and len(rules) else []), args)
+    usage = _usage(rules, data, args) if data and len(rules) else []
+    show(Checked(rules, findings, usage, len(reading.examples), world), args)
     return int(failed)
 
 
@@ -45,6 +56,8 @@ class Checked(Tabular):
     rules: Rules
     findings: list[Finding]
     usage: Records
+    examples: int
+    world: Counterexample | None
 
     def records(self) -> Records:
         return self.usage
@@ -52,11 +65,23 @@ class Checked(Tabular):
     def notes(self) -> list[str]:
         lines = [f"{where}: {kind}: {message}" for where, kind, message in self.findings]
         verdict = counted(len(lines), "finding") if lines else "no mistakes found"
-        return [*lines, *self.rules.notes(), verdict]
+        if self.world:
+            lines.append(f"{self.world.where}: {self.world.message}")
+        lines += self.rules.notes()
+        if self.examples:
+            passed = self.examples - sum(finding.kind == "example" for finding in self.findings)
+            lines.append(f"{passed:,} of {counted(self.examples, 'example')} passed")
+        return [*lines, verdict]
 
     def to_dict(self) -> dict[str, Any]:
         findings = [finding._asdict() for finding in self.findings]
-        return {"rules": len(self.rules), "findings": findings, "table": list(self.usage)}
+        return {
+            "rules": len(self.rules),
+            "examples": self.examples,
+            "findings": findings,
+            "counterexample": self.world._asdict() if self.world else None,
+            "table": list(self.usage),
+        }
 
 
 def _tally_rows(rules: Rules, paths: list[str]) -> tuple[int, np.ndarray]:

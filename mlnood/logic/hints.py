@@ -13,7 +13,8 @@ OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
 CLOSERS = set(OPENERS.values())
 _WORDS = {"NAME", "STRING", "NUMBER"}
 _STATEMENTS = ["concept", "domain", "define", "include", "each", "forall", "exists", "not"]
-_STATEMENTS += ["number", "given", "flags"]
+_STATEMENTS += ["number", "given", "flags", "example"]
+_EXAMPLE = "an example reads 'example keeps RULE: FACTS' or 'example breaks RULE: FACTS'"
 _OTHER_SPELLINGS = {"implies": "->", "then": "->", "iff": "<->", "v": "or", "is": "=", "mod": "%"}
 # Quoted text and comments come first, so that nothing inside them is taken for a bare name.
 _BARE_NAME = re.compile(r"""'[^']*'|"[^"]*"|#.*|(?P<name>\w+(?:[-/.]\w+)+)""")
@@ -77,6 +78,8 @@ def _unfinished(words: list[Token]) -> str:
     kinds = [word.type for word in words]
     if kinds[-1] == "AT":
         return "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
+    if kinds[0] == "_EXAMPLE" and "COLON" not in kinds:
+        return _EXAMPLE
     if kinds[0] == "_DOMAIN":
         return "a domain lists its objects, as in 'domain person: {anna, bob}'"
     if kinds[0] == "_FLAGS":
@@ -93,6 +96,8 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
         return _STRAYS.get(
             culprit[0], f"'{culprit}' means nothing here; a name with it needs quotes"
         )
+    if kinds[0] == "_EXAMPLE" and ("COLON" not in kinds[:index] or kind == "AT"):
+        return _EXAMPLE
     if kinds[0] == "_INCLUDE":
         return 'include takes one file name in quotes, as in: include "signs.rules"'
     if kind == "DOT" and index == len(words) - 1:

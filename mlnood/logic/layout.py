@@ -75,7 +75,7 @@ def _spell(words: list[Token]) -> list[tuple[str, str]]:
             text = "..."
         elif kind == "DOT":
             text = ":"
-        is_call = kind == "LPAR" and after_operand
+        is_call = kind in ("LPAR", "LSQB") and after_operand
         tight = hugs or is_call or kind in CLOSERS or text in (",", ":", "..")
         hugs = kind in OPENERS or text == ".." or (text in "+-" and not after_operand)
         if index in heads and kinds[index + 1] not in ("COLON", "DOT"):

@@ -4,19 +4,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mlnood.logic.examples import failure
 from mlnood.logic.formula import concepts_read
+from mlnood.logic.reader import Reading
 from mlnood.logic.redundancy import Grounded, redundant
 from mlnood.logic.rules import Rules, conflict_message
 
 
 class Finding(NamedTuple):
     where: str
-    kind: str  # conflict, contradiction, tautology, duplicate, subsumed or unused
+    kind: str  # example, conflict, contradiction, tautology, duplicate, subsumed or unused
     message: str
 
 
 def lint(rules: Rules) -> list[Finding]:
     return [*_conflicts(rules), *_pointless_rules(rules), *_unused_concepts(rules)]
+
+
+def failed_examples(reading: Reading) -> list[Finding]:
+    return [
+        Finding(example.source.where(example.line.at), "example", message)
+        for example in reading.examples
+        if (message := failure(example, reading.vocabulary))
+    ]
 
 
 def _conflicts(rules: Rules) -> Iterator[Finding]:

@@ -27,6 +27,7 @@ SPELLING = BINARY | {"NOT": "not", "FORALL": "forall", "EXISTS": "exists"}
 _DECLARATIONS = {"_CONCEPT", "_DOMAIN", "_DEFINE"}
 _OPENING_WORDS = {"given": "_GIVEN", "number": "_REAL", "flags": "_FLAGS"}
 _ALL_DECLARATIONS = {*_DECLARATIONS, *_OPENING_WORDS.values()}
+_CLAIMS = {"keeps": "_KEEPS", "breaks": "_BREAKS"}
 _NAMES = {"NAME", "STRING"}
 _SPACE = re.compile(r"\s")
 _CONTINUES = {*BINARY, "AT", "COLON", "COMMA"}
@@ -121,7 +122,7 @@ class Builder(Transformer):
     def names(self, children: list[Any]) -> tuple[Any, ...]:
         return tuple(children)
 
-    binders = pairs = pair = names
+    binders = pairs = pair = instance = names
 
     def title(self, children: list[Any]) -> Any:
         return children[0]
@@ -156,6 +157,16 @@ class Builder(Transformer):
         weight, prior = (weights[0].weight, weights[0].prior) if weights else (None, None)
         return s.RuleLine(names[0] if names else None, each, formula, weight, prior, formula.at)
 
+    def facts(self, children: list[Any]) -> tuple[s.Fact, ...]:
+        return tuple(map(_fact, children))
+
+    def keeping(self, children: list[Any]) -> s.ExampleLine:
+        rule, instance, facts = children
+        return s.ExampleLine(True, rule, instance or (), facts, rule.at)
+
+    def breaking(self, children: list[Any]) -> s.ExampleLine:
+        return self.keeping(children)._replace(keeps=False)
+
     def concept(self, children: list[Any]) -> s.ConceptLine:
         return s.ConceptLine(children[0], children[1] or (), children[2])
 
@@ -186,6 +197,25 @@ class Builder(Transformer):
 
     def include(self, children: list[Any]) -> s.IncludeLine:
         return s.IncludeLine(_path(children[0]), children[0].start_pos)
+
+
+def _fact(node: s.Node) -> s.Fact:
+    """The grammar reads any formula, so that one which is no fact gets this message."""
+    subject, value, negated = node, None, False
+    if isinstance(node, s.Unary) and node.operator == "not":
+        subject, negated = node.operand, True
+    elif isinstance(node, s.Chain) and node.operators == ("=",):
+        left, right = node.operands
+        if isinstance(right, s.Name | s.Number):
+            subject, value = left, right
+    if isinstance(subject, s.Name):
+        return s.Fact(subject, (), value, negated)
+    if isinstance(subject, s.Call):
+        objects = tuple(each for each in subject.arguments if isinstance(each, s.Name | s.Number))
+        if len(objects) == len(subject.arguments):
+            return s.Fact(subject.name, objects, value, negated)
+    facts = "'color = red, speed = 1.5, smokes(anna), not young'"
+    raise Invalid(node.at, f"an example lists plain facts with commas between them, as in {facts}")
 
 
 def _path(token: Token) -> str:
@@ -280,6 +310,10 @@ def with_keywords(words: list[Token]) -> list[Token]:
         mark(0, opener)
         if opener == "_GIVEN" and opens(1) == "_REAL":
             mark(1, "_REAL")
+    if words[0].lower() == "example" and words[1:] and words[1].type in _NAMES:
+        mark(0, "_EXAMPLE")
+        if claim := _CLAIMS.get(words[1].lower()):
+            mark(1, claim)
     names_a_file = len(words) > 4 and words[-1].type == "STRING" and words[-2].lower() == "from"
     if names_a_file and words[0].type in _ALL_DECLARATIONS:
         before = words[-4] if words[-3].type in _NAMES else words[-3]

@@ -197,6 +197,25 @@ def leaves(total: Sum) -> Iterator[Leaf]:
                 yield from leaves(operand)
 
 
+def computed(total: Sum, value_of: Callable[[Leaf], Constant]) -> Constant:
+    """Its exact value, given that of each leaf."""
+
+    def factor_value(factor: Leaf | Operation) -> Sum:
+        if isinstance(factor, Leaf):
+            return constant(value_of(factor))
+        operands = [constant(computed(operand, value_of)) for operand in factor.operands]
+        if factor.kind == "*":
+            return _product(operands)
+        if factor.kind == "/":
+            return quotient(operands[:1], operands[1:])
+        if factor.kind == "abs":
+            return absolute(operands[0])
+        return least(*operands) if factor.kind == "min" else greatest(*operands)
+
+    terms = [scaled(factor_value(factor), coefficient) for factor, coefficient in total.terms]
+    return add(*terms, constant(total.offset)).offset
+
+
 def template(total: Sum) -> tuple[Sum, list[Leaf]]:
     """A form that is equal for the same arithmetic on other objects, and the distinct leaves.
 

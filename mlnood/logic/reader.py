@@ -13,6 +13,7 @@ from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.assembly import Assembly
 from mlnood.logic.budget import Budget, waits_for_evidence, without_waiting
+from mlnood.logic.examples import Example, resolve_examples
 from mlnood.logic.ground import Grounder
 from mlnood.logic.hints import unquoted_name
 from mlnood.logic.name_files import NameFiles
@@ -53,6 +54,7 @@ class Reading:
         self.lines: list[tuple[Source, s.Statement]] = []
         self.vocabulary = Vocabulary()
         self.rules: list[Rule] = []
+        self.examples: list[Example] = []
 
 
 @_collector_paused()
@@ -89,6 +91,7 @@ def read(
                         raise Mistake(origin, line.name.at, message)
                     budget.admit(rule, to_come, waits_for_evidence(rule, vocabulary))
                     rules.append(rule)
+    reading.examples.extend(resolve_examples(lines, vocabulary, rules, mistakes))
     if mistakes.found:
         known = {*vocabulary.names(), *vocabulary.constants}
         mistakes.reword(lambda mistake: unquoted_name(mistake, known))
@@ -185,9 +188,8 @@ def _expand(
         return
     variables = [binder.name.text for binder in line.each]
     for done, values in enumerate(product(*ranges), 1):
-        suffix = ", ".join(str(value[0]) for value in values)
         tree = s.substitute(line.formula, dict(zip(variables, values, strict=True)))
-        yield f"{line.name.text}[{suffix}]" if line.name else None, tree, copies - done
+        yield s.instance_name(line.name, values) if line.name else None, tree, copies - done
 
 
 def _template_values(

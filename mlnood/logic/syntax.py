@@ -152,6 +152,27 @@ class RuleLine(NamedTuple):
     at: int
 
 
+class Fact(NamedTuple):
+    """`color = red`, `smokes(anna)` or `not young`."""
+
+    name: Name
+    objects: tuple[Name | Number, ...]
+    value: Name | Number | None
+    negated: bool
+
+
+class ExampleLine(NamedTuple):
+    keeps: bool  # or else it breaks the rule
+    rule: Name
+    instance: tuple[Name | Number, ...]  # the values that pick one rule of a template
+    facts: tuple[Fact, ...]
+    at: int
+
+    @property
+    def label(self) -> str:
+        return instance_name(self.rule, self.instance)
+
+
 class BrokenLine(NamedTuple):
     """A declaration that could not be read. Uses of its name are not further mistakes."""
 
@@ -159,7 +180,7 @@ class BrokenLine(NamedTuple):
 
 
 Declaration = DomainLine | ConceptLine | NumberLine | FlagsLine | DefineLine | LookupLine
-Statement = Declaration | IncludeLine | RuleLine | BrokenLine
+Statement = Declaration | IncludeLine | RuleLine | ExampleLine | BrokenLine
 
 _LEVELS = ["<->", "->", "or", "xor", "and", "not", "= != < <= > >=", "+ -", "* / %"]
 PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS, 1) for op in ops.split()}
@@ -169,6 +190,12 @@ _TIGHTEST = len(_LEVELS) + 1
 def fold(word: str) -> str:
     """An unquoted name without its case, or the ligatures and italics of a typeset page."""
     return unicodedata.normalize("NFKC", word).casefold()
+
+
+def instance_name(template: Name, values: tuple[Name | Number, ...]) -> str:
+    """Such as `by_person[anna, 1]`; without values, the name itself."""
+    suffix = ", ".join(str(value[0]) for value in values)
+    return f"{template.text}[{suffix}]" if values else template.text
 
 
 def quote(name: Value) -> str:

@@ -19,6 +19,7 @@ Choice = tuple[str, Kind, str]  # the text, its icon, and what it is
 _LINES_ABOVE = 40  # in which the start of the statement is looked for
 _DECLARING = {"_CONCEPT", "_DOMAIN", "_GIVEN", "_REAL", "_FLAGS"}
 _OPENING_WORDS = ["concept", "number", "given", "flags", "domain", "define", "include", "each"]
+_OPENING_WORDS += ["example"]
 _PREFIXES = ["not", "forall", "exists", "count", "sum", *FUNCTIONS]
 _INFIXES = ["and", "or", "xor", "in", "not in", "for", "if"]
 
@@ -62,6 +63,8 @@ def _choices(known: Vocabulary, before: list[Word]) -> list[Choice]:
         if last != "COLON":
             return []
         return _lists(known) + _keywords(["detections"] if before[0].kind == "_DOMAIN" else [])
+    if before[0].kind == "_EXAMPLE" and all(word.kind != "COLON" for word in before):
+        return _keywords(["keeps", "breaks"] if last == "_EXAMPLE" else [])
     if last == "AT":
         return _keywords(["hard", "normal", "laplace"])
     if last in ("IN", "NOT_IN"):

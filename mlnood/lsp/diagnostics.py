@@ -21,7 +21,11 @@ _RANGE = re.compile(r"\S+? *\.\. *\S*?[0-9]+")
 _ABOUT_A_NAME = re.compile(r"unknown |'.+' is not (a value|an object|one of)")
 _ABOUT_A_KEYWORD = re.compile(r"'.+' is not (a keyword|an operator)|an operator is|after '@'|'for'")
 _ABOUT_A_RULE = ("the rule '", "this makes more rules")
-_SEVERITIES = {"conflict": DiagnosticSeverity.Error, "subsumed": DiagnosticSeverity.Information}
+_SEVERITIES = {
+    "conflict": DiagnosticSeverity.Error,
+    "example": DiagnosticSeverity.Error,
+    "subsumed": DiagnosticSeverity.Information,
+}
 
 
 class Fix(NamedTuple):
@@ -61,11 +65,16 @@ def _all_problems(analysis: Analysis) -> Iterator[tuple[Document, Problem]]:
         rules = {rule.where: rule.written for rule in analysis.reading.rules if rule.written}
         declarations = analysis.reading.vocabulary.declarations
         names = {source.where(line.name.at): (source, line.name) for source, line in declarations}
+        examples = {each.source.where(each.line.at): each for each in analysis.reading.examples}
         for finding in analysis.findings:
             if finding.kind == "unused":
                 source, name = names[finding.where]
                 home = analysis.document_of(source)
                 span = home.word_span(name.at)
+            elif finding.kind == "example":
+                example = examples[finding.where]
+                home = analysis.document_of(example.source)
+                span = analysis.rule_span(home, example.line.at)
             else:
                 source, tree = rules[finding.where]
                 home = analysis.document_of(source)

@@ -10,7 +10,7 @@ from pygls.workspace import PositionCodec
 from mlnood.errors import Error
 from mlnood.logic import Rules
 from mlnood.logic import syntax as s
-from mlnood.logic.lint import Finding, lint
+from mlnood.logic.lint import Finding, failed_examples, lint
 from mlnood.logic.reader import Reading, read
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary
@@ -37,7 +37,7 @@ class Analysis:
         self.mistakes: list[Mistake] = []
         try:
             vocabulary, rules = read(root.source, root.folder, Vocabulary(), reading=self.reading)
-            self.findings = lint(Rules(vocabulary, rules))
+            self.findings = lint(Rules(vocabulary, rules)) + failed_examples(self.reading)
         except Mistake as mistake:
             self.mistakes = [mistake]
         except Error as error:  # the report of all mistakes, or else one that has no place
@@ -63,7 +63,7 @@ class Analysis:
         return next((use for use in here if use.source is document.source), None)
 
     def rule_span(self, document: Document, at: int) -> tuple[int, int]:
-        """Where the last rule that begins at or before `at` starts and ends."""
+        """Where the last rule or example that begins at or before `at` starts and ends."""
         starts = self._rule_starts[document.source]
         index = bisect_right(starts, at)
         if not index:
@@ -81,6 +81,8 @@ class Analysis:
                 parts = [line.name, *(binder.name for binder in line.each), line.formula]
                 first = min(part.at for part in parts if part)
                 starts[source].append(self.document_of(source).line_start(first))
+            elif isinstance(line, s.ExampleLine):
+                starts[source].append(self.document_of(source).line_start(line.at))
         return starts
 
 

@@ -47,6 +47,11 @@ class _Walk:
                     yield self._use("rule", line.name, declares=True)
                 yield from self._binders(line.each, set())
                 yield from self._node(line.formula, {binder.name.text for binder in line.each})
+            case s.ExampleLine():
+                yield self._use("rule", line.rule)
+                yield from self._choices(s.Listing(line.instance, line.at), set())
+                for fact in line.facts:
+                    yield from self._fact(fact)
             case s.DefineLine():
                 self._place = line.name.at
                 yield self._use("name", line.name, declares=True)
@@ -70,6 +75,14 @@ class _Walk:
     def _use(self, kind: Kind, name: s.Name, declares: bool = False) -> Use:
         statement = (self._source.name, self._place) if kind == "variable" else None
         return Use(Symbol(kind, name.text, statement), self._source, name.at, declares)
+
+    def _fact(self, fact: s.Fact) -> Iterator[Use]:
+        if self._known.declares(fact.name.text):
+            yield self._use("name", fact.name)
+        items = [*fact.objects, fact.value] if values(self._known, fact.name.text) else fact.objects
+        for item in items:
+            if isinstance(item, s.Name) and item.text in self._known.constants:
+                yield self._use("value", item)
 
     def _declared(self, kind: Kind, items: Iterable[object]) -> Iterator[Use]:
         return (self._use(kind, item, True) for item in items if isinstance(item, s.Name))

@@ -20,6 +20,8 @@ a => b <=> c ==> d –> e <–> !f && g || ~h ^ i —> j
 a ≠ 1 ≤ 2.5e-3 ⩽ .5 ≥ 3 ⩾ 4 == 1 × 2 · 3 ⋅ 4 ∗ 5 ÷ 6 ∕ 7 − 8 – 9 % 2 - 1e−3
 5_o_clock_shadow ∈ {"a # b", 'if', “and”, 1..3} AND größe ∉ {notable, inner, format}
 number -> given or flags
+example -> keeps or breaks
+Example BREAKS 'my rule'[1]: example, not keeps
 given number 'top speed'
 concept “open list”: {a, …}
 """
@@ -27,6 +29,7 @@ EXPECTED = dict.fromkeys([*SPELLING, "_INCLUDE", "_EACH", "_FOR", "_IF", "_FROM"
 EXPECTED |= dict.fromkeys(
     ["_CONCEPT", "_DOMAIN", "_DEFINE", "_GIVEN", "_REAL", "_FLAGS"], "storage"
 )
+EXPECTED |= dict.fromkeys(["_EXAMPLE", "_KEEPS", "_BREAKS"], "keyword")
 EXPECTED |= {"COMMENT": "comment", "NUMBER": "constant.numeric", "STRING": ("string", "entity")}
 
 

@@ -60,6 +60,8 @@ async def editor(running):
         ("color(blue) or stop", "blue", "color = blue or stop"),
         ("concept digit: 9..0", "9..0", "concept digit: 0..9"),
         ('concept "a-b"\nA-b -> stop', "A-b", 'concept "a-b"\n"A-b" -> stop'),
+        ("go: stop\nexample keeps go: stpo", "stpo", "go: stop\nexample keeps go: stop"),
+        ("halt: stop\nexample keeps hatl: stop", "hatl", "halt: stop\nexample keeps halt: stop"),
         ("speed + 1 -> stop", "speed + 1", None),
         ("(stop or warm", "(", None),
         ("stop ->  # to do", "->", None),
@@ -231,6 +233,24 @@ async def test_rename_reaches_every_file_that_shares_the_name(editor):
         "part.rules": '"the hue" != blue',
         "b.rules": files["more/b.rules"].replace("COLOR", '"the hue"'),
     }
+
+
+async def test_a_failing_example_is_an_error(editor):
+    text = "concept a\nfirst: a\nexample keeps first: a\nexample keeps first:\n  not a  # c\n"
+    assert await editor.type(text) == [
+        ("example keeps first:\n  not a", "this row should keep 'first', but breaks it")
+    ]
+    (failure,) = editor.client.diagnostics[editor.file.uri]
+    assert (failure.code, failure.severity) == ("example", t.DiagnosticSeverity.Error)
+
+
+@pytest.mark.parametrize("old", ["dress", "anna", "blue", "wears", "speed", "stop"])
+async def test_rename_reaches_examples(editor, old):
+    text = NAMES + "dress: each p in person: wears(p, 0) = blue or stop or speed > 1\n"
+    text += "example keeps dress[anna]: wears(anna, 0) = blue, not stop, speed = 0\n"
+    cursor = text.rindex(old) + 1
+    await editor.type(f"{text[:cursor]}‸{text[cursor:]}")
+    assert await editor.renamed("fresh") == {"a.rules": text.replace(old, "fresh")}
 
 
 async def test_rename_keeps_apart_what_is_only_spelt_alike(editor):
