@@ -10,12 +10,14 @@ A conformal p-value holds if the calibration rows score as new rows would. Two t
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from mlnood.baselines import BASES, Base, Column, Layout, Views, resolve
+from mlnood.baselines import BASES, Base, Column, Layout, Own, Views, resolve
+from mlnood.cores import one_core
 from mlnood.data import Table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector.calibration import Calibration
@@ -53,6 +55,19 @@ class Fitting:
 
     def run(self, table: Table, train: Table | None, outliers: Mapping[str, Table]) -> Fitted:
         bases = self._choose_bases(table)
+        is_small = table.rows <= MANY and not self._is_wide
+        runs_own_code = any(isinstance(base, Own) for base in bases.values())
+        # A small fit is many small steps, between which torch's threads and NumPy's would fight.
+        with one_core() if is_small and not runs_own_code else nullcontext():
+            return self._fit(bases, table, train, outliers)
+
+    def _fit(
+        self,
+        bases: dict[str, Base],
+        table: Table,
+        train: Table | None,
+        outliers: Mapping[str, Table],
+    ) -> Fitted:
         mln = self._weigh_rules(table)
         parts = Parts.of(self.layout, bases, mln, self.reading)
         door = Door(parts, self.gaps)
@@ -164,8 +179,12 @@ class Fitting:
 
     def _repays_one_split(self, table: Table) -> bool:
         """Whether ten fits would take long, while a quarter of the rows is enough to calibrate."""
+        return table.rows >= _ROWS_TO_SPLIT and self._is_wide
+
+    @property
+    def _is_wide(self) -> bool:
         logits = sum(len(concept.values) - 1 for concept in self.layout.plain)
-        return table.rows >= _ROWS_TO_SPLIT and (self.layout.width or 0) + logits >= _WIDE
+        return (self.layout.width or 0) + logits >= _WIDE
 
     def _train_on_part(
         self, door: Door, learners: Mapping[str, Base], table: Table
