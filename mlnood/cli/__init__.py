@@ -27,7 +27,7 @@ COMMANDS = {
     "learn": "go from rules and a folder of good images to a detector",
     "inspect": "score and explain images with what `learn` saved",
     "train": "train concept heads on a folder of images",
-    "extract": "turn images into concept outputs",
+    "extract": "turn images into concept outputs or boxes",
     "fit": "learn rule weights and calibrate a detector",
     "calibrate": "set a detector's thresholds from new in-distribution rows",
     "score": "score rows: higher is more out of distribution",

@@ -1,6 +1,8 @@
-"""`mlnood extract`: images to concept outputs or, given a detector, to verdicts with reasons."""
+"""`mlnood extract`: images to concept outputs, to boxes, or to verdicts with reasons."""
 
 import argparse
+import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -31,12 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "network",
         metavar="NETWORK",
-        help="a file that `mlnood train` saved; or a .rules file, for concepts from words",
+        help="a file that `mlnood train` saved; a .rules file, for concepts from words; "
+        "or a Hugging Face object detector or its folder, for boxes",
     )
     add("images", metavar="IMAGES", nargs="+", help="image files or folders")
     add("-o", "--output", metavar="FILE", help="for the outputs: .npz, .parquet, .csv, ...")
     add("--head", metavar="FILE", help="also write the last layer here (.npz), for `mlnood fit`")
     add("--model", metavar="MODEL", help="score and explain the images with this detector")
+    add("--min-score", metavar="P", type=float, help="of an object detector's boxes (default: 0.1)")
     add_alpha(parser)
     add_labels(parser)
     add_word_options(parser)
@@ -48,6 +52,11 @@ def run(args: argparse.Namespace) -> None:
     from mlnood import Detector, nn
     from mlnood.data import write
 
+    if _is_object_detector(args.network):
+        _extract_boxes(args)
+        return
+    if args.min_score is not None:
+        raise SettingError("--min-score goes with an object detector")
     _check_outputs(args)
     detector = None if args.model is None else Detector.load(args.model)
     network = _network(args)
@@ -79,11 +88,48 @@ def run(args: argparse.Namespace) -> None:
         print_verdicts(args, detector, outputs(), files)
 
 
+def _is_object_detector(network: str) -> bool:
+    """A model's folder, or a name such as facebook/detr-resnet-50 that is no mistyped path."""
+    if os.path.isdir(network):  # noqa: PTH112 (pathlib raises for a very long name)
+        return os.path.isfile(Path(network, "config.json"))  # noqa: PTH113
+    if not re.fullmatch(r"[\w-]{1,96}/[\w.-]{1,96}", network) or Path(network).parent.exists():
+        return False
+    return Path(network).suffix.lower() not in (".rules", ".network")
+
+
+def _extract_boxes(args: argparse.Namespace) -> None:
+    from mlnood import nn
+    from mlnood.data import write
+    from mlnood.nn.detection import MIN_SCORE
+
+    if args.model:
+        raise SettingError("write the boxes with -o, and then give that file to `mlnood score`")
+    for option in "head", "labels", "target", "prompts", "backbone", "precision", "measure":
+        if vars(args)[option]:
+            raise SettingError(f"--{option} does not go with an object detector")
+    min_score = MIN_SCORE if args.min_score is None else args.min_score
+    detector = nn.ObjectDetector(args.network, min_score).to(chosen_device(args))
+    images = nn.ImageFiles(args.images, detector.prepare, args.bits)
+    images.paths = list(dict.fromkeys(images.paths))  # a repeated name would double its boxes
+    check_outputs([args.output], images.paths)
+    say_how_read(images)
+
+    def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
+        yield detector.table(images, file_names(images))
+
+    write(args.output, rows(), json=args.json)
+
+
 def _network(args: argparse.Namespace) -> "ConceptNetwork":
     from mlnood import Rules, nn
 
     if Path(args.network).suffix.lower() == ".rules":
         rules, device = Rules.load(args.network), chosen_device(args)
+        if rules.detections:
+            raise SettingError(
+                "rules about detections need boxes: in their place, name an object detector "
+                "such as facebook/detr-resnet-50"
+            )
         return nn.from_words(rules, args.prompts, **word_options(args)).to(device)
     if args.prompts or args.backbone or args.precision or args.target:
         raise SettingError(

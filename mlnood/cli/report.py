@@ -3,7 +3,7 @@
 import argparse
 
 from mlnood.cli.common import add_alpha, add_model, by_name, say
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, opened_scenes
 from mlnood.files import check_outputs
 
 
@@ -26,12 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--top", metavar="N", type=int, help="rows to explain in each data set (default: 3 to 12)")
     add("--title", metavar="TEXT", help="the page's heading")
     add_alpha(parser)
+    add_annotations(parser)
     add_scheduler(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from mlnood import Detector, report
     from mlnood.data import load
+    from mlnood.detector import SceneDetector
 
     check_outputs([args.output], [args.model, args.posterior])
     detector = Detector.load(args.model)
@@ -41,7 +43,13 @@ def run(args: argparse.Namespace) -> None:
 
         posterior = Posterior.load(args.posterior)
     options = {name: vars(args)[name] for name in ("images", "image_root", "top", "alpha", "title")}
-    with opened(args, args.id) as inliers:
-        sets = {name: load(path, client=inliers.client) for name, path in by_name(args.ood).items()}
-        report.write(args.output, detector, inliers, sets, posterior=posterior, **options)
+    paths = by_name(args.ood)
+    if isinstance(detector, SceneDetector):
+        usual = opened_scenes(args, [args.id], args.output)
+        unusual = {name: opened_scenes(args, [path], args.output) for name, path in paths.items()}
+        report.write(args.output, detector, usual, unusual, posterior=posterior, **options)
+    else:
+        with opened(args, args.id) as inliers:
+            sets = {name: load(path, client=inliers.client) for name, path in paths.items()}
+            report.write(args.output, detector, inliers, sets, posterior=posterior, **options)
     say(f"Wrote {args.output}.")

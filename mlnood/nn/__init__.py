@@ -7,6 +7,7 @@ outputs, module          those of a whole data set; network and detector as one 
 labels                   labels that the rules determine
 backbones, heads         the two halves of a concept network
 checkpoints, pretrained  a Hugging Face model's files, and its backbone
+detection                a Hugging Face object detector, from pictures to boxes
 views, measurements      the parts of a picture that concepts see; the user's own numbers
 network                  the whole of a concept network
 losses, training         what training minimises, and `train`
@@ -19,6 +20,7 @@ learning                 from a folder of pictures to a detector
 
 from mlnood.nn.backbones import ConvNet, jitter
 from mlnood.nn.decoding import read_image
+from mlnood.nn.detection import ObjectDetector
 from mlnood.nn.findings import own_evidence
 from mlnood.nn.images import ImageFiles, labelled_images
 from mlnood.nn.labels import accuracy, derive_labels
@@ -38,6 +40,7 @@ __all__ = [
     "DetectorModule",
     "ImageFiles",
     "Learned",
+    "ObjectDetector",
     "Outputs",
     "Pretrained",
     "Reader",

@@ -64,13 +64,13 @@ class Checkpoint:
                 self.name, revision=self.revision, trust_remote_code=False
             )
 
-    def model(self) -> tuple[Any, set[str]]:
+    def model(self, auto_class: str = "AutoModel") -> tuple[Any, set[str]]:
         """The whole model, and the names of the weights that the checkpoint lacks."""
         with _loading(self.name) as transformers, self._settings_folder() as folder:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if config.model_type == "vit_mae":
                 config.mask_ratio = 0.0  # it would hide most patches, at random
-            model, report = transformers.AutoModel.from_pretrained(
+            model, report = getattr(transformers, auto_class).from_pretrained(
                 self.name,
                 config=config,
                 revision=self.revision,

@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from mlnood.checks import check_count
-from mlnood.data import Table, as_table, named_sets
-from mlnood.detector import Detector
+from mlnood.data import Table, as_table, detections, named_sets
+from mlnood.detector import Detector, SceneDetector
 from mlnood.detector.comparison import FUSION
 from mlnood.detector.explanation import Explanation
 from mlnood.devices import cpu_by_default
 from mlnood.display import counted, listing, printable
-from mlnood.errors import DataError, SettingError, did_you_mean
+from mlnood.errors import DataError, FileError, SettingError, did_you_mean
 from mlnood.files import PathLike, atomic, check_outputs
 from mlnood.report.measures import MAX_TOP, DataSet, concept_accuracy, mean_metrics
 from mlnood.report.plots import detection
@@ -35,12 +35,21 @@ _AUROC_AXIS_STARTS = (*range(0, 100, 10), 95, 99)  # in per cent
 
 
 def write(
-    path: PathLike, detector: Detector, inliers: Any, outliers: Any = None, **options: Any
+    path: PathLike,
+    detector: Detector | SceneDetector,
+    inliers: Any,
+    outliers: Any = None,
+    **options: Any,
 ) -> Path:
     """Write the `page` to an .html file, whole or not at all. It takes the same options."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"a report is an HTML page: its name must end in .html, unlike {path}")
-    inliers, outliers = as_table(inliers), named_sets(outliers)
+    if isinstance(detector, SceneDetector):
+        from mlnood.report.scenes import named_scenes
+
+        inliers, outliers = detections(inliers), named_scenes(outliers)
+    else:
+        inliers, outliers = as_table(inliers), named_sets(outliers)
     check_outputs([path], (file for data in (inliers, *outliers.values()) for file in data.paths))
     with atomic(path) as scratch:  # first, so that a missing folder is reported at once
         scratch.write_text(page(detector, inliers, outliers, **options), encoding="utf-8")
@@ -49,7 +58,7 @@ def write(
 
 @cpu_by_default
 def page(
-    detector: Detector,
+    detector: Detector | SceneDetector,
     inliers: Any,
     outliers: Any = None,
     *,
@@ -66,13 +75,19 @@ def page(
     outliers: a data set, a dictionary of them by name, or None.
     posterior: adds credible intervals to the weights.
     images: the column that holds each row's pixels, or its file's path from `image_root`.
+        Scenes need none: an image's name is its path from there.
     top: how many rows of each data set to explain; by default 3 to 12, fewer for more sets.
     """
+    title = title or "Out-of-distribution report"
+    if isinstance(detector, SceneDetector):
+        if posterior is not None or images not in (None, "image"):
+            raise SettingError(
+                "a report on scenes takes no posterior, and finds pictures by the images' names"
+            )
+        return _scene_page(detector, inliers, outliers, image_root, top, alpha, title)
     inlier_table = as_table(inliers)
     outlier_tables = named_sets(outliers)
-    if top is None:
-        top = _default_top(len(outlier_tables))
-    check_count("top", top, at_least=0, at_most=MAX_TOP)
+    top = _rows_to_explain(top, len(outlier_tables))
     _check_images(images, [inlier_table, *outlier_tables.values()])
 
     inliers = DataSet.of(detector, inlier_table)
@@ -90,7 +105,8 @@ def page(
         if len(rows := _lowest_unflagged(data, top, alpha))
     ]
     return _render(
-        title=title or "Out-of-distribution report",
+        "page.html",
+        title=title,
         detector=detector,
         alpha=alpha,
         inliers=inliers,
@@ -107,7 +123,31 @@ def page(
     )
 
 
-def _default_top(outlier_sets: int) -> int:
+def _scene_page(
+    detector: SceneDetector,
+    inliers: Any,
+    outliers: Any,
+    image_root: PathLike,
+    top: int | None,
+    alpha: float,
+    title: str,
+) -> str:
+    from mlnood.report import scenes
+
+    if not Path(image_root).is_dir():
+        raise FileError(f"there is no folder {image_root} of pictures")
+    sets = scenes.named_scenes(outliers)
+    top = _rows_to_explain(top, len(sets))
+    context = scenes.context(detector, inliers, sets, alpha)
+    explained = [*context["sets"].items(), (None, context["inliers"])] if top else []
+    groups = [(name, data.highest(top, image_root)) for name, data in explained]
+    return _render("scenes.html", title=title, groups=groups, **context)
+
+
+def _rows_to_explain(top: int | None, outlier_sets: int) -> int:
+    if top is not None:
+        check_count("top", top, at_least=0, at_most=MAX_TOP)
+        return top
     if outlier_sets == 0:
         return 12
     return 6 if outlier_sets == 1 else 3
@@ -231,10 +271,10 @@ def _number(value: float, digits: int = 3) -> str:
 def _along(value: float, start: float, end: float) -> str:
     """How far along an axis a value lies, as a CSS length."""
     share = (value - start) / (end - start)
-    return f"{min(max(share, 0), 1):.1%}"
+    return f"{min(max(0, share), 1):.1%}"
 
 
-def _render(**context: Any) -> str:
+def _render(template: str, /, **context: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mlnood.report", "."),
         autoescape=True,
@@ -245,6 +285,7 @@ def _render(**context: Any) -> str:
     )
     templates.filters |= {
         "plot": _svg_url,
+        "data_url": _data_url,
         "share": _share,
         "exp": math.exp,
         "counted": counted,
@@ -252,4 +293,4 @@ def _render(**context: Any) -> str:
         "number": _number,
         "along": _along,
     }
-    return templates.get_template("page.html").render(FUSION=FUSION, **context)
+    return templates.get_template(template).render(FUSION=FUSION, **context)

@@ -36,7 +36,7 @@ class DataSet:
     @classmethod
     def of(cls, detector: Detector, data: Any) -> Self:
         if isinstance(detector, SceneDetector):
-            raise SettingError("there is no report on scenes; use explain and objects")
+            raise SettingError("this plot is not for scenes; report.write shows what is")
         if not isinstance(detector, Detector):
             raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
         table = as_table(data)

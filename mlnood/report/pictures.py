@@ -27,7 +27,7 @@ def thumbnails(rows: Table, column: str, root: PathLike) -> list[Thumbnail | Non
     """One for each row; None where the cell of a path is empty."""
     cells = rows[column]
     if isinstance(cells, Tensor):
-        return [_thumbnail(Image.fromarray(each)) for each in _pixels(cells, column)]
+        return [thumbnail(Image.fromarray(each)) for each in _pixels(cells, column)]
     if np.ndim(cells) != 1:
         raise DataError(f"column '{column}' holds neither pixels nor one file path for each row")
     return [_from_file(rows, row, cell, root) for row, cell in enumerate(cells)]
@@ -38,7 +38,7 @@ def _from_file(rows: Table, row: int, cell: Any, root: PathLike) -> Thumbnail | 
     if name.casefold() in BLANKS:
         return None
     try:
-        return _thumbnail(read_image(Path(root, name.replace("\\", "/"))), source=name)
+        return thumbnail(read_image(Path(root, name.replace("\\", "/"))), source=name)
     except FileError as error:
         hint = "paths start from the current folder, or from --image-root (image_root=)"
         raise FileError(f"{rows.place(row)}: {error}; {hint}") from error
@@ -64,10 +64,10 @@ def _pixels(images: Tensor, column: str) -> np.ndarray:
     return levels[..., 0] if levels.shape[3] == 1 else levels
 
 
-def _thumbnail(image: Image.Image, source: str = "") -> Thumbnail:
+def thumbnail(image: Image.Image, source: str = "", side: int = _SIDE) -> Thumbnail:
     """Small images keep every pixel. Nothing else of the file, such as a location, is kept."""
     kind = "png" if max(image.size) <= 96 or image.mode == "RGBA" else "jpeg"
-    image.thumbnail((_SIDE, _SIDE))
+    image.thumbnail((side, side))
     image.info.clear()
     file = io.BytesIO()
     image.save(file, kind, quality=85)

@@ -207,7 +207,6 @@ def test_the_commands(tmp_path, capsys):
     assert "Drop box 0" in output("explain site.mlnood new.csv --top 1")
     assert json.loads(output("explain site.mlnood new.csv --json"))["rows"][0]["image"] == "009"
     for command in [
-        "report site.mlnood --id new.csv -o site.html",
         "monitor site.mlnood new.csv",
         "calibrate site.mlnood new.csv",
         "eval site.mlnood --id usual.csv --ood new.csv",

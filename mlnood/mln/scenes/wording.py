@@ -22,10 +22,13 @@ class Wording:
     def number(self, box: int) -> int:
         return int(box - self.facts.first_box[self.facts.image_of[box]])
 
+    def values(self, box: int) -> list[str]:
+        """Those of its concepts that have a list of values."""
+        return [str(each.values[self.facts.indices[each.name][box]]) for each in self._concepts]
+
     def box(self, box: int) -> str:
         """Such as "box 2 (helmet, score 0.9)"."""
-        facts = self.facts
-        words = [str(each.values[facts.indices[each.name][box]]) for each in self._concepts]
+        facts, words = self.facts, self.values(box)
         if facts.score[box] < 1:
             words.append(f"score {facts.score[box]:.2g}")
         return f"box {self.number(box)}" + (f" ({', '.join(words)})" if words else "")
