@@ -234,12 +234,16 @@ def _as_list(column: Any) -> list[Any]:
 def _images(table: Table) -> tuple[list[Any], np.ndarray]:
     """Their names as they were stored, and each line's place among them."""
     column = carried(table, ["image"])["image"]
+    repeats = 1
+    if str(getattr(column, "dtype", "")) == "String":  # polars' text, slow to hand over by the line
+        repeats, column = column.rle().struct.unnest().get_columns()
     names = _as_list(column)
     try:
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
     except TypeError:
         raise table.error("'image' must hold one name or number on each line") from None
-    row_of_line = np.fromiter(map(rows.__getitem__, names), np.int64, len(names))
+    row_of_name = np.fromiter(map(rows.__getitem__, names), np.int64, len(names))
+    row_of_line = np.repeat(row_of_name, np.asarray(repeats, np.int64))
     for name, row in rows.items():
         if str(name) in ("", "None", "nan", "<NA>"):
             raise DataError(f"{table.place(int((row_of_line == row).argmax()))}: 'image' is empty")

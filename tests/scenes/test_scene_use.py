@@ -58,6 +58,13 @@ def test_tables_in_memory_and_in_files():
         assert detections(source).images == ["007", "008", "009"]
 
 
+def test_the_lines_of_an_image_need_not_be_together():
+    frame = pl.DataFrame(TABLE)[[0, 2, 3, 1]]
+    assert scores(frame) == SCORES
+    with pytest.raises(mlnood.Error, match="row 2: 'image' is empty"):
+        scores(frame.with_columns(image=pl.Series(["a", "a", None, "b"])))
+
+
 def test_coco_annotations_and_results(tmp_path):
     (tmp_path / "coco.json").write_text(json.dumps(COCO | {"annotations": RESULTS}))
     (tmp_path / "results.json").write_text(json.dumps(RESULTS))

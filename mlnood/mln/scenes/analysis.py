@@ -47,6 +47,21 @@ def conditions(formula: Term, truth: bool) -> list[Condition]:
     return [] if box_quantifiers(formula) else [Condition(formula, truth)]
 
 
+@lru_cache(maxsize=4096)
+def in_stages(conditions: tuple[Condition, ...]) -> list[list[Condition]]:
+    """The cheap ones together, and then each costly one, which tests only what is left by then."""
+    costly = [each for each in conditions if _is_costly(each.formula)]
+    cheap = [each for each in conditions if each not in costly]
+    return [stage for stage in (cheap, *([each] for each in costly)) if stage]
+
+
+def _is_costly(term: Term) -> bool:
+    """Whether it holds a quantifier, or the geometry of two boxes."""
+    term = f.written_out(term)
+    is_of_pair = type(term) in (f.Measure, f.Relation) and len(term.args) > 2
+    return is_of_pair or isinstance(term, QUANTIFIERS) or any(map(_is_costly, term.args))
+
+
 def conditions_to_count(quantifier: Term) -> list[Condition]:
     """What a binding must meet to be a witness, a counterexample, or a term of the sum."""
     body = quantifier.args[0]

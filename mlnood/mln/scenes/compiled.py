@@ -44,13 +44,13 @@ class SceneRules:
         return Facts(self.rules, detections(data))
 
     def _diagrams(
-        self, facts: Facts, real: np.ndarray, pools_links: bool = False
+        self, facts: Facts, real: np.ndarray, only_false: bool = False
     ) -> Iterator[Diagrams]:
         """For one run of images after another."""
         is_possible, waiting = real > 0, list(facts.chunks())[::-1]
         while waiting:
             images = waiting.pop()
-            worlds, built = Worlds.of(facts, images, is_possible), Builder(real, pools_links)
+            worlds, built = Worlds.of(facts, images, is_possible), Builder(real, only_false)
             try:
                 for index, rule in enumerate(self.rules):
                     ground(rule.formula, index, worlds, built)
@@ -67,7 +67,7 @@ class SceneRules:
     def _false(self, facts: Facts, reading: str) -> Iterator[tuple[Diagrams, np.ndarray]]:
         """With how false each grounding is under the reading."""
         real = facts.score if reading == "expected" else (facts.score > 0.5).astype(float)
-        for diagrams in self._diagrams(facts, real, pools_links=True):
+        for diagrams in self._diagrams(facts, real, only_false=True):
             yield diagrams, diagrams.false()
 
     # Readings

@@ -11,10 +11,12 @@ import numpy as np
 
 
 class Builder:
-    """With `pools_links`, one link may stand for many boxes: quicker, but no use for slopes."""
+    """With `only_false`, what can be worked out at once becomes a factor on the grounding's
+    diagram and gets no nodes. That is quicker, but of use only for `Diagrams.false`.
+    """
 
-    def __init__(self, real: np.ndarray, pools_links: bool) -> None:
-        self.real, self.pools_links = real, pools_links
+    def __init__(self, real: np.ndarray, only_false: bool) -> None:
+        self.real, self.only_false = real, only_false
         self.groundings, self.links, self.nodes = 0, 0, 2
         self._columns: dict[str, list[np.ndarray]] = defaultdict(lambda: [np.zeros(0, np.int64)])
         ends = np.arange(2)
@@ -26,15 +28,7 @@ class Builder:
 
     def add_links(self, groundings: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """`groundings` count from the first that is still to be added."""
-        return self._add_links(groundings, boxes, self.real[boxes])
-
-    def add_pooled_links(self, real: np.ndarray) -> np.ndarray:
-        """One for each of the next groundings, with the probability that any of its boxes is."""
-        return self._add_links(np.arange(len(real)), -1, real)
-
-    def _add_links(
-        self, groundings: np.ndarray, boxes: np.ndarray | int, real: np.ndarray
-    ) -> np.ndarray:
+        real = self.real[boxes]
         self._append(link_grounding=self.groundings + groundings, link_box=boxes, link_real=real)
         self.links += len(real)
         return np.arange(self.links - len(real), self.links)
@@ -51,8 +45,10 @@ class Builder:
         """The boxes that these groundings are about, which share the blame."""
         self._append(subject_grounding=self.groundings + groundings, subject_box=boxes)
 
-    def add_groundings(self, rule: int, images: np.ndarray, roots: np.ndarray) -> None:
-        self._append(rule=rule, image=images, root=roots)
+    def add_groundings(
+        self, rule: int, images: np.ndarray, roots: np.ndarray, factors: np.ndarray
+    ) -> None:
+        self._append(rule=rule, image=images, root=roots, factor=factors)
         self.groundings += len(roots)
 
     def column(self, name: str) -> np.ndarray:
@@ -63,10 +59,17 @@ class Diagrams:
     def __init__(self, built: Builder) -> None:
         self.rule, self.image, self.root = map(built.column, ["rule", "image", "root"])
         self.link_grounding, self.link_box = map(built.column, ["link_grounding", "link_box"])
-        self.subject_grounding = built.column("subject_grounding")
-        self.subject_box = built.column("subject_box")
+        self._built, self._factor = built, built.column("factor")
         self._link, self._low, self._high = map(built.column, ["node_link", "low", "high"])
         self._height, self._link_real = built.column("height"), built.column("link_real")
+
+    @cached_property
+    def subject_grounding(self) -> np.ndarray:
+        return self._built.column("subject_grounding")
+
+    @cached_property
+    def subject_box(self) -> np.ndarray:
+        return self._built.column("subject_box")
 
     @cached_property
     def _levels(self) -> list[tuple[np.ndarray, ...]]:
@@ -85,7 +88,7 @@ class Diagrams:
 
     def false(self) -> np.ndarray:
         """P(false) of each grounding."""
-        return self._upwards(self._link_real)[self.root]
+        return self._factor * self._upwards(self._link_real)[self.root]
 
     def with_slopes(self, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """P(false) under other probabilities at the links, and its slope in each of those."""

@@ -19,7 +19,8 @@ from mlnood.mln.scenes.facts import Facts, runs
 
 MOST_TESTED = 10**9  # bindings of one quantifier that are put to its conditions
 MOST_OPEN = 10**7  # and that meet them
-_BLOCK = CACHED // 8  # bindings, each of which takes several numbers
+_BLOCK = CACHED // 4  # bindings, each of which takes several numbers
+_KEYS_FOR_EACH_BOX = 16  # up to which a table of all keys is quicker than a search
 
 _COMBINED: dict[type, Any] = {
     f.And: np.logical_and,
@@ -65,7 +66,9 @@ class Bindings(NamedTuple):
         return len(self.world)
 
     def take(self, rows: np.ndarray) -> "Bindings":
-        return Bindings(self.world[rows], {name: each[rows] for name, each in self.of.items()})
+        return Bindings(
+            self.world.take(rows), {name: each.take(rows) for name, each in self.of.items()}
+        )
 
 
 class Worlds:
@@ -75,6 +78,7 @@ class Worlds:
         self, facts: Facts, images: np.ndarray, boxes: np.ndarray, world_of: np.ndarray
     ) -> None:
         self.facts, self.images, self.boxes, self.world_of = facts, images, boxes, world_of
+        self._pools: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
 
     @classmethod
     def of(cls, facts: Facts, images: range, is_present: np.ndarray) -> "Worlds":
@@ -101,11 +105,11 @@ class Worlds:
         if kind is Symbol:
             return facts.values[term.name][self.images[rows.world]]
         if kind is f.Call:
-            return facts.values[operands[0].name][rows.of[operands[1]]]
+            return facts.values[operands[0].name].take(rows.of[operands[1]])
         if kind in (f.Measure, f.Relation):
             name, boxes = operands[0].name, [rows.of[box] for box in operands[1:]]
             if len(boxes) == 1:
-                return facts.measures[name][boxes[0]]
+                return facts.measures[name].take(boxes[0])
             return geometry.OF_PAIRS[name](facts.pixels, *boxes)
         if kind in analysis.QUANTIFIERS:
             total = known[term] if term in known else self._total(term, rows)
@@ -214,38 +218,73 @@ class Worlds:
 
         parents, choices, found = [np.zeros(0, int)], [pool[:0]], 0
         for start, stop in runs(counts, _BLOCK):
-            row, choice = spread(starts[start:stop], counts[start:stop])
+            row, place = spread(starts[start:stop], counts[start:stop])
             row += start
-            longer = rows.take(row)
-            longer.of[variable] = pool[choice]
-            row, longer = self._meeting(together, row, longer)
+            row, choice = self._pairs_meeting(together, rows, row, variable, pool.take(place))
             parents.append(row)
-            choices.append(longer.of[variable])
+            choices.append(choice)
             if (found := found + len(row)) > MOST_OPEN:
                 complaint = f"leaves more than {MOST_OPEN:,} combinations of boxes open"
                 raise TooManyError(self.images[rows.world[counts.argmax()]], complaint)
         row = np.concatenate(parents)
         rows = rows.take(row)
         rows.of[variable] = np.concatenate(choices)
-        return parent[row], rows
+        return parent.take(row), rows
+
+    def _pairs_meeting(
+        self,
+        conditions: Sequence[Condition],
+        rows: Bindings,
+        row: np.ndarray,
+        variable: Variable,
+        choice: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Of these rows, each with its choice for the variable, those that meet the conditions."""
+        for stage in analysis.in_stages(tuple(conditions)):
+            longer = rows.take(row)
+            longer.of[variable] = choice
+            met = (self.values(formula, longer) == truth for formula, truth in stage)
+            kept = np.flatnonzero(reduce(operator.and_, met))
+            row, choice = row.take(kept), choice.take(kept)
+        return row, choice
 
     def _boxes_for(
         self, rows: Bindings, variable: Variable, alone: list[Condition], same: Condition | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A list of boxes, and for each row where its own start in that and how many they are."""
-        everyone = Bindings(self.world_of, {variable: self.boxes})
-        pool, fitting = self._meeting(alone, self.boxes, everyone)
-        offered, wanted = fitting.world, rows.world
+        concept, wanted = None, rows.world
         if same:  # then only boxes of one kind are paired
             (name, a), (_, b) = (side.args for side in same.formula.args)
-            indices, other = self.facts.indices[name.name], a if b == variable else b
-            kinds = len(self.facts.rules.concept(name.name).values)
-            offered = offered * kinds + indices[pool]
-            wanted = wanted * kinds + indices[rows.of[other]]
-            order = np.argsort(offered, kind="stable")
-            pool, offered = pool[order], offered[order]
-        starts = np.searchsorted(offered, wanted)
-        return pool, starts, np.searchsorted(offered, wanted, "right") - starts
+            concept, other = name.name, a if b == variable else b
+            wanted = self._keys(wanted, rows.of[other], concept)
+        pool, offered = self._pool(variable, alone, concept)
+        keys = wanted.max(initial=0) + 1
+        if keys > _KEYS_FOR_EACH_BOX * len(pool):
+            starts = np.searchsorted(offered, wanted)
+            return pool, starts, np.searchsorted(offered, wanted, "right") - starts
+        counts = np.bincount(offered, minlength=keys)
+        return pool, (np.cumsum(counts) - counts)[wanted], counts[wanted]
+
+    def _pool(
+        self, variable: Variable, alone: list[Condition], concept: str | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The boxes that meet the conditions, in the order of their keys, and those keys."""
+        request = concept, *alone
+        if request not in self._pools:
+            everyone = Bindings(self.world_of, {variable: self.boxes})
+            pool, fitting = self._meeting(alone, self.boxes, everyone)
+            keys = fitting.world
+            if concept is not None:
+                keys = self._keys(keys, pool, concept)
+                order = np.argsort(keys, kind="stable")
+                pool, keys = pool[order], keys[order]
+            self._pools[request] = pool, keys
+        return self._pools[request]
+
+    def _keys(self, worlds: np.ndarray, boxes: np.ndarray, concept: str) -> np.ndarray:
+        """Equal for the boxes of one world that agree in the concept."""
+        kinds = len(self.facts.rules.concept(concept).values)
+        return worlds * kinds + self.facts.indices[concept][boxes]
 
     def _is_same_value(self, condition: Condition) -> bool:
         """Whether it says that two boxes agree in a concept, as kind(a) = kind(b) does."""

@@ -34,8 +34,10 @@ def in_pixels(corners: np.ndarray) -> dict[str, np.ndarray]:
 
 def _shared(of: Measures, low: str, high: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The length that two boxes share along one axis; below zero if they lie apart."""
-    start = np.maximum(of[low].take(a), of[low].take(b))
-    return np.minimum(of[high].take(a), of[high].take(b)) - start
+    start, end = of[low].take(a), of[high].take(a)
+    np.maximum(start, of[low].take(b), out=start)
+    np.minimum(end, of[high].take(b), out=end)
+    return np.subtract(end, start, out=end)
 
 
 def _intersection(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -43,9 +45,14 @@ def _intersection(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return across * down
 
 
+def _overlaps(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    across, down = (_shared(of, low, high, a, b) > 0 for low, high, _ in _AXES)
+    return across & down
+
+
 def _iou(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     both = _intersection(of, a, b)
-    either = of["area"][a] + of["area"][b] - both
+    either = of["area"].take(a) + of["area"].take(b) - both
     return np.divide(both, either, out=np.zeros_like(both), where=either > 0)
 
 
@@ -53,7 +60,7 @@ def _covered(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The share of `a` that lies in `b`. A side of no length lies in it wholly or not at all."""
     share = np.ones(len(a))
     for low, high, side in _AXES:
-        shared, length = _shared(of, low, high, a, b), of[side][a]
+        shared, length = _shared(of, low, high, a, b), of[side].take(a)
         touches = (shared >= 0).astype(float)
         share *= np.divide(shared.clip(min=0), length, out=touches, where=length > 0)
     return share
@@ -63,7 +70,7 @@ OF_PAIRS: dict[str, Callable[[Measures, np.ndarray, np.ndarray], np.ndarray]] = 
     "iou": _iou,
     "covered": _covered,
     "inside": lambda of, a, b: _covered(of, a, b) >= INSIDE,
-    "overlaps": lambda of, a, b: _intersection(of, a, b) > 0,
+    "overlaps": _overlaps,
     "above": lambda of, a, b: of["y"][a] < of["y"][b],
     "below": lambda of, a, b: of["y"][a] > of["y"][b],
     "left_of": lambda of, a, b: of["x"][a] < of["x"][b],

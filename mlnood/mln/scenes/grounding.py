@@ -43,35 +43,35 @@ class _Grounder:
         self.built, self.real = built, built.real
         self.bound = [boxes for variable, boxes in rows.of.items() if is_box(variable)]
         self.quantifiers = analysis.box_quantifiers(body)
-        self.roots = np.zeros(rows.size, np.int64)
+        self.roots, self.factors = np.zeros(rows.size, np.int64), np.ones(rows.size)
 
     def add(self, rule: int) -> None:
         rows, built = self.rows, self.built
+        heights = np.zeros(rows.size, np.int64)
         if not self.quantifiers:  # then the conditions have kept just the false groundings
             self.roots[:] = 1
-            heights = np.zeros(rows.size, np.int64)
-        elif built.pools_links and self.bound and analysis.asks_for_any(self.quantifiers):
-            heights = self._by_pooling()
+        elif built.only_false and self.bound and analysis.asks_for_any(self.quantifiers):
+            self.roots[:] = 1
+            self.factors = self._false_by_any()
         else:
             heights = self._by_members()
         self._ask_for_bound_boxes(heights)
         for boxes in self.bound:
             built.add_subjects(np.arange(rows.size), boxes)
-        built.add_groundings(rule, self.worlds.images[rows.world], self.roots)
+        built.add_groundings(rule, self.worlds.images[rows.world], self.roots, self.factors)
 
-    def _by_pooling(self) -> np.ndarray:
-        """One node asks whether any of the quantifier's boxes is real. Gives the heights."""
+    def _false_by_any(self) -> np.ndarray:
+        """P(the body is false), where all that matters is whether any of some boxes is real."""
         [quantifier], size = self.quantifiers, self.rows.size
-        parent, inner, _ = self.worlds.counted(quantifier, self.rows)
+        parent, inner = self.worlds.candidates(quantifier, self.rows)
         boxes = inner.of[quantifier.args[1]]
         with np.errstate(divide="ignore"):
-            log_absent = np.log1p(-self.real[boxes])
+            log_absent = np.log1p(-self.real.take(boxes))
         for bound in self.bound:
-            log_absent[boxes == bound[parent]] = -np.inf
-        links = self.built.add_pooled_links(-np.expm1(np.bincount(parent, log_absent, size)))
+            log_absent[boxes == bound.take(parent)] = -np.inf
+        any_is_real = -np.expm1(np.bincount(parent, log_absent, size))
         table = self._false_by_counts(np.arange(size), np.zeros((size, 1)), np.array([[0, 1]]))
-        self.roots = self.built.add_nodes(links, table[:, 0], table[:, 1], 1)
-        return np.ones(size, np.int64)
+        return table[:, 0] + any_is_real * (table[:, 1] - table[:, 0])
 
     def _by_members(self) -> np.ndarray:
         """Each doubtful box gets a link of its own. Gives the heights."""
@@ -211,6 +211,9 @@ class _Grounder:
             matters = (self.roots > 0) & (self.real[boxes] < 1)
             for earlier in self.bound[:position]:
                 matters &= boxes != earlier
+            if self.built.only_false:
+                self.factors *= np.where(matters, self.real[boxes], 1)
+                continue
             group = np.flatnonzero(matters)
             links = self.built.add_links(group, boxes[group])
             height = np.where(self.roots[group] > 1, heights[group], 0) + position + 1
