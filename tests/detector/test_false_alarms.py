@@ -76,3 +76,20 @@ def test_a_clean_batch_is_not_flagged_more_after_refinement():
     detectors = [Detector(Rules.parse(RULES)).fit(signs(200, seed)) for seed in range(10)]
     batch = signs(1000, 99)
     assert np.mean([each.refined(batch).outlier.double().mean() for each in detectors]) < 0.058
+
+
+def test_many_wide_rows_are_split_once_and_keep_their_rate(sweep):
+    random, case = np.random.default_rng(0), sweep["Case"](rows=8000, width=512)
+    detector = Detector(case.rules).fit(case.calibration_rows(random))
+    assert "on 6,000 of the rows" in str(detector) and "Calibrated on 2,000" in str(detector)
+    assert detector.predict(case.draw(random, 4000)).double().mean() == pytest.approx(
+        0.05, abs=0.015
+    )
+
+
+def test_more_logits_than_a_covariance_could_hold_still_find_outliers(sweep):
+    random, case = np.random.default_rng(0), sweep["Case"](rows=300, classes=1500, width=0)
+    detector = Detector(None, "pattern").fit(case.calibration_rows(random))
+    noise = case.draw(random, 100) | {"class_logits": random.standard_normal((100, 1500), "f4")}
+    assert detector.predict(case.draw(random, 500)).double().mean() < 0.1
+    assert detector.predict(noise).all()
