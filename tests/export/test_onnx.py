@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +44,20 @@ def test_a_network_goes_into_the_same_file(with_network, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     [score] = session.run(["score"], {"images": inputs.numpy()})
     np.testing.assert_allclose(score, module(inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_the_command_takes_a_saved_network(cli, tmp_path):
+    saved = Path(__file__).parents[1] / "released/format1/network-trained-convnet.mlnood"
+    network = mlnood.nn.ConceptNetwork.load(saved)
+    pictures = np.random.default_rng(0).integers(256, size=(40, 3, 8, 8), dtype=np.uint8)
+    outputs = mlnood.nn.collect(network, pictures)
+    detector = mlnood.Detector(network.rules, base=None).fit(outputs)
+    detector.save(tmp_path / "model")
+    done = cli("export", tmp_path / "model", "--network", saved, "-o", tmp_path / "model.onnx")
+    assert done.status == 0
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    [p_value] = session.run(["p_value"], {"images": pictures})
+    np.testing.assert_allclose(p_value, detector.p_value(outputs), atol=0.05)
 
 
 def test_a_file_that_disagrees_is_not_kept(tmp_path, monkeypatch):
