@@ -33,6 +33,7 @@ class DetectorModule(nn.Module):
             network.check(detector.rules)
         self.outputs = Reader(network, **options)
         self._hold(detector)
+        self.register_load_state_dict_pre_hook(_keep_detector_if_none_is_saved)
 
     def _hold(self, detector: Detector) -> None:
         self.detector = detector
@@ -81,3 +82,12 @@ class DetectorModule(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._hold(Detector.from_state(from_tensor(state, "detector")))
+
+
+def _keep_detector_if_none_is_saved(
+    module: DetectorModule, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """A `state_dict` that 0.1.0 saved holds the network alone."""
+    key = f"{prefix}_extra_state"
+    if key not in state:
+        state[key] = module.get_extra_state()

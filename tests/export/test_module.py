@@ -101,3 +101,10 @@ def test_a_network_s_state_dict_holds_its_detector(with_network, tmp_path):
     torch.save(first.state_dict(), tmp_path / "weights.pt")
     second.load_state_dict(torch.load(tmp_path / "weights.pt", weights_only=True))
     assert torch.equal(second(inputs), first(inputs))
+
+
+def test_a_state_dict_without_a_detector_still_loads_its_network(with_network):
+    (first, inputs), (second, _) = with_network(0), with_network(1)
+    before = second.detector.score(first.outputs(inputs))
+    second.load_state_dict({k: v for k, v in first.state_dict().items() if k != "_extra_state"})
+    assert torch.equal(second(inputs), before)
