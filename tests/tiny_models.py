@@ -31,6 +31,8 @@ KINDS = {
 def tiny_model(path, kind="vit", seed=0):
     transformers = pytest.importorskip("transformers")
     name, settings, processor = KINDS[kind]
+    if not hasattr(transformers, name):
+        pytest.skip(f"this transformers is too old for {name}")
     model_class = getattr(transformers, name)
     with seeded(seed):
         model_class(model_class.config_class(**settings)).save_pretrained(path)

@@ -62,5 +62,5 @@ class Surprise:
         question, parts = Question.of_facts(self._grounds, facts), list(self._planner.plan(facts))
         answer, engines = solve(self._planner, question, parts, seed=0, needs_best=False)
         Quality.of(engines, answer.consistent, answer.error).warn()
-        probs = answer.marginals.gather(0, own_values)[0]
+        probs = answer.marginals.gather(0, own_values.long())[0]
         return -probs.clamp(torch.finfo(probs.dtype).tiny, 1).log().numpy()
