@@ -15,7 +15,7 @@ from mlnood.errors import DataError, did_you_mean
 from mlnood.schema import OTHER, Concept, Domain
 
 # In order of preference, if a concept has several.
-_SUFFIXES: dict[Kind, str] = {"logits": "_logits", "probs": "_probs", "values": ""}
+SUFFIXES: dict[Kind, str] = {"logits": "_logits", "probs": "_probs", "values": ""}
 
 
 def has_output(store: ColumnStore, concept: Concept) -> bool:
@@ -52,14 +52,14 @@ def read_labels(store: ColumnStore, concept: Concept) -> Tensor | None:
 
 
 def _has_own_column(store: ColumnStore, concept: Concept) -> bool:
-    for kind, suffix in _SUFFIXES.items():
+    for kind, suffix in SUFFIXES.items():
         if locate(store, concept.name + suffix, concept, kind) is not None:
             return True
     return False
 
 
 def _read_own(store: ColumnStore, concept: Concept, missing: bool) -> Output:
-    for kind, suffix in _SUFFIXES.items():
+    for kind, suffix in SUFFIXES.items():
         location = locate(store, concept.name + suffix, concept, kind)
         if location is not None:
             return _checked(store, location, concept, kind, missing)
@@ -77,7 +77,7 @@ def _matrix(flags: Domain) -> Concept:
 def _only_in_matrix(store: ColumnStore, concept: Concept) -> bool:
     if concept.flags is None or _has_own_column(store, concept):
         return False
-    stems = (concept.flags.name + suffix for suffix in _SUFFIXES.values())
+    stems = (concept.flags.name + suffix for suffix in SUFFIXES.values())
     return any(stem in store.column_names or store.endings(stem) for stem in stems)
 
 

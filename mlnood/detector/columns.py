@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from mlnood.data import Output, Table
+from mlnood.data.concept_columns import SUFFIXES
 from mlnood.detector.door import Door
 from mlnood.schema import Concept
 
 Columns = dict[str, Tensor]
-
-_SUFFIXES = {"logits": "_logits", "probs": "_probs", "values": ""}
 
 
 def columns_of(door: Door, table: Table) -> Columns:
@@ -52,11 +51,11 @@ def usual_columns(door: Door) -> Columns:
 
 def _stored_as(table: Table, output: Output) -> tuple[str, tuple[int, ...]]:
     concept, row_shape = output.concept, tuple(output.tensor.shape[1:])
-    for suffix in _SUFFIXES.values():  # in the order in which the door prefers them
+    for suffix in SUFFIXES.values():  # in the order in which the door prefers them
         name = concept.name + suffix
         if name in table.column_names:
             return name, tuple(table[name].shape[1:])
-        if suffix == _SUFFIXES[output.kind]:
+        if suffix == SUFFIXES[output.kind]:
             break
     if concept.flags and (matrix := concept.flags.name + suffix) in table:
         return matrix, (len(concept.flags.objects),)
