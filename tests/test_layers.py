@@ -52,7 +52,7 @@ def is_own(node):
 def defined_names(module):
     """The methods, class attributes and instance attributes that a module defines."""
     for node in ast.walk(TREES[module]):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mlnood.logic import formula as f
 from mlnood.logic import limits
-from mlnood.logic.formula import concepts_read, count_bindings, head_and_body
+from mlnood.logic.formula import count_bindings, head_and_body
 from mlnood.logic.rule import Rule
 from mlnood.logic.vocabulary import Vocabulary
 
@@ -20,7 +20,7 @@ def waits_for_evidence(rule: Rule, vocabulary: Vocabulary) -> bool:
     if rule.grounding_count <= limits.EAGER_GROUNDINGS:
         return False
     has_relation = any(each.given and each.domains for each in vocabulary.concepts.values())
-    return has_relation and concepts_read(rule.formula).isdisjoint(vocabulary.numbers)
+    return has_relation and rule.reads.isdisjoint(vocabulary.numbers)
 
 
 def without_waiting(rules: Iterable[Rule], vocabulary: Vocabulary) -> list[Rule]:
@@ -53,9 +53,11 @@ class Budget:
 
 def count_terms(term: f.Term, vocabulary: Vocabulary) -> int:
     """The size of one grounding with its quantifiers written out. Two values make a term."""
+    kind, operands = type(term), term.args
+    if kind in (f.Eq, f.Ne) and type(operands[1]) is f.Constant:  # by far the commonest case
+        return count_terms(operands[0], vocabulary)
     if concept := vocabulary.concept_of(term):
         return (len(concept.values) + 1) // 2
-    kind, operands = type(term), term.args
     if kind in (f.ForAll, f.Exists, f.Total):
         return 1 + count_terms(operands[0], vocabulary) * count_bindings(operands[1:])
     if kind is f.In:

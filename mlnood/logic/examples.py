@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from mlnood.display import listing
 from mlnood.errors import did_you_mean
-from mlnood.logic import formula as f
 from mlnood.logic import limits
 from mlnood.logic import quantities as q
 from mlnood.logic import syntax as s
@@ -176,7 +175,7 @@ class _Row:
     def outcomes(self, rule: Rule, index: int) -> Iterator[tuple[Grounding, set[bool], str]]:
         """Each grounding, the truth values that it can have, and a missing cell that it needs."""
         draft = rule.ground(Grounder(self._known), index)
-        read = f.concepts_read(rule.formula) & self._known.concepts.keys()
+        read = rule.reads & self._known.concepts.keys()
         first_atoms = sorted((self._known.first_atom[name], name) for name in read)
         for grounding in draft.groundings:
             states, needed = {grounding.diagram.start}, ""

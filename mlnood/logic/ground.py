@@ -143,6 +143,10 @@ class Grounder:
         kind = type(term)
         if concept := self.vocabulary.concept_of(term):
             return self._read(concept.name, concept.domains, term.args[1:], concept.values)
+        if _compares_with_a_name(term) and (concept := self.vocabulary.concept_of(term.args[0])):
+            subject, value = term.args  # by far the commonest case, so it skips the general steps
+            table = shapes.members_among(concept.values, frozenset([value.name]))
+            return self._read(concept.name, concept.domains, subject.args[1:], table)
         if kind in _JOINS:
             return self._join(_JOINS[kind], [self._prepare(operand) for operand in term.args])
         if kind in _SIGNS and any(map(self.vocabulary.is_real, term.args)):
@@ -327,6 +331,10 @@ class Grounder:
 def _ranging(variables: tuple[f.Variable, ...]) -> tuple[f.Variable, ...]:
     """Without those that only stand for the input."""
     return tuple([variable for variable in variables if variable.values])
+
+
+def _compares_with_a_name(term: f.Term) -> bool:
+    return type(term) is f.Eq and type(term.args[1]) is f.Constant
 
 
 def _one_given_concept(term: f.Term, vocabulary: Vocabulary) -> Concept | None:

@@ -66,6 +66,8 @@ def _subsumed(breaches: dict[int, set[Breach]]) -> dict[int, Redundancy]:
 
     found = {}
     for index, own in breaches.items():
+        if any(suspect_count(breach) == 1 for breach in own):  # that breach breaks no other rule
+            continue
         for other in suspects(min(own, key=suspect_count)):
             if other != index and all(breaks(breach, other) for breach in own):
                 found[index] = Redundancy("subsumed", other)

@@ -1,14 +1,14 @@
 """One rule: what it means, how it was written, and its groundings."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from mlnood.errors import RuleError
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.formula import Formula, count_bindings, head_and_body, negated
+from mlnood.logic.formula import Formula, concepts_read, count_bindings, head_and_body, negated
 from mlnood.logic.ground import Draft, Grounder
 from mlnood.logic.printing import show_formula
 from mlnood.logic.program import Grounding
@@ -50,6 +50,11 @@ class Rule:
     def where(self) -> str:
         return self.written.source.where(self.written.tree.at) if self.written else "<derived>"
 
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        """The names of the concepts and numbers that it reads."""
+        return frozenset(concepts_read(self.formula))
+
     @property
     def grounding_count(self) -> int:
         return count_bindings(head_and_body(self.formula)[0])
@@ -57,6 +62,10 @@ class Rule:
     def negated(self) -> str:
         """The opposite formula, inside any leading forall: with weight -w, the same model."""
         return show_formula(negated(self.formula))
+
+    def ungrounded(self) -> "Rule":
+        """A copy that shares no groundings, for declarations that number the atoms differently."""
+        return replace(self, _drafts={})
 
     def ground(self, grounder: Grounder, index: int) -> Draft:
         """This rule's groundings as rule number `index`. Its copies share the work."""

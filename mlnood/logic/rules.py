@@ -202,9 +202,7 @@ class Rules(Tabular):
             if rule.name in names:
                 place = names[rule.name].where
                 raise rule.error_here(f"the rule at {place} is already named '{rule.name}'")
-        # Their atoms have other numbers now, so they are grounded afresh.
-        added = [Rule(r.formula, r.name, r.weight, r.prior, r.written) for r in other]
-        return self._followed_by(vocabulary, [*self, *added])
+        return self._followed_by(vocabulary, [*self, *map(Rule.ungrounded, other)])
 
     def with_rules(self, rules: Iterable[Rule]) -> "Rules":
         """These declarations with other rules over them, such as `Rule(formula)`."""
@@ -212,9 +210,7 @@ class Rules(Tabular):
 
     def without(self, names: Iterable[str]) -> "Rules":
         """Without the declarations of these concepts and numbers, which no rule may read."""
-        # The other atoms have new numbers, so the rules are grounded afresh.
-        rules = [Rule(r.formula, r.name, r.weight, r.prior, r.written) for r in self]
-        return Rules(self._vocabulary.without(set(names)), rules)
+        return Rules(self._vocabulary.without(set(names)), map(Rule.ungrounded, self))
 
     def _followed_by(self, vocabulary: Vocabulary, rules: list[Rule]) -> "Rules":
         longer = Rules(vocabulary, rules)

@@ -95,7 +95,7 @@ def membership(shape: Shape, members: frozenset[Any]) -> Shape:
     if type(shape) is not tuple:
         return shape in members
     if shape[0] == "atom":
-        return "atom", shape[1], _members_among(shape[2], members)
+        return "atom", shape[1], members_among(shape[2], members)
     return "in", shape, members
 
 
@@ -157,7 +157,7 @@ def _difference(left: Shape, right: Shape) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _members_among(table: tuple[Value, ...], members: frozenset[Any]) -> tuple[bool, ...]:
+def members_among(table: tuple[Value, ...], members: frozenset[Any]) -> tuple[bool, ...]:
     return tuple([value in members for value in table])
 
 
