@@ -1,4 +1,4 @@
-"""Finding the files that ship with the package, and writing files whole or not at all."""
+"""Finding the files that ship with the package, reading text, and writing whole or not at all."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,12 +13,30 @@ PathLike = str | os.PathLike[str]
 _RULES_AND_DATA = {".rules", ".mln", ".db", ".cnf", ".toml", ".txt", ".xml"}
 _RULES_AND_DATA |= {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".gz", ".bz2", ".xz"}
 _RULES_AND_DATA |= {".npz", ".npy", ".parquet", ".pq", ".pt", ".pth", ".safetensors"}
+_CONTEXT = 15  # bytes that a message shows on each side of one that is not UTF-8
 
 
 def shipped(folder: str) -> Path:
     """`grammars` or `rules`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def read_text(path: Path, most: int = -1) -> str:
+    """A UTF-8 file's text or, given `most`, no more than so many of its characters."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(most)
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from None
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+
+
+def not_utf8(path: PathLike, error: UnicodeDecodeError) -> FileError:
+    around = error.object[max(0, error.start - _CONTEXT) : error.end + _CONTEXT]
+    shown = repr(around).removeprefix("b")
+    return FileError(f"cannot read {path}: it is not UTF-8 text, near {shown}; save it as UTF-8")
 
 
 @contextmanager

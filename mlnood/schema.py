@@ -64,3 +64,13 @@ class Number:
     def shape(self) -> tuple[int, ...]:
         """One axis for each argument."""
         return tuple(len(domain.objects) for domain in self.domains)
+
+
+@dataclass(frozen=True)
+class LookupTable:
+    """A definition by a table, which gives a result for each value of its parameter."""
+
+    name: str
+    parameter: str
+    table: dict[Value, Value]
+    results: tuple[Value, ...]  # the table's distinct values

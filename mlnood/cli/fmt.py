@@ -1,11 +1,10 @@
 """`mlnood fmt RULES...`: lay rule files out in the standard way."""
 
 import argparse
-from pathlib import Path
 
 from mlnood.cli.common import say
 from mlnood.display import printable
-from mlnood.files import write_text
+from mlnood.files import read_text, write_text
 from mlnood.logic.layout import tidy
 from mlnood.logic.reader import locate
 from mlnood.logic.source import Source
@@ -24,13 +23,10 @@ def run(args: argparse.Namespace) -> int:
     if args.stdout:
         print(printable("".join(texts.values())), end="")
         return 0
-    changed = [path for path, text in texts.items() if _differs(path, text)]
+    # Line ends are the platform's affair, and reading turns them all into one kind.
+    changed = [path for path, text in texts.items() if read_text(path) != text]
     for path in changed:
         if not args.check:
             write_text(path, texts[path])
         say(f"{path} {'is not in the standard layout' if args.check else 'is reformatted'}")
     return int(args.check and bool(changed))
-
-
-def _differs(path: Path, text: str) -> bool:
-    return path.read_text(encoding="utf-8-sig") != text  # line ends are the platform's affair

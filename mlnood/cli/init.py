@@ -12,7 +12,7 @@ from mlnood.display import listing, printable
 from mlnood.errors import DataError, FileError
 from mlnood.files import write_text
 from mlnood.logic import Rules, quote
-from mlnood.logic.vocabulary import show_concept, show_domain, show_number
+from mlnood.logic.printing import show_declaration
 from mlnood.schema import Concept, Number
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _declarations(declared: Sequence[Concept | Number]) -> str:
     domains = {domain.name: domain for each in declared for domain in each.domains}
-    lines = [show_domain(domain) for domain in domains.values()]
-    lines += [show_number(d) if isinstance(d, Number) else show_concept(d) for d in declared]
+    lines = [*map(show_declaration, domains.values()), *map(show_declaration, declared)]
     text = "".join(f"{_wrapped(line)}\n" for line in lines)
     Rules.parse(text)  # a table may be past the language's limits
     return _UNNAMED + text if any(map(_has_unnamed_values, declared)) else text

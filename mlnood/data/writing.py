@@ -52,12 +52,6 @@ def _carried_column(table: Table, given_name: str) -> Any:
         hint = did_you_mean(name, table)
         raise table.error(f"no column '{given_name}' to keep; found {listing(table)}{hint}")
     [column] = table.stored([name])
-    is_polars_text = str(getattr(column, "dtype", "")) == "String"
-    if is_polars_text:
-        bad_rows = column.str.contains("\N{REPLACEMENT CHARACTER}", literal=True).arg_true()
-        if len(bad_rows):
-            place = table.place(bad_rows[0])
-            raise DataError(f"{place}, column '{given_name}': the text is not UTF-8")
     return column
 
 

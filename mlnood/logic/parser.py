@@ -75,9 +75,7 @@ class Builder(Transformer):
 
     def unary(self, children: list[Any]) -> s.Node:
         token, operand = children
-        if token.type == "MINUS" and isinstance(operand, s.Number):
-            return s.Number(-operand.value, token.start_pos)
-        return s.Unary(SPELLING[token.type], operand, token.start_pos)
+        return s.unary(SPELLING[token.type], operand, token.start_pos)
 
     def member(self, children: list[Any]) -> s.Member:
         return s.Member(children[0], children[-1], children[1].type != "IN", children[0].at)

@@ -1,9 +1,12 @@
-"""A formula in the rule language, for rules that were derived or discovered and not written."""
+"""Declarations, and formulas that were derived or discovered, as text in the rule language."""
+
+from itertools import pairwise
 
 from sympy import Integer, Symbol
 
 from mlnood.logic import formula as f
 from mlnood.logic import syntax as s
+from mlnood.schema import OTHER, Concept, Domain, LookupTable, Number, Value
 
 _NOWHERE = 0  # the place of a node that is in no text
 _OPERATORS = {kind: sign for sign, kind in f.COMPARISONS.items()} | {
@@ -15,6 +18,47 @@ _OPERATORS = {kind: sign for sign, kind in f.COMPARISONS.items()} | {
     f.Mod: "%",
 }
 _FUNCTION_NAMES = {kind: name for name, kind in f.FUNCTIONS.items()}
+
+
+def show_declaration(declared: Domain | Concept | Number | LookupTable | s.DefineLine) -> str:
+    """The line that declares it. For a flag, that is the line of all its flags."""
+    match declared:
+        case Domain(name, objects):
+            listed = "detections" if declared.detections else show_values(objects)
+            return f"domain {s.quote(name)}: {listed}"
+        case Concept(flags=Domain(name, flags)):
+            return f"flags {s.quote(name)}: {show_values(flags)}"
+        case Concept():
+            head = f"{'given' if declared.given else 'concept'} {_with_domains(declared)}"
+            return head if declared.boolean else f"{head}: {_values_of(declared)}"
+        case Number():
+            return f"{'given number' if declared.given else 'number'} {_with_domains(declared)}"
+        case LookupTable(name, parameter, table):
+            pairs = ", ".join(f"{s.quote(key)}: {s.quote(table[key])}" for key in table)
+            return f"define {s.quote(name)}({s.quote(parameter)}) = {{{pairs}}}"
+    parameters = f"({', '.join(map(s.show, declared.parameters))})" if declared.parameters else ""
+    return f"define {s.show(declared.name)}{parameters} = {s.show(declared.body)}"
+
+
+def show_values(values: tuple[Value, ...]) -> str:
+    steps = (type(a) is int and b == a + 1 for a, b in pairwise(values))
+    if len(values) > 2 and all(steps):
+        return f"{values[0]}..{values[-1]}"
+    return "{" + ", ".join(map(s.quote, values)) + "}"
+
+
+def _values_of(concept: Concept) -> str:
+    if not concept.open:
+        return show_values(concept.values)
+    listed = concept.values
+    if listed[-1] == OTHER and len(listed) > 1:  # where the dots put it by themselves
+        listed = listed[:-1]
+    return "{" + ", ".join(map(s.quote, listed)) + ", ...}"
+
+
+def _with_domains(declared: Concept | Number) -> str:
+    domains = ", ".join(s.quote(domain.name) for domain in declared.domains)
+    return f"{s.quote(declared.name)}({domains})" if domains else s.quote(declared.name)
 
 
 def show_formula(formula: f.Formula) -> str:

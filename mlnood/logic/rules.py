@@ -18,7 +18,7 @@ from mlnood.logic.formula import ForAll, head_and_body
 from mlnood.logic.ground import Grounder
 from mlnood.logic.parser import parse
 from mlnood.logic.program import Grounding, Program
-from mlnood.logic.reader import locate, read
+from mlnood.logic.reader import Reader, locate
 from mlnood.logic.resolve import Resolver
 from mlnood.logic.rule import Rule, Written
 from mlnood.logic.source import Mistakes, Source
@@ -50,8 +50,9 @@ class Rules(Tabular):
     def load(cls, path: PathLike) -> "Rules":
         """Rules from a file. `rules/NAME.rules`, if there is no such path, is a shipped file."""
         found = locate(path)
-        source, start = Source.read(found), Vocabulary(files=(found.resolve(),))
-        return cls(*read(source, found.parent, start))._consistent()
+        source = Source.read(found)
+        reader = Reader(Vocabulary(files=(found.resolve(),)))
+        return cls(*reader.read(source, found.parent))._consistent()
 
     @classmethod
     def shipped(cls, name: str) -> "Rules":
@@ -63,7 +64,7 @@ class Rules(Tabular):
     @classmethod
     def of(cls, source: Source, folder: Path | None) -> "Rules":
         """Rules from a named text, whose includes are found from `folder`."""
-        return cls(*read(source, folder, Vocabulary()))._consistent()
+        return cls(*Reader().read(source, folder))._consistent()
 
     def _consistent(self) -> "Rules":
         if conflict := self.conflict():
@@ -167,33 +168,37 @@ class Rules(Tabular):
 
     def with_weights(self, weights: Any) -> "Rules":
         """The same rules with fixed weights. Infinity is hard, and None is left to learn."""
-        given = weights.tolist() if hasattr(weights, "tolist") else list(weights)
+        given = weights.tolist() if hasattr(weights, "tolist") else weights
+        if not isinstance(given, Iterable):
+            raise SettingError(f"give a list with a weight for each rule, not {given!r}")
+        given = list(given)
         if len(given) != len(self):
             raise SettingError(f"there are {len(self)} rules but {len(given)} weights")
         rules = []
         for rule, weight in zip(self, given, strict=True):
             if weight is None:
                 rules.append(replace(rule, weight=None))
-            elif weight > -math.inf:
+            elif hasattr(weight, "__float__") and weight > -math.inf:
                 rules.append(replace(rule, weight=float(weight), prior=None))
             else:
-                raise SettingError(f"the weight of '{rule.label}' cannot be {weight}")
+                raise SettingError(f"the weight of '{rule.label}' cannot be {weight!r}")
         weighted = Rules(self._vocabulary, rules)
         weighted._programs = self._programs
         return weighted
 
     def extend(self, text: str) -> "Rules":
         """These rules, followed by those in `text`."""
-        return self._followed_by(*read(Source(text), Path(), self._vocabulary, self._rules))
+        return self._followed_by_text(Source(text), Path())
 
     def include(self, path: PathLike) -> "Rules":
         """These rules, followed by those in a file, which may use their declarations."""
         found = locate(path)
-        source = Source.read(found)
-        return self._followed_by(*read(source, found.parent, self._vocabulary, self._rules))
+        return self._followed_by_text(Source.read(found), found.parent)
 
     def merge(self, other: "Rules") -> "Rules":
         """These rules, followed by the others, with the declarations of both."""
+        if not isinstance(other, Rules):
+            raise SettingError("`merge` takes Rules; `extend` takes text, and `include` a path")
         vocabulary = self._vocabulary.copy()
         for source, line in other._vocabulary.declarations:
             vocabulary.declare(source, line)
@@ -211,6 +216,9 @@ class Rules(Tabular):
     def without(self, names: Iterable[str]) -> "Rules":
         """Without the declarations of these concepts and numbers, which no rule may read."""
         return Rules(self._vocabulary.without(set(names)), map(Rule.ungrounded, self))
+
+    def _followed_by_text(self, source: Source, folder: Path) -> "Rules":
+        return self._followed_by(*Reader(self._vocabulary, self._rules).read(source, folder))
 
     def _followed_by(self, vocabulary: Vocabulary, rules: list[Rule]) -> "Rules":
         longer = Rules(vocabulary, rules)

@@ -8,10 +8,23 @@ from pathlib import Path
 from unicodedata import combining, east_asian_width
 
 from mlnood.display import printable
-from mlnood.errors import FileError, RuleError
+from mlnood.errors import RuleError
+from mlnood.files import read_text
 from mlnood.logic import limits
 
 _MARGIN = 80  # characters shown on each side of a caret
+
+
+def read_rules(path: Path) -> str:
+    """A file's text, which is refused without being read whole if it is too large."""
+    text = read_text(path, limits.FILE_BYTES + 1)
+    _check_size(text, str(path))
+    return text
+
+
+def _check_size(text: str, name: str) -> None:
+    if len(text) > limits.FILE_BYTES:
+        raise RuleError(f"{name} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
 
 
 class Source:
@@ -20,20 +33,13 @@ class Source:
     def __init__(self, text: str, name: str = "<text>") -> None:
         if not isinstance(text, str):
             raise RuleError(f"expected the text of rules, not a {type(text).__name__}")
-        if len(text) > limits.FILE_BYTES:
-            raise RuleError(f"{name} is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+        _check_size(text, name)
         self.name = name
         self.text = "\n".join(text.splitlines())
 
     @classmethod
     def read(cls, path: Path) -> "Source":
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                return cls(file.read(limits.FILE_BYTES + 1), str(path))
-        except UnicodeDecodeError:
-            raise FileError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from None
-        except OSError as error:
-            raise FileError(f"cannot read {path}: {error.strerror}") from error
+        return cls(read_rules(path), str(path))
 
     @cached_property
     def _starts(self) -> list[int]:

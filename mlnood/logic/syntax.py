@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from mlnood.schema import Value
@@ -187,6 +188,13 @@ PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS, 1) for op in ops.sp
 _TIGHTEST = len(_LEVELS) + 1
 
 
+def unary(operator: str, operand: Node, at: int) -> Node:
+    """A minus sign before a number becomes part of it."""
+    if operator == "-" and isinstance(operand, Number):
+        return Number(-operand.value, at)
+    return Unary(operator, operand, at)
+
+
 def fold(word: str) -> str:
     """An unquoted name without its case, or the ligatures and italics of a typeset page."""
     return unicodedata.normalize("NFKC", word).casefold()
@@ -287,6 +295,16 @@ def levels(node: Node) -> Iterator[list[Node]]:
         level = [child for parent in level for child in children(parent)]
 
 
+def names_in(node: Node) -> Iterator[str]:
+    """Every name that a formula may read, also as the list after `in`."""
+    for part in chain.from_iterable(levels(node)):
+        match part:
+            case Name(text) | Call(Name(text)) | Member(choices=Name(text)):
+                yield text
+            case Quantified(binders=binders):
+                yield from (choices.text for _, choices in binders if isinstance(choices, Name))
+
+
 def substitute(node: Node, values: Mapping[str, Name | Number]) -> Node:
     """`node` with values in place of a template's variables."""
 
@@ -310,7 +328,7 @@ def substitute(node: Node, values: Mapping[str, Name | Number]) -> Node:
             inner = tuple(substitute(argument, values) for argument in arguments)
             return Call(concept if isinstance(concept, Name) else name, inner, at)
         case Unary(operator, operand, at):
-            return Unary(operator, substitute(operand, values), at)
+            return unary(operator, substitute(operand, values), at)
         case Chain(operators, operands, at):
             return Chain(operators, tuple(substitute(operand, values) for operand in operands), at)
         case Member(operand, choices, negated, at):

@@ -2,12 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 from sympy import Float, Rational, Symbol
 
@@ -15,8 +13,9 @@ from mlnood.errors import did_you_mean
 from mlnood.logic import formula as f
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
+from mlnood.logic.printing import show_declaration
 from mlnood.logic.source import Mistake, Source
-from mlnood.schema import ANY_BOX, BOOLEAN, OTHER, Concept, Domain, Number, Value
+from mlnood.schema import ANY_BOX, BOOLEAN, OTHER, Concept, Domain, LookupTable, Number, Value
 
 _WHOLE = re.compile(rf"0|-?[1-9][0-9]{{0,{limits.DIGITS - 1}}}")
 _NOT_A_LIST = {
@@ -25,15 +24,6 @@ _NOT_A_LIST = {
     "detection": "did you mean 'detections'?",
 }
 _ALWAYS_REAL = {f.Abs, f.Min, f.Max, f.Pow, Float, f.Measure}
-
-
-class Lookup(NamedTuple):
-    """A definition by a table."""
-
-    name: str
-    parameter: str
-    table: dict[Value, Value]
-    results: tuple[Value, ...]  # the table's distinct values
 
 
 def value_of(source: Source, node: s.Name | s.Number) -> Value:
@@ -46,52 +36,6 @@ def value_of(source: Source, node: s.Name | s.Number) -> Value:
     return node.value
 
 
-def show_values(values: tuple[Value, ...]) -> str:
-    steps = (type(a) is int and b == a + 1 for a, b in pairwise(values))
-    if len(values) > 2 and all(steps):
-        return f"{values[0]}..{values[-1]}"
-    return "{" + ", ".join(map(s.quote, values)) + "}"
-
-
-def show_concept(concept: Concept) -> str:
-    """The line that declares `concept`, perhaps among other flags."""
-    if concept.flags:
-        return f"flags {s.quote(concept.flags.name)}: {show_values(concept.flags.objects)}"
-    head = f"{'given' if concept.given else 'concept'} {_with_domains(concept)}"
-    if concept.boolean:
-        return head
-    if not concept.open:
-        return f"{head}: {show_values(concept.values)}"
-    *listed, last = concept.values
-    if last != OTHER or not listed:
-        listed.append(last)
-    return f"{head}: {{{', '.join(map(s.quote, listed))}, ...}}"
-
-
-def show_number(number: Number) -> str:
-    return f"{'given number' if number.given else 'number'} {_with_domains(number)}"
-
-
-def _with_domains(declared: Concept | Number) -> str:
-    domains = ", ".join(s.quote(domain.name) for domain in declared.domains)
-    return f"{s.quote(declared.name)}({domains})" if domains else s.quote(declared.name)
-
-
-def show_lookup(lookup: Lookup) -> str:
-    pairs = ", ".join(f"{s.quote(key)}: {s.quote(result)}" for key, result in lookup.table.items())
-    return f"define {s.quote(lookup.name)}({s.quote(lookup.parameter)}) = {{{pairs}}}"
-
-
-def show_domain(domain: Domain) -> str:
-    objects = "detections" if domain.detections else show_values(domain.objects)
-    return f"domain {s.quote(domain.name)}: {objects}"
-
-
-def show_define(line: s.DefineLine) -> str:
-    parameters = f"({', '.join(map(s.show, line.parameters))})" if line.parameters else ""
-    return f"define {s.show(line.name)}{parameters} = {s.show(line.body)}"
-
-
 @dataclass
 class Vocabulary:
     """Filled while a text is read, and never changed afterwards."""
@@ -100,7 +44,7 @@ class Vocabulary:
     concepts: dict[str, Concept] = field(default_factory=dict)
     numbers: dict[str, Number] = field(default_factory=dict)
     flags: dict[str, Domain] = field(default_factory=dict)  # each with the names of its concepts
-    lookups: dict[str, Lookup] = field(default_factory=dict)
+    lookups: dict[str, LookupTable] = field(default_factory=dict)
     defines: dict[str, tuple[Source, s.DefineLine]] = field(default_factory=dict)
     positions: dict[str, dict[Value, int]] = field(default_factory=dict)  # of a domain's objects
     first_atom: dict[str, int] = field(default_factory=dict)  # of each concept
@@ -118,16 +62,12 @@ class Vocabulary:
         return Vocabulary(**{key: copy(value) for key, value in vars(self).items()})
 
     def without(self, names: set[str]) -> "Vocabulary":
-        """A concept or number stays all the same if it is a flag, or another line may name it."""
-        lines = [line for _, line in self.declarations]
-        named = " ".join(show_define(line) for line in lines if isinstance(line, s.DefineLine))
-        for line in lines:
-            choices = getattr(line, "values", None) or getattr(line, "objects", None)
-            named += f" {choices.text}" if isinstance(choices, s.Name) else ""
+        """A concept or number stays all the same if it is a flag, or another line names it."""
+        needed = {name for _, line in self.declarations for name in _names_used(line)}
         smaller = Vocabulary(files=self.files)
         for source, line in self.declarations:
             is_plain = isinstance(line, s.ConceptLine | s.NumberLine)
-            if not (is_plain and line.name.text in names and line.name.text not in named):
+            if not is_plain or line.name.text not in names or line.name.text in needed:
                 smaller.declare(source, line)
         return smaller
 
@@ -135,10 +75,14 @@ class Vocabulary:
     def detections(self) -> Domain | None:
         return next((domain for domain in self.domains.values() if domain.detections), None)
 
+    def declared(self, name: str) -> Concept | Number | LookupTable | s.DefineLine | None:
+        """The concept, number or definition of this name. Those share one set of names."""
+        if name in self.defines:
+            return self.defines[name][1]
+        return self.concepts.get(name) or self.numbers.get(name) or self.lookups.get(name)
+
     def declares(self, name: str) -> bool:
-        """Whether it is a concept, a number or a definition. Those share one set of names."""
-        is_read = name in self.concepts or name in self.numbers
-        return is_read or name in self.defines or name in self.lookups
+        return self.declared(name) is not None
 
     def names(self) -> list[str]:
         return [*self.concepts, *self.numbers, *self.defines, *self.lookups]
@@ -167,16 +111,13 @@ class Vocabulary:
         return kind in _ALWAYS_REAL or self.number_of(term) is not None
 
     def lines(self) -> list[str]:
-        concepts = self.concepts.values()
-        # The first of some flags stands for them all.
-        leading = (c for c in concepts if not c.flags or c.flags.objects[0] == c.name)
-        return [
-            *map(show_domain, self.domains.values()),
-            *map(show_concept, leading),
-            *map(show_number, self.numbers.values()),
-            *map(show_lookup, self.lookups.values()),
-            *(show_define(line) for _, line in self.defines.values()),
+        declared = [
+            *map(show_declaration, self.domains.values()),
+            *(show_declaration(each) for each in self.concepts.values() if _has_own_line(each)),
+            *map(show_declaration, self.numbers.values()),
+            *map(show_declaration, self.lookups.values()),
         ]
+        return declared + [show_declaration(line) for _, line in self.defines.values()]
 
     def declare(self, source: Source, line: s.Declaration) -> None:
         """Add one declaration. Repeating one exactly is harmless, so files can share them."""
@@ -191,7 +132,7 @@ class Vocabulary:
                 self._flags(source, line)
             elif isinstance(line, s.LookupLine):
                 self._lookup(source, line)
-            elif self._is_new(source, line.name, show_define(line)):
+            elif self._is_new(source, line.name, line):
                 check_variables(source, line.parameters)
                 self.defines[line.name.text] = source, line
         except Mistake:
@@ -237,7 +178,7 @@ class Vocabulary:
         if is_open and OTHER not in values:
             values = (*values, OTHER)
         concept = Concept(line.name.text, values, domains, given=line.given, open=is_open)
-        if self._is_new(source, line.name, show_concept(concept)):
+        if self._is_new(source, line.name, concept):
             self._add_concept(source, line.name, concept)
 
     def _add_concept(self, source: Source, name: s.Name, concept: Concept) -> None:
@@ -248,7 +189,7 @@ class Vocabulary:
 
     def _number(self, source: Source, line: s.NumberLine) -> None:
         number = Number(line.name.text, self._argument_domains(source, line), line.given)
-        if self._is_new(source, line.name, show_number(number)):
+        if self._is_new(source, line.name, number):
             self._make_room(source, line.name, number)
             self.numbers[number.name] = number
             self.number_cells += math.prod(number.shape)
@@ -276,8 +217,8 @@ class Vocabulary:
                 message = f"'{key}' is given two results: '{table[key]}' and '{result}'"
                 raise Mistake(source, key_node.at, message)
         results = tuple(dict.fromkeys(table.values()))
-        lookup = Lookup(line.name.text, line.parameter.text, table, results)
-        if self._is_new(source, line.name, show_lookup(lookup)):
+        lookup = LookupTable(line.name.text, line.parameter.text, table, results)
+        if self._is_new(source, line.name, lookup):
             self._count_values(source, line.name.at, len(table))
             self.lookups[lookup.name] = lookup
             self.constants.update(table, results)
@@ -315,20 +256,17 @@ class Vocabulary:
             message = f"the declarations list more values than the limit of {limits.ALL_VALUES:,}"
             raise Mistake(source, at, message)
 
-    def _is_new(self, source: Source, name: s.Name, declaration: str) -> bool:
-        if name.text in self.concepts:
-            earlier = show_concept(self.concepts[name.text])
-        elif name.text in self.numbers:
-            earlier = show_number(self.numbers[name.text])
-        elif name.text in self.lookups:
-            earlier = show_lookup(self.lookups[name.text])
-        elif name.text in self.flags:
+    def _is_new(
+        self, source: Source, name: s.Name, declared: Concept | Number | LookupTable | s.DefineLine
+    ) -> bool:
+        """False if it repeats an earlier declaration exactly; any other clash is a mistake."""
+        if name.text in self.flags:
             earlier = f"flags {s.show(name)}"
-        elif name.text in self.defines:
-            earlier = show_define(self.defines[name.text][1])
+        elif namesake := self.declared(name.text):
+            earlier = show_declaration(namesake)
         else:
             return True
-        if earlier != declaration:
+        if earlier != show_declaration(declared):
             raise Mistake(source, name.at, f"'{name.text}' is already declared: {earlier[:200]}")
         return False
 
@@ -382,6 +320,20 @@ class Vocabulary:
             return Mistake(source, name.at)
         hint = did_you_mean(name.text, known) or f"; {advice}"
         return Mistake(source, name.at, f"unknown {what} '{name.text}'{hint}")
+
+
+def _has_own_line(concept: Concept) -> bool:
+    """The first of some flags stands for them all."""
+    return not concept.flags or concept.flags.objects[0] == concept.name
+
+
+def _names_used(line: s.Declaration) -> Iterator[str]:
+    """Those in a definition, or the one whose values a declaration takes as its own."""
+    match line:
+        case s.DefineLine(body=body):
+            yield from s.names_in(body)
+        case s.ConceptLine(values=s.Name(text)) | s.FlagsLine(concepts=s.Name(text)):
+            yield text
 
 
 def check_variables(source: Source, variables: Iterable[s.Name]) -> None:

@@ -2,7 +2,7 @@
 
 document     a text, and the way from its offsets to an editor's lines and columns
 blocks       parsing that, after an edit, does only the lines near it again
-project      the open documents, and what reading each of them gave
+project      the open documents, and the analysis of each
 diagnostics  mistakes and findings with their ranges, and the fixes that they suggest
 symbols      where each name is declared and used
 completion   what may be typed at a place

@@ -62,10 +62,10 @@ def _all_problems(analysis: Analysis) -> Iterator[tuple[Document, Problem]]:
         fix = _fix(home, start, end, mistake.message)
         yield home, Problem(_error(home, start, end, mistake.message), fix)
     if analysis.findings:
-        rules = {rule.where: rule.written for rule in analysis.reading.rules if rule.written}
-        declarations = analysis.reading.vocabulary.declarations
+        rules = {rule.where: rule.written for rule in analysis.reader.rules if rule.written}
+        declarations = analysis.reader.vocabulary.declarations
         names = {source.where(line.name.at): (source, line.name) for source, line in declarations}
-        examples = {each.source.where(each.line.at): each for each in analysis.reading.examples}
+        examples = {each.source.where(each.line.at): each for each in analysis.reader.examples}
         for finding in analysis.findings:
             if finding.kind == "unused":
                 source, name = names[finding.where]
@@ -83,7 +83,7 @@ def _all_problems(analysis: Analysis) -> Iterator[tuple[Document, Problem]]:
 
 
 def _includes_leading_to(analysis: Analysis, document: Document, target: Path) -> list[int]:
-    includes = analysis.reading.includes
+    includes = analysis.reader.includes
     leading = {target}
     for source, _, path in reversed(includes):  # a file's own includes come after its inclusion
         if path.resolve() in leading:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from mlnood.display import counted, listing
 from mlnood.logic import syntax as s
-from mlnood.logic import vocabulary as v
+from mlnood.logic.printing import show_declaration, show_values
+from mlnood.logic.vocabulary import Vocabulary
 from mlnood.lsp.document import Document
 from mlnood.lsp.figures import Figures
 from mlnood.lsp.project import Analysis
@@ -19,7 +20,7 @@ _MOST_RULES = 10  # of a template, whose figures are listed
 def describe(analysis: Analysis, figures: Figures, document: Document, cursor: int) -> str:
     paragraphs: list[str] = []
     if use := analysis.use_at(document, cursor):
-        for text in _declarations(analysis.reading.vocabulary, use.symbol):
+        for text in _declarations(analysis.reader.vocabulary, use.symbol):
             paragraphs.append(text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…")
     if line := _rule_line(analysis, document, cursor):
         paragraphs.append(sentence(line))
@@ -27,32 +28,24 @@ def describe(analysis: Analysis, figures: Figures, document: Document, cursor: i
     return "\n\n".join(paragraphs)
 
 
-def _declarations(known: v.Vocabulary, symbol: Symbol) -> Iterator[str]:
+def _declarations(known: Vocabulary, symbol: Symbol) -> Iterator[str]:
     name = symbol.name
     if symbol.kind == "value":
         if concepts := [other for other in known.names() if name in values(known, other)]:
             yield f"{s.quote(name)} is a value of {listing(concepts)}."
         if domains := [domain for domain, objects in known.positions.items() if name in objects]:
             yield f"{s.quote(name)} is an object of {listing(domains)}."
-    elif symbol.kind == "domain":
-        if name in known.domains:
-            yield v.show_domain(known.domains[name])
-        elif name in known.flags:
-            yield f"flags {s.quote(name)}: {v.show_values(known.flags[name].objects)}"
-    elif symbol.kind == "name":
-        if name in known.concepts:
-            yield v.show_concept(known.concepts[name])
-        elif name in known.numbers:
-            yield v.show_number(known.numbers[name])
-        elif name in known.lookups:
-            yield v.show_lookup(known.lookups[name])
-        elif name in known.defines:
-            yield v.show_define(known.defines[name][1])
+    elif symbol.kind == "domain" and name in known.domains:
+        yield show_declaration(known.domains[name])
+    elif symbol.kind == "domain" and name in known.flags:
+        yield f"flags {s.quote(name)}: {show_values(known.flags[name].objects)}"
+    elif symbol.kind == "name" and (declared := known.declared(name)):
+        yield show_declaration(declared)
 
 
 def _rule_line(analysis: Analysis, document: Document, cursor: int) -> s.RuleLine | None:
     start, end = analysis.rule_span(document, cursor)
-    for source, line in analysis.reading.lines if start <= cursor <= end else ():
+    for source, line in analysis.reader.statements if start <= cursor <= end else ():
         if source is document.source and isinstance(line, s.RuleLine) and start <= line.at < end:
             return line
     return None
@@ -69,7 +62,7 @@ def _weight_and_figures(
         yield f"Its weight is learned{f' under the prior {line.prior}' if line.prior else ''}."
     rules = [
         rule
-        for rule in analysis.reading.rules
+        for rule in analysis.reader.rules
         if rule.written and rule.written.source is document.source
         if rule.written.tree.at == line.at
     ]

@@ -1,4 +1,4 @@
-"""The documents that an editor has open, and what reading each of them gave."""
+"""The documents that an editor has open, and the analysis of each."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,16 +11,15 @@ from mlnood.errors import Error
 from mlnood.logic import Rules
 from mlnood.logic import syntax as s
 from mlnood.logic.lint import Finding, failed_examples, lint
-from mlnood.logic.reader import Reading, read
-from mlnood.logic.source import Mistake, Source
-from mlnood.logic.vocabulary import Vocabulary
+from mlnood.logic.reader import Reader
+from mlnood.logic.source import Mistake, Source, read_rules
 from mlnood.lsp.blocks import parse_in_blocks
 from mlnood.lsp.document import Document, statements
 from mlnood.lsp.symbols import Use, uses
 
 
 class Analysis:
-    """One reading of a document and its includes. Those in `unsaved` are not read from disk."""
+    """What a document and its includes say. Those in `unsaved` are not read from disk."""
 
     def __init__(self, root: Document, unsaved: dict[Path, Document], codec: PositionCodec) -> None:
         documents = {root.path: root}
@@ -31,17 +30,17 @@ class Analysis:
             documents[document.path] = document
             return document.source
 
-        self.root, self.documents, self.reading = root, documents, Reading(open_file)
-        self.reading.parse = parse_in_blocks
+        self.root, self.documents = root, documents
+        self.reader = Reader(open_file=open_file, parse=parse_in_blocks)
         self.findings: list[Finding] = []
         self.mistakes: list[Mistake] = []
         try:
-            vocabulary, rules = read(root.source, root.folder, Vocabulary(), reading=self.reading)
-            self.findings = lint(Rules(vocabulary, rules)) + failed_examples(self.reading)
+            rules = Rules(*self.reader.read(root.source, root.folder))
+            self.findings = lint(rules) + failed_examples(self.reader)
         except Mistake as mistake:
             self.mistakes = [mistake]
         except Error as error:  # the report of all mistakes, or else one that has no place
-            found = list(self.reading.mistakes.found.values())
+            found = list(self.reader.mistakes.found.values())
             self.mistakes = found or [Mistake(Source("", str(root.path)), 0, str(error))]
 
     @cached_property
@@ -53,7 +52,7 @@ class Analysis:
 
     @cached_property
     def uses(self) -> list[Use]:
-        return list(uses(self.reading))
+        return list(uses(self.reader))
 
     def use_at(self, document: Document, cursor: int) -> Use | None:
         word = document.name_at(cursor)
@@ -76,7 +75,7 @@ class Analysis:
     @cached_property
     def _rule_starts(self) -> dict[Source, list[int]]:
         starts: dict[Source, list[int]] = defaultdict(list)
-        for source, line in self.reading.lines:
+        for source, line in self.reader.statements:
             if isinstance(line, s.RuleLine):
                 parts = [line.name, *(binder.name for binder in line.each), line.formula]
                 first = min(part.at for part in parts if part)
@@ -87,8 +86,7 @@ class Analysis:
 
 
 def from_disk(path: Path, codec: PositionCodec) -> Document:
-    Source.read(path)  # refuses what is too large, unreadable or not UTF-8
-    return Document(path.resolve().as_uri(), path, path.read_text("utf-8-sig"), codec)
+    return Document(path.resolve().as_uri(), path, read_rules(path), codec)
 
 
 class Project:
@@ -99,8 +97,9 @@ class Project:
 
     def put(self, document: Document) -> None:
         self.open[document.path] = document
-        readings = self._analyses.items()
-        self._analyses = {root: a for root, a in readings if document.path not in a.documents}
+        for root, analysis in list(self._analyses.items()):
+            if document.path in analysis.documents:
+                del self._analyses[root]
 
     def close(self, path: Path) -> None:
         self.open.pop(path, None)

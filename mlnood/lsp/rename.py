@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lsprotocol.types import TextEdit
 
-from mlnood.errors import FileError, RuleError
+from mlnood.errors import Error, RuleError
 from mlnood.files import shipped
 from mlnood.logic import quote
 from mlnood.logic.formula import FUNCTIONS
@@ -71,14 +71,14 @@ def _analyses(project: Project, folders: Iterable[Path]) -> list[Analysis]:
     for folder in folders:
         for path in sorted(folder.rglob("*.rules")):
             if path.is_file() and path.resolve() not in documents:
-                with suppress(FileError):  # what cannot be read includes nothing
+                with suppress(Error):  # what cannot be read includes nothing
                     documents[path.resolve()] = from_disk(path, project.codec)
     including = [each for each in documents.values() if re.search("(?i)include", each.text)]
     return [Analysis(each, project.open, project.codec) for each in including]
 
 
 def _sharing(first: Analysis, others: list[Analysis], symbol: Symbol) -> list[Analysis]:
-    """The readings that have a file with this symbol in common, directly or through another."""
+    """The analyses that have a file with this symbol in common, directly or through another."""
     sharing = [first]
     for analysis in sharing:  # it grows meanwhile
         files = {Path(use.source.name) for use in analysis.uses if use.symbol == symbol}
@@ -90,13 +90,13 @@ def _sharing(first: Analysis, others: list[Analysis], symbol: Symbol) -> list[An
 def _check_before(analysis: Analysis, symbol: Symbol, new: Word) -> None:
     for mistake in analysis.mistakes:  # a line that cannot be read may hide a use
         raise RuleError(f"first correct the mistake at {mistake.source.where(mistake.at)}")
-    concepts = analysis.reading.vocabulary.concepts.values()
+    concepts = analysis.reader.vocabulary.concepts.values()
     is_other = symbol.kind == "value" and OTHER in (symbol.name, new.name)
     if is_other and any(concept.open for concept in concepts):
         raise RuleError(f"'{OTHER}' is what an open concept calls its unlisted values")
     if new.name in ("true", "false"):
         raise RuleError(f"'{new.name}' is a truth value")
-    geometry = BUILT_IN if analysis.reading.vocabulary.detections else ()
+    geometry = BUILT_IN if analysis.reader.vocabulary.detections else ()
     if symbol.kind == "name" and new.name in (*FUNCTIONS, *geometry):
         raise RuleError(f"that name would hide the built-in '{new.name}'")
     for other in {use.symbol for use in analysis.uses} - {symbol}:

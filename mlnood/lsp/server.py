@@ -25,7 +25,7 @@ from mlnood.lsp.project import Analysis, Project
 from mlnood.lsp.rename import rename
 
 _PAUSE = 0.01  # seconds in which edits that have queued up arrive, so that only the last is read
-_NEW_OBJECTS = 1_000_000  # between collections; a reading makes many, and nearly all of them last
+_NEW_OBJECTS = 1_000_000  # between collections; an analysis makes many, and nearly all of them last
 
 
 class Server(LanguageServer):
@@ -160,7 +160,7 @@ def formatting(params: t.DocumentFormattingParams) -> list[t.TextEdit]:
 @server.feature(t.TEXT_DOCUMENT_COMPLETION, t.CompletionOptions(["(", "{"]))
 def completion(params: t.CompletionParams) -> list[t.CompletionItem]:
     analysis, document, cursor = server.place(params.text_document.uri, params.position)
-    return complete(analysis.reading.vocabulary, document, cursor)
+    return complete(analysis.reader.vocabulary, document, cursor)
 
 
 @server.feature(t.TEXT_DOCUMENT_HOVER)
@@ -175,7 +175,7 @@ def hover(params: t.HoverParams) -> t.Hover | None:
 def definition(params: t.DefinitionParams) -> list[t.Location]:
     analysis, document, cursor = server.place(params.text_document.uri, params.position)
     word = document.name_at(cursor)
-    for source, line, path in analysis.reading.includes:
+    for source, line, path in analysis.reader.includes:
         if word and source is document.source and line.at == word.start:
             return [t.Location(path.resolve().as_uri(), document.range(0, 0))]
     here, places = analysis.use_at(document, cursor), []

@@ -1,10 +1,10 @@
-"""Where each name is declared and used, found by walking the syntax trees of a reading."""
+"""Where each name is declared and used, found by walking the syntax trees."""
 
 from collections.abc import Container, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from mlnood.logic import syntax as s
-from mlnood.logic.reader import Reading
+from mlnood.logic.reader import Reader
 from mlnood.logic.source import Source
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.schema import Value
@@ -27,9 +27,9 @@ class Use(NamedTuple):
     declares: bool
 
 
-def uses(reading: Reading) -> Iterator[Use]:
-    for source, line in reading.lines:
-        yield from _Walk(reading.vocabulary, source).statement(line)
+def uses(reader: Reader) -> Iterator[Use]:
+    for source, line in reader.statements:
+        yield from _Walk(reader.vocabulary, source).statement(line)
 
 
 class _Walk:

@@ -402,10 +402,11 @@ def test_carried_text_is_kept(suffix, monkeypatch):
     assert list(carried(load(f"out{suffix}"), ["id"])["id"]) == ids
 
 
-def test_text_that_is_not_utf8_is_not_carried(tmp_path):
-    (tmp_path / "a.csv").write_bytes(b"id,young\na,1\ncaf\xe9,0\n")
-    with pytest.raises(DataError, match=r"row 1 .*not UTF-8"):
-        carried(load("a.csv"), ["id"])
+def test_text_that_is_not_utf8_is_refused_with_its_place(tmp_path):
+    """Read loosely, such a value would count as `other` in an open concept."""
+    (tmp_path / "a.csv").write_bytes(b"city,young\nbonn,1\nk\xf6ln,0\n")
+    with pytest.raises(FileError, match=r"not UTF-8 text, near .*k\\xf6ln.*save it as UTF-8"):
+        load("a.csv")
 
 
 @pytest.mark.parametrize(

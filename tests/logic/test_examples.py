@@ -15,9 +15,8 @@ from mlnood import MLN, Error, Rules
 from mlnood.logic.counterexample import counterexample
 from mlnood.logic.layout import tidy
 from mlnood.logic.lint import failed_examples
-from mlnood.logic.reader import Reading, read
+from mlnood.logic.reader import Reader
 from mlnood.logic.source import Source
-from mlnood.logic.vocabulary import Vocabulary
 
 NAMES = """\
 concept class: {stop, "give way"}
@@ -34,10 +33,10 @@ slow: each t in {1.5, 3}: class = stop -> speed < t
 
 
 def failures(text):
-    reading = Reading()
-    read(Source(text), None, Vocabulary(), reading=reading)
-    assert reading.examples
-    return [finding.message for finding in failed_examples(reading)]
+    reader = Reader()
+    reader.read(Source(text), None)
+    assert reader.examples
+    return [finding.message for finding in failed_examples(reader)]
 
 
 @pytest.fixture

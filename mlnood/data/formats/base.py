@@ -8,6 +8,7 @@ from typing import Any
 from mlnood.data.layout import column_name, repeated_name_message
 from mlnood.data.table import Table
 from mlnood.errors import DataError, Error, FileError
+from mlnood.files import not_utf8
 from mlnood.memory import blocks
 
 OPENING_LINES = 100  # the names of the columns are looked for among this many lines
@@ -95,6 +96,8 @@ class DataFile:
             yield
         except (Error, KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError):
             raise
+        except UnicodeDecodeError as error:
+            raise not_utf8(self.shown_path, error) from None
         except BaseException as error:  # a panic in a Rust library is no Exception
             cause = getattr(error, "strerror", None)
             if cause is None:

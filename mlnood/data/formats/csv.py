@@ -12,7 +12,7 @@ from mlnood.data.formats.csv_quotes import quote_stray_marks
 from mlnood.data.formats.header import find_csv_header
 from mlnood.data.formats.text import BLOCK_CHARACTERS, TextFile
 from mlnood.data.layout import NUMERIC_NAME
-from mlnood.errors import DataError, FileError
+from mlnood.errors import DataError
 
 _MOST_QUOTED_LINES = 100_000  # a quote that is open for longer is taken to be a slip
 
@@ -34,10 +34,8 @@ class Csv(TextFile):
     format = "CSV in UTF-8"
 
     def read_header(self) -> None:
-        with self._open_text() as file:
+        with self.open_text() as file:
             lines = list(islice(file, OPENING_LINES))
-        if any("\0" in line for line in lines):
-            raise FileError(f"{self.shown_path} is not UTF-8 text; save it as 'CSV UTF-8'")
         header = find_csv_header(lines)
         if header is None:
             raise DataError(f"{self.shown_path}: no header row names the columns")
@@ -61,10 +59,6 @@ class Csv(TextFile):
                 return True
         return False
 
-    def _open_text(self) -> TextIO:
-        # A byte that is not UTF-8 matters only in a cell that is used.
-        return self.open_text(errors="replace")
-
     # From lines to rows
 
     def chunks(self, rows: int | None) -> Iterator[FileChunk]:
@@ -81,7 +75,7 @@ class Csv(TextFile):
 
     def _blocks(self, characters: int) -> Iterator[tuple[int, str]]:
         """Whole rows with their first line's number. A polars scan would read far ahead."""
-        with self._open_text() as file:
+        with self.open_text() as file:
             for _ in range(self._header.line):
                 file.readline()
             line = self._header.line + 1

@@ -39,12 +39,12 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 
 
 class TextFile(DataFile):
-    def open_text(self, errors: str = "strict") -> TextIO:
+    def open_text(self) -> TextIO:
         decompress = DECOMPRESSORS.get(self.path.suffix.lower())
         if decompress is None:
-            return self.path.open(encoding="utf-8-sig", errors=errors)
+            return self.path.open(encoding="utf-8-sig")
         stream = io.BufferedReader(_Expanding(decompress(self.path), self))
-        return io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
+        return io.TextIOWrapper(stream, encoding="utf-8-sig")
 
     @property
     def likely_bytes(self) -> int:

@@ -8,8 +8,9 @@ from mlnood.errors import RuleError, did_you_mean
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.alchemy.parser import UNKNOWN, Statement
+from mlnood.logic.printing import show_values
 from mlnood.logic.source import Mistake, Source
-from mlnood.logic.vocabulary import Vocabulary, show_values, value_of
+from mlnood.logic.vocabulary import Vocabulary, value_of
 from mlnood.schema import Value
 
 _BUILT_IN = {"greaterThan", "lessThan", "greaterThanEq", "lessThanEq", "substr", "succ"}
