@@ -7,7 +7,7 @@ outputs, module          those of a whole data set; network and detector as one 
 labels                   labels that the rules determine
 backbones, heads         the two halves of a concept network
 checkpoints, pretrained  a Hugging Face model's files, and its backbone
-detection                a Hugging Face object detector, from pictures to boxes
+detection, resnet        a Hugging Face object detector, from pictures to boxes; DETR without timm
 views, measurements      the parts of a picture that concepts see; the user's own numbers
 network                  the whole of a concept network
 losses, training         what training minimises, and `train`

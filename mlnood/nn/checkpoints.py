@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -20,6 +20,7 @@ from torch import Tensor
 from mlnood.errors import Error, FileError, import_extra
 from mlnood.files import PathLike
 from mlnood.nn.batches import seeded
+from mlnood.nn.resnet import config_without_timm, weights_without_timm
 
 TOWER = "vision_model."  # how the weights of an image-text model's vision half begin
 
@@ -66,13 +67,18 @@ class Checkpoint:
 
     def model(self, auto_class: str = "AutoModel") -> tuple[Any, set[str]]:
         """The whole model, and the names of the weights that the checkpoint lacks."""
-        with _loading(self.name) as transformers, self._settings_folder() as folder:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            if config.model_type == "vit_mae":
-                config.mask_ratio = 0.0  # it would hide most patches, at random
+        without_timm = config_without_timm(self.config)
+        with _loading(self.name) as transformers:
+            if auto_class == "AutoModelForObjectDetection" and without_timm is not None:
+                config = replace(self, config=without_timm)._parsed_config(transformers)
+                file = transformers.utils.cached_file(
+                    self.name, "model.safetensors", revision=self.revision
+                )
+                weights = weights_without_timm(safetensors.torch.load_file(file))
+                return _built_from(weights, transformers.DetrForObjectDetection, config)
             model, report = getattr(transformers, auto_class).from_pretrained(
                 self.name,
-                config=config,
+                config=self._parsed_config(transformers),
                 revision=self.revision,
                 trust_remote_code=False,
                 use_safetensors=True,
@@ -97,10 +103,14 @@ class Checkpoint:
         prefix = TOWER if self.has_tower else ""
         named = {prefix + name: tensor for name, tensor in weights.items()}
         with _loading(self.name):
-            model, report = type(like).from_pretrained(
-                None, config=like.config, state_dict=named, output_loading_info=True
-            )
-        return model.float(), set(report["missing_keys"])
+            return _built_from(named, type(like), like.config)
+
+    def _parsed_config(self, transformers: Any) -> Any:
+        with self._settings_folder() as folder:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.model_type == "vit_mae":
+            config.mask_ratio = 0.0  # it would hide most patches, at random
+        return config
 
     @contextmanager
     def _settings_folder(self) -> Iterator[str]:
@@ -109,6 +119,13 @@ class Checkpoint:
             for name, settings in files.items():
                 Path(folder, name).write_text(json.dumps(settings), encoding="utf-8")
             yield folder
+
+
+def _built_from(weights: dict[str, Tensor], model_class: Any, config: Any) -> tuple[Any, set[str]]:
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    return model.float(), set(report["missing_keys"])
 
 
 def _published_processor(transformers: Any, name: str, revision: str | None, kind: str) -> Any:
