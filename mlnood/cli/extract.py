@@ -9,11 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlnood.cli.common import add_alpha, add_json, say
+from mlnood.checks import check_rate
+from mlnood.cli.common import add_alpha, add_json, expanded, say
 from mlnood.cli.images import (
     add_image_options,
     add_labels,
     add_word_options,
+    check_exist,
     chosen_device,
     file_names,
     load_network,
@@ -49,6 +51,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    check_rate("alpha", args.alpha)
+    args.images = expanded(args.images)
+    check_exist(args.images)
+
     from mlnood import Detector, nn
     from mlnood.data import write
 
@@ -69,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
 
     def rows() -> Iterator[dict[str, Any]]:  # lazy, so that a wrong suffix is refused at once
         without_gaps = {
-            name: column for name, column in labels.items() if "" not in column.tolist()
+            name: column for name, column in labels.items() if "" not in column.ravel().tolist()
         }
         yield {"file": files, **outputs(), **without_gaps}
 

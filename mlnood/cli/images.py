@@ -1,12 +1,14 @@
 """What the commands that read images share."""
 
 import argparse
+import os
 import runpy
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import say
-from mlnood.display import printable, table, to_json
+from mlnood.display import counted, listing, printable, table, to_json
 from mlnood.errors import FileError, SettingError, did_you_mean
 from mlnood.files import PathLike, check_outputs
 
@@ -55,6 +57,13 @@ def add_outliers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outliers", metavar="FOLDER", help="auxiliary outliers, for a concept such as is_sign"
     )
+
+
+def check_exist(paths: Iterable[str | None]) -> None:
+    """At once, so that a mistyped name need not wait for a vision model to load."""
+    for path in filter(None, paths):
+        if not os.path.exists(path):  # noqa: PTH110 (pathlib raises for a very long name)
+            raise FileError(f"there is no image or folder {path}")
 
 
 def word_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -116,14 +125,28 @@ def lesson(args: argparse.Namespace, rules: "Rules", outputs: list[PathLike]) ->
     for files in filter(None, (images, outliers)):
         check_outputs(outputs, files.paths)
         say_how_read(files)
-    if not labels:
-        say("There are no labels, so concepts come from words alone.")
+    say(_how_labelled(images, labels, args.labels, words.target.name))
     return Lesson(words, images, labels, outliers, args.batch_size)
 
 
+def _how_labelled(
+    images: "ImageFiles", labels: dict[str, Any], labels_file: str | None, target: str
+) -> str:
+    """So that a misnamed column or folder, which gives no labels or wrong ones, is noticed."""
+    if labels_file is not None:
+        return f"{labels_file} labels {listing(name.removesuffix('_labels') for name in labels)}."
+    if not labels:
+        return f"There are no labels (sub-folders by {target}), so concepts come from words alone."
+    first = labels[f"{target}_labels"][0]
+    return f"The sub-folders are labels of {target}, so that {images.paths[0]} is '{first}'."
+
+
 def say_how_read(files: "ImageFiles") -> None:
+    from mlnood.nn.decoding import FORMATS
+
     if files.skipped:
-        say(f"Skipped files that are not images: {len(files.skipped):,}, as {files.skipped[0]}.")
+        skipped = f"{counted(len(files.skipped), 'file')}, such as {files.skipped[0]}"
+        say(f"Skipped {skipped}. Images may be {', '.join(FORMATS)}.")
     if files.bits not in (None, 16):
         say(f"Reading 16-bit files as holding {files.bits} bits; --bits says otherwise.")
 

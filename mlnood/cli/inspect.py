@@ -2,9 +2,11 @@
 
 import argparse
 
-from mlnood.cli.common import add_alpha, add_json
+from mlnood.checks import check_rate
+from mlnood.cli.common import add_alpha, add_json, expanded
 from mlnood.cli.images import (
     add_image_options,
+    check_exist,
     file_names,
     load_network,
     print_verdicts,
@@ -22,11 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    check_rate("alpha", args.alpha)
+    paths = expanded(args.images)
+    check_exist(paths)
+
     from mlnood import Detector, nn
-    from mlnood.checks import check_rate
     from mlnood.nn.learning import network_path
 
-    check_rate("alpha", args.alpha)
     detector, beside = Detector.load(args.model), network_path(args.model)
     if not beside.exists():
         raise FileError(
@@ -35,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         )
     network = load_network(beside, args)
     network.check(detector.rules)
-    images = nn.ImageFiles(args.images, network.prepare, args.bits).on_scale(network.bits)
+    images = nn.ImageFiles(paths, network.prepare, args.bits).on_scale(network.bits)
     say_how_read(images)
     outputs = nn.collect(network, images, batch_size=args.batch_size)
     print_verdicts(args, detector, outputs, file_names(images))

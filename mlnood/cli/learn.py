@@ -3,7 +3,14 @@
 import argparse
 
 from mlnood.cli.common import add_json, say, show
-from mlnood.cli.images import add_image_options, add_labels, add_outliers, add_word_options, lesson
+from mlnood.cli.images import (
+    add_image_options,
+    add_labels,
+    add_outliers,
+    add_word_options,
+    check_exist,
+    lesson,
+)
 from mlnood.files import PathLike, check_outputs
 
 
@@ -29,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood.logic import Rules
 
     rules = Rules.load(args.rules)  # first, so that a mistake in them need not wait for torch
+    check_exist([args.images, args.outliers])
 
     from mlnood.nn.learning import check_nothing_given, network_path
 

@@ -9,6 +9,7 @@ from mlnood.cli.images import (
     add_labels,
     add_outliers,
     add_word_options,
+    check_exist,
     chosen_device,
     lesson,
     say_how_read,
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
     from mlnood import Rules
 
     rules = Rules.load(args.rules)
+    check_exist([args.images, args.outliers])
     check_outputs([args.output], [args.labels, args.prompts, *rules.files])
     if args.backbone == CONVNET or args.fine_tune or args.rule_loss:
         network, findings = _all_heads_together(args, rules)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
-from mlnood.checks import check_count
+from mlnood.checks import check_count, check_seed
 from mlnood.data import Table, as_table, as_tensor
 from mlnood.errors import DataError
 from mlnood.nn.images import ImageFiles
@@ -137,6 +137,7 @@ def device_of(network: nn.Module, otherwise: torch.device = _CPU) -> torch.devic
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's generators for a block, and then put the caller's state back."""
+    check_seed(seed)
     devices = [device] if device is not None and device.type != "cpu" else []
     with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
         torch.default_generator.manual_seed(seed)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from mlnood.data import Table
-from mlnood.errors import SettingError
 from mlnood.nn.batches import Batches, seeded
 from mlnood.nn.frozen import fit_heads
 from mlnood.nn.labels import Labeller, is_labelled, read_labels
-from mlnood.nn.losses import TrainingLoss
+from mlnood.nn.losses import TrainingLoss, check_asserted
 from mlnood.nn.network import ConceptNetwork
 from mlnood.nn.sharpening import Layer, are_useful, entropy, sharpened
 from mlnood.nn.words import Words
@@ -50,18 +49,13 @@ class Chooser:
         }
         asserted = labeller.constants()
         self._against_outliers = asserted if has_outliers else {}
-        if has_outliers and not self._against_outliers:
-            raise SettingError(
-                "outliers train a concept that the rules assert: add the lines "
-                "`concept is_known` and `is_known` to them"
-            )
+        have_words_or_labels = [
+            each.name
+            for each in words.judged
+            if not words.why_not(each) or self._is_given[each.name]
+        ]
+        check_asserted(asserted, has_outliers, judged_otherwise=have_words_or_labels)
         for each in words.judged:
-            is_only_asserted = each.name in asserted and not self._is_given[each.name]
-            if words.why_not(each) and is_only_asserted and not has_outliers:
-                raise SettingError(
-                    f"the rules give '{each.name}' one value on every input, so there is nothing "
-                    "to tell it from: pass outliers, or labels for it"
-                )
             if not is_labelled(self.labels[each.name]).any():
                 words.check_can_judge(each)
         self._layers = {
@@ -106,7 +100,7 @@ class Chooser:
             return True
         if judged == target or isinstance(target, Number) or target.domains:
             return False
-        return _follow(self.labels[name], self.labels[target.name])
+        return _are_determined(self.labels[name], self.labels[target.name])
 
     def _fit_to_labels(
         self,
@@ -140,7 +134,7 @@ class _Columns(nn.Module):
         return features[:, self.columns]
 
 
-def _follow(labels: Tensor, of_target: Tensor) -> bool:
+def _are_determined(labels: Tensor, of_target: Tensor) -> bool:
     """Whether the target's labels all but determine these."""
     known = is_labelled(labels) & is_labelled(of_target)
     if not known.any():

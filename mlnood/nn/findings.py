@@ -68,6 +68,7 @@ class Findings(Tabular):
     accuracy: dict[str, float]
     own_evidence: dict[str, float]
     measured_on: str
+    floats = ".3f"
 
     @classmethod
     def of(

@@ -60,14 +60,13 @@ class ImageFiles:
             if path.is_file():
                 self.paths.append(path)
                 continue
-            before = len(self.paths)
-            for file in _walk(path, ()):
-                if file.suffix.lower() in SUFFIXES:
-                    self.paths.append(file)
-                else:
-                    self.skipped.append(file)
-            if len(self.paths) == before:
-                raise FileError(f"{path} holds no images ({', '.join(FORMATS)})")
+            files = list(_walk(path, ()))
+            images = [file for file in files if file.suffix.lower() in SUFFIXES]
+            if not images:
+                others = f", only files such as {files[0].name}" if files else ""
+                raise FileError(f"{path} holds no images ({', '.join(FORMATS)}){others}")
+            self.paths += images
+            self.skipped += [file for file in files if file.suffix.lower() not in SUFFIXES]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -108,12 +107,23 @@ class ImageFiles:
             return self.prepare(image)
         except DataError as error:  # from a measurement
             raise DataError(f"{path}: {error}") from error
+        except Exception as error:  # in the user's own code, whose traceback they will want
+            error.add_note(f"The picture was {path}.")
+            raise
 
     def has_folders_for(self, concept: Concept) -> bool:
-        """Whether any of the folders that `folder_labels` reads is named after a value."""
+        """Whether the folders that `folder_labels` reads are meant as the concept's labels.
+
+        One that is named after a value shows it. Mere numbers, which may as well be days or
+        batches, show it only if every one is a value's index.
+        """
         _, places = self._places()
         folders = {parts[0] for parts in places if len(parts) > 1}
-        return any(index_of(name, concept) is not None for name in folders)
+        known = {name for name in folders if index_of(name, concept) is not None}
+        numbers = set(filter(str.isdecimal, folders))
+        if known - numbers:
+            return True
+        return bool(numbers) and numbers == known
 
     def _places(self) -> tuple[Path, list[tuple[str, ...]]]:
         """The deepest folder that holds all the files, and each one's path from there."""
@@ -124,16 +134,19 @@ class ImageFiles:
     def folder_labels(self, concept: Concept) -> dict[str, np.ndarray]:
         """Labels from the first folders in which the paths differ: value names, or numbers."""
         root, places = self._places()
+        values = [str(value) for value in concept.values]
+        remedy = (
+            f"a value of {concept.name} ({listing(values)}); "
+            "give one folder for each value, or a table of labels"
+        )
         indices = []
         for name, *inside in places:
-            index = index_of(name, concept) if inside else None
+            if not inside:
+                raise DataError(f"{name} lies in {root}, not in a sub-folder named after {remedy}")
+            index = index_of(name, concept)
             if index is None:
-                values = [str(value) for value in concept.values]
-                raise DataError(
-                    f"{root / name} is not a folder named after a value of {concept.name} "
-                    f"({listing(values)}); give one folder for each value, or a table of labels"
-                    + did_you_mean(name.casefold(), values)
-                )
+                hint = did_you_mean(name.casefold(), values)
+                raise DataError(f"{root / name} is not a folder named after {remedy}{hint}")
             indices.append(index)
         return {f"{concept.name}_labels": _label_texts(concept, np.array(indices))}
 

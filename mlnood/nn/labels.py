@@ -14,7 +14,6 @@ from mlnood.data import Evidence, Output, Table, as_table
 from mlnood.data.numbers import Measurement, read_number, read_number_labels
 from mlnood.errors import DataError
 from mlnood.logic import Rules
-from mlnood.logic.reads import names_read
 from mlnood.mln import CompiledRules
 from mlnood.mln.atoms import missing_atoms, most_probable_world
 from mlnood.nn.heads import given_names, predicted_by
@@ -46,7 +45,7 @@ class Labeller:
         facts = rules.select(
             index
             for index, rule in enumerate(rules)
-            if (rule.weight is None or rule.weight > 0) and not names_read(rule) & given
+            if (rule.weight is None or rule.weight > 0) and not rule.reads & given
         )
         self._facts = facts.with_weights([_FIRM] * len(facts))
         self._program = facts.ground()

@@ -27,7 +27,7 @@ from mlnood.nn.prompts import Prompts
 from mlnood.nn.words import Words
 from mlnood.schema import Concept
 
-_HELD_OUT = 0.25  # of each class
+_HELD_OUT = (1 / 4, 1 / 3, 1 / 2)  # of each class: the first of these shares that gives enough
 _FEWEST_HELD_OUT = 19  # with fewer, no p-value reaches 0.05
 
 
@@ -54,18 +54,20 @@ def learn(
     *,
     labels: PathLike | None = None,
     outliers: PathLike | None = None,
+    bits: int | None = None,
     **options: Any,
 ) -> Learned:
     """A network and a fitted detector, from pictures that are all in distribution.
 
     Labels are optional: sub-folders named after the target's values, or a table in `labels`.
-    `outliers` is a folder, as for `train`. The other options are those of `from_words`.
+    `outliers` is a folder, as for `train`, and `bits` is as for `ImageFiles`. The other options
+    are those of `from_words`.
     """
     check_nothing_given(rules)
     words = Words(rules, prompts, **options)
     prepare = words.blank_network().prepare
-    images, columns = images_and_any_labels(rules, folder, prepare, labels, words.target.name)
-    others = None if outliers is None else ImageFiles(outliers, prepare)
+    images, columns = images_and_any_labels(rules, folder, prepare, labels, words.target.name, bits)
+    others = None if outliers is None else ImageFiles(outliers, prepare, bits)
     return Lesson(words, images, columns, others).network_and_detector()
 
 
@@ -102,17 +104,13 @@ class Lesson:
         rows = torch.arange(len(self._images))
         judged = self._fit(rows)
         outputs = self._outputs(judged.network, rows)
-        return judged.network, self._findings(judged, outputs, "the training pictures")
+        return judged.network, self._findings(judged, outputs, rows, "the training pictures")
 
     def network_and_detector(self) -> Learned:
         taught = held_out = torch.arange(len(self._images))
         if self._chooser.learns_from_labels:
             taught, held_out = self._split()
-        if len(held_out) < _FEWEST_HELD_OUT:
-            raise DataError(
-                f"of {counted(len(self._images), 'picture')}, {len(held_out)} can calibrate the "
-                f"detector, and it needs {_FEWEST_HELD_OUT} to flag anything at 5%; give more"
-            )
+        self._check_enough(len(held_out))
         judged = self._fit(taught)
         calibration = self._outputs(judged.network, held_out)
         train, measured_on = None, counted(len(held_out), "picture")
@@ -121,17 +119,30 @@ class Lesson:
             measured_on += f" that were held out from {len(taught):,} others"
         detector = Detector(self._words.rules, target=self._target_concept())
         detector.fit(calibration, train=train, head=calibration.head)
-        findings = self._findings(judged, calibration, measured_on)
+        findings = self._findings(judged, calibration, held_out, measured_on)
         return Learned(judged.network, detector, findings, calibration)
+
+    def _check_enough(self, held_out: int) -> None:
+        if held_out >= _FEWEST_HELD_OUT:
+            return
+        needs = f"a detector needs {_FEWEST_HELD_OUT} pictures to flag anything at 5%"
+        if not self._chooser.learns_from_labels:
+            raise DataError(f"{needs}, and has {held_out}; give more")
+        raise DataError(
+            f"{needs}, apart from those that teach its network, and only {held_out} of the "
+            f"{len(self._images)} can be spared; give more, or leave out any labels"
+        )
 
     def _fit(self, rows: Tensor) -> Judged:
         judged = self._chooser.fit(self._seen["features"], rows, self._of_outliers)
         judged.network.bits = self._images.bits
         return judged
 
-    def _findings(self, judged: Judged, outputs: Outputs, measured_on: str) -> Findings:
+    def _findings(
+        self, judged: Judged, outputs: Outputs, rows: Tensor, measured_on: str
+    ) -> Findings:
         rules, target = self._words.rules, self._words.target.name
-        labelled = outputs | dict(Table(self._chooser.columns).take(outputs["picture"]))
+        labelled = outputs | dict(Table(self._chooser.columns).take(rows))
         return Findings.of(rules, target, judged.by, labelled, measured_on)
 
     @torch.no_grad()
@@ -140,7 +151,6 @@ class Lesson:
         outputs = Outputs({name: column[rows] for name, column in self._seen.items()})
         features = outputs["features"].to(next(network.parameters()).device)
         outputs |= {name: column.cpu() for name, column in network.columns([features]).items()}
-        outputs["picture"] = rows  # its place among the files
         if (classes := self._classes()) is not None:
             outputs[f"{network.target}_labels"] = classes[rows.numpy()]
         if self._seen.head is not None:
@@ -166,7 +176,11 @@ class Lesson:
         if isinstance(target, Concept) and not target.domains:
             labels = self._chooser.labels[target.name]
             classes = labels.where(is_labelled(labels), len(target.values))
-        held_out = held_out_rows(_groups_of_copies(features, classes), classes.numpy())
+        groups = _groups_of_copies(features, classes)
+        for share in _HELD_OUT:
+            held_out = held_out_rows(groups, classes.numpy(), share)
+            if held_out.sum() >= _FEWEST_HELD_OUT:
+                break
         rows = torch.arange(len(features))
         return rows[~held_out], rows[held_out]
 
@@ -179,15 +193,15 @@ def _groups_of_copies(features: Tensor, classes: Tensor) -> np.ndarray:
     return groups_of_copies(evidence, layout, fingerprints(evidence, layout), near=True)
 
 
-def held_out_rows(groups: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """A mask of whole groups that hold about a quarter of each class, and at most half of any."""
+def held_out_rows(groups: np.ndarray, classes: np.ndarray, share: float) -> np.ndarray:
+    """A mask of whole groups that hold about this share of each class, and at most half of any."""
     sizes = np.bincount(classes)
     taken = np.zeros_like(sizes)
     members = np.split(classes[groups.argsort()], np.bincount(groups).cumsum()[:-1])
     chosen = []
     for group in np.random.default_rng(0).permutation(len(members)):
         own, counts = np.unique(members[group], return_counts=True)
-        comes_nearer = (taken[own] + counts / 2 <= _HELD_OUT * sizes[own]).any()
+        comes_nearer = (taken[own] + counts / 2 <= share * sizes[own]).any()
         if comes_nearer and (2 * (taken[own] + counts) <= sizes[own]).all():
             taken[own] += counts
             chosen.append(group)

@@ -63,12 +63,8 @@ class TrainingLoss:
     def check_first_batch(self, columns: Mapping[str, Any], has_outliers: bool) -> None:
         if not columns:
             raise DataError("training needs labels: give (inputs, labels), or batches of those")
-        for name in self.asserted:
-            if not (has_outliers or name in columns or f"{name}_labels" in columns):
-                raise SettingError(
-                    f"the rules give '{name}' one value on every input, so there is nothing to "
-                    "tell it from: pass outliers, or labels for it"
-                )
+        labelled = {name.removesuffix("_labels") for name in columns}
+        check_asserted(self.asserted, has_outliers, judged_otherwise=labelled)
 
     def check_all_labelled(self) -> None:
         """Call it once `labels` has seen every row."""
@@ -104,6 +100,23 @@ class TrainingLoss:
         if self._rule_loss is not None:
             terms.append(self._rule_weight * self._rule_loss(of_inliers))
         return torch.stack(terms).sum()
+
+
+def check_asserted(
+    asserted: Collection[str], has_outliers: bool, judged_otherwise: Collection[str]
+) -> None:
+    """Outliers serve only a concept that the rules assert, and such a concept needs them."""
+    if has_outliers and not asserted:
+        raise SettingError(
+            "outliers train a concept that the rules assert: add the lines "
+            "`concept is_known` and `is_known` to them"
+        )
+    for name in asserted:
+        if not has_outliers and name not in judged_otherwise:
+            raise SettingError(
+                f"the rules give '{name}' one value on every input, so there is nothing to "
+                "tell it from: pass outliers, or labels for it"
+            )
 
 
 def errors_of(values: Tensor, labels: Tensor) -> Tensor:

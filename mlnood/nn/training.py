@@ -62,11 +62,6 @@ def train(
         outliers = Batches(outliers, batch_size, shuffle=not frozen, bits=inliers.bits)
     if inliers.count is None and not frozen:
         raise SettingError("training end to end needs data with a length, to plan its steps")
-    if outliers is not None and not loss.asserted:
-        raise SettingError(
-            "outliers train a concept that the rules assert: add the lines "
-            "`concept is_known` and `is_known` to them"
-        )
     with seeded(seed, device_of(backbones[0])), torch.enable_grad():
         if inliers.labels:  # all at hand, so that a mistake is found at once, with its row
             loss.labels(inliers.labels, torch.device("cpu"))

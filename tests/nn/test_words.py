@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 import mlnood
 from mlnood import Rules, nn
 from mlnood.nn import words as words_module
+from mlnood.nn.images import images_and_any_labels
 from mlnood.nn.learning import held_out_rows
 from mlnood.nn.pretrained import Pretrained
 from mlnood.nn.sharpening import Layer, sharpened
@@ -172,7 +173,7 @@ def test_sharpened_words_see_a_colour_that_a_fitted_layer_does_not():
 def test_whole_groups_are_held_out_from_every_class():
     groups = np.repeat(np.arange(61), 5)
     classes = np.r_[groups[:300] % 3, [3] * 5]
-    held_out = held_out_rows(groups, classes)
+    held_out = held_out_rows(groups, classes, 0.25)
     assert not set(groups[held_out]) & set(groups[~held_out])
     assert np.bincount(classes[held_out], minlength=4).tolist() == [25, 25, 25, 0]
 
@@ -241,6 +242,43 @@ def test_pictures_without_labels_and_with_a_measurement(signs, clip, cli):
         "did you mean 'stop'"
         in cli("learn", "signs.rules", "good", "--backbone", clip, "-o", "m").err
     )
+
+
+def test_with_few_labelled_pictures_up_to_half_calibrate(signs, clip, knows_colours, cli):
+    def keep(pictures):
+        for path in Path("good").glob("*/*.png"):
+            if int(path.stem) >= pictures:
+                path.unlink()
+        return cli("learn", "signs.rules", "good", "--backbone", clip, "-o", "m")
+
+    result = keep(20)
+    assert "labels of class, so that good/limit/0.png is 'limit'" in result.err
+    assert 19 <= int(result.out.partition("Measured on ")[2].split()[0]) <= 30
+    assert "of the 30 can be spared" in keep(10).err
+
+
+def test_numbered_folders_are_labels_only_if_all_are_indices(signs):
+    def labels(*names):
+        for folder, name in zip(sorted(Path("good").iterdir()), names, strict=True):
+            folder.rename(folder.with_name(name))
+        return images_and_any_labels(RULES, "good", nn.ConvNet().prepare)[1]
+
+    assert set(labels("00", "01", "02")["class_labels"]) == set(RULES.concepts[0].values)
+    assert not labels("1", "2", "3")  # as days are
+
+
+def test_image_paths_may_be_patterns_and_are_checked_first(signs, clip, cli):
+    result = cli("extract", "signs.rules", "good/stop/1?.png", "--backbone", clip, "--json")
+    assert result.out.count("good/stop/") == 10
+    for command in "learn", "train", "extract":
+        result = cli(command, "signs.rules", "god", "--backbone", "/no/model", "-o", "m.npz")
+        assert "there is no image or folder god" in result.err
+
+
+def test_a_measurement_that_fails_names_its_picture(signs, clip):
+    network = nn.from_words(WITH_LEVEL, model=clip, measure=lambda picture: {"level": 1 / 0})
+    with pytest.raises(ZeroDivisionError, match="The picture was good/stop/0"):
+        nn.collect(network, nn.ImageFiles("good/stop", network.prepare))
 
 
 def test_outliers_train_what_the_rules_assert(signs, clip, knows_colours):
