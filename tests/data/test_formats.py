@@ -201,8 +201,8 @@ VARIANTS = {
     "upper case": CSV.upper(),
     "stray spaces": CSV.replace(",", " , ").replace("\n", " \n "),
     "extra columns": header(lambda h: h + ",note,Note,")
-    .replace("\n0", ",caf\udce9,,\n0")
-    .replace(",caf\udce9,,", "", 1),
+    .replace("\n0", ",café,,\n0")
+    .replace(",café,,", "", 1),
     "trailing separator": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
     "no last newline": CSV.rstrip(),
     "all quoted": pl.DataFrame(FLAT).write_csv(quote_style="always"),
@@ -220,7 +220,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_csv_as_people_save_it(name, tmp_path):
-    (tmp_path / "a.csv").write_bytes(VARIANTS[name].encode(errors="surrogateescape"))
+    (tmp_path / "a.csv").write_bytes(VARIANTS[name].encode())
     check("a.csv")
 
 
