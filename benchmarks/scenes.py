@@ -53,20 +53,20 @@ def overlooked(frame, others, alpha):
 def missing_labels():
     frame = boxes("kitti_missing_labels")
     scenes, rules = detections(frame), Rules.load(HERE / "kitti.rules")
-    labels, real = scenes.real_labels(), np.zeros(len(frame))
+    labels, real = scenes.boxes.real_labels(), np.zeros(len(frame))
     for fold in range(5):
         held_out = np.arange(scenes.rows) % 5 == fold
         mln = MLN(rules).fit(scenes.take(~held_out), objective="labels")
-        real[held_out[scenes.image_of]] = mln.objects(scenes.take(held_out)).real
+        real[held_out[scenes.boxes.image_of]] = mln.objects(scenes.take(held_out)).real
 
     # ObjectLab gets its best: which labels it sees, its alpha, and where its gaps are ranked.
     peers = []
     for others, alpha in product([[], ["cyclist", "car", "dontcare"]], [0.1, 0.9]):
         ranking = overlooked(frame, others, alpha)
-        for gaps in scenes.score - 2, scenes.score + 1:
+        for gaps in scenes.boxes.score - 2, scenes.boxes.score + 1:
             peers.append(np.where(np.isnan(ranking), gaps, ranking))
     rankings = {
-        "the detector's score": scenes.score,
+        "the detector's score": scenes.boxes.score,
         "cleanlab's ObjectLab": max(peers, key=lambda ranking: auroc(labels, ranking)),
         f"{len(rules)} rules": real,
     }
@@ -84,8 +84,11 @@ def false_detections():
         frame = boxes(name).filter(pl.col("score") >= 0.1)
         mln = MLN(rules).fit(frame.filter(IS_EVEN), objective="labels")
         test = detections(frame.filter(~IS_EVEN))
-        labels, real = test.real_labels(), mln.objects(test).real
-        found = {"score": auroc(labels, test.score), f"{len(rules)} rules": auroc(labels, real)}
+        labels, real = test.boxes.real_labels(), mln.objects(test).real
+        found = {
+            "score": auroc(labels, test.boxes.score),
+            f"{len(rules)} rules": auroc(labels, real),
+        }
         records.append({"boxes": name} | found)
     show("False detections, fitted on even images and tested on odd ones (AUROC)", records, ".2f")
 

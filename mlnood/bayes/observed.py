@@ -16,7 +16,7 @@ from mlnood.mln import MLN, CompiledRules, Counts, Likelihood
 from mlnood.mln.compiled import METHODS
 from mlnood.mln.model import OBJECTIVES, accepts_gaps
 from mlnood.mln.pseudo import ROWS_PER_RULE
-from mlnood.mln.scenes.compiled import SceneRules
+from mlnood.mln.scenes.calls import SceneCalls
 
 # Multiplications in one evaluation, about 10 ms. A fit needs dozens of those, a posterior 10,000.
 _COSTLY_PASS = 1 << 20
@@ -160,12 +160,11 @@ def _of_labels(
 def _of_scenes(
     rules: Rules, data: Any, group: str | None, objective: str, method: str, missing: str
 ) -> tuple[list[Rule], dict[str, Likelihood]]:
-    sets, scenes, likelihoods = data_sets(data), SceneRules(rules), {}
+    sets, scenes, likelihoods = data_sets(data), SceneCalls(rules), {}
     if group is not None and WHOLE in sets:
         raise SettingError("scenes take their groups as a dictionary, with a table of boxes each")
     for name, each in sets.items():
-        facts = scenes.read(each, missing=missing)
-        likelihoods[name], features = scenes.likelihood(facts, objective, method)
+        likelihoods[name], features = scenes.likelihood(each, objective, method, missing)
         likelihoods[name].exact = False  # it takes an image's groundings to be independent
     return features, likelihoods
 

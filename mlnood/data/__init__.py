@@ -11,13 +11,14 @@ layout, lengths        what the columns' names mean, and how many rows they have
 arrays, series         any column as a tensor; `array_checks` finds the bad cell in one
 shards, formats/       a table in files, and a reader for each format
 mapping                a function over chunks, here or on a Dask cluster
-scenes, boxes          images with their boxes, and the formats in which those come
+scenes, boxes          a table of images, and their boxes; `box_formats` reads COCO, YOLO and VOC
+ranges                 consecutive ranges, such as the boxes of each image
 head                   a classifier's last layer
 writing                scores and data sets, written batch by batch; `writing_arrays` for archives
 """
 
 from mlnood.data.arrays import as_tensor
-from mlnood.data.boxes import detections
+from mlnood.data.box_formats import detections
 from mlnood.data.evidence import Evidence
 from mlnood.data.head import Head
 from mlnood.data.loading import as_table, load

@@ -1,268 +1,176 @@
-"""From boxes as detectors and labelling tools give them to `Scenes`."""
+"""The boxes of some images as checked arrays, from a table with a line for each box."""
 
-import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from math import nan
-from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
 
-from mlnood.data.loading import as_table
-from mlnood.data.scenes import CLASS, CORNERS, Classes, Scenes
+from mlnood.data.arrays import as_numbers
+from mlnood.data.output import Output
 from mlnood.data.table import Table
-from mlnood.errors import DataError, Error, FileError, SettingError
+from mlnood.display import listing
+from mlnood.errors import DataError
+from mlnood.schema import Concept
 
-Names = Sequence[str] | Mapping[int, str] | None
-Box = tuple[Any, float, float, float, float, float]  # class, score and corners
+CORNERS = ("x1", "y1", "x2", "y2")
+CLASS = "kind"  # the column in which the readers of other formats put a box's class
+MOST_BOXES = 10_000  # in one image
 
-_COCO_KEYS = {"images", "annotations"}
-_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
-_NAMES_FILE = "classes.txt"  # where labelling tools list the classes of a YOLO folder
+# How such a format gave its classes: by name, counted from 0, or by ids that say nothing.
+Classes = Literal["names", "indices", "ids"]
 
 
-def detections(source: Any, *, names: Names = None, annotations: Any = None) -> Scenes:
-    """Images with their boxes, for rules that declare `domain box: detections`.
+class Boxes:
+    """In the order of the input.
 
-    source: a table with a line for each box, in memory or in files; COCO JSON; a folder of YOLO
-        text files or of Pascal VOC XML; or a dictionary of boxes, labels and scores for each image.
-    names: the classes' names by their numbers, for the formats that give only numbers.
-    annotations: for COCO results, the COCO file that lists the images and the classes.
+    line: each box's place in the table. image_of: its image's row. corners: (boxes, 4), as given.
+    score: the probability that it is real. size: (images, 2), or ones if that is not known.
     """
-    if isinstance(source, Scenes):
-        return source
-    if isinstance(source, list | tuple) and len(source) == 1 and _is_path(source[0]):
-        source = source[0]
-    lines = _Lines(names)
-    if _is_path(source):
-        source = _opened(Path(source), lines)
-    if _is_coco(source) or (annotations is not None and isinstance(source, list) and not source):
-        _read_coco(source, annotations, lines)
-    elif annotations is not None:
-        raise SettingError("annotations= is only for COCO results")
-    elif _is_list_with(source, "boxes"):
-        _read_dictionaries(source, lines)
-    elif _is_list_with(source, "image"):
-        keys = dict.fromkeys(key for line in source for key in line)
-        source = {key: [line.get(key) for line in source] for key in keys}
-    if lines.lines:
-        return lines.scenes()
-    if names is not None:
-        raise SettingError("names= is not for a table; put the names in its column")
-    return Scenes(as_table(source))
+
+    def __init__(
+        self, lines: Table, images: list[Any], row_of_line: np.ndarray, classes: Classes | None
+    ) -> None:
+        self._lines, self._images, self._classes = lines, images, classes
+        corners = np.stack([_numbers(lines, name) for name in CORNERS])
+        has_score = "score" in lines
+        score = _numbers(lines, "score") if has_score else np.ones(lines.rows)
+        is_blank = np.isnan(corners).all(0)  # the line of an image with no box
+        if has_score:
+            is_blank &= ~(score > 0)
+        self.line = np.flatnonzero(~is_blank)
+        self._kept = self.line if is_blank.any() else slice(None)  # a slice copies nothing
+        self.image_of, self.score = row_of_line[self._kept], score[self._kept]
+        self.corners = corners[:, self._kept].T
+        self._check()
+        self.size = self._sizes()
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+    @cached_property
+    def table(self) -> Table:
+        """A line for each box."""
+        return self._lines.take(self._kept)
+
+    def output(self, concept: Concept, may_be_class: bool = False) -> Output:
+        """A concept of a box. If it `may_be_class`, a format's class feeds it."""
+        column = replace(concept, domains=())
+        if may_be_class and self._classes:
+            self._check_classes(concept)
+            column = replace(column, name=CLASS)
+        if distinct := _distinct_words(self.table, column.name):
+            firsts, place_among_firsts = distinct
+            output = self.table.take(firsts).output(column)
+            if output.kind == "values":
+                return output[place_among_firsts]
+        return self.table.output(column)
+
+    def real_labels(self) -> np.ndarray:
+        """For each box 1, 0, or NaN where the label is empty."""
+        if "real_labels" not in self._lines:
+            raise self._lines.error(f"no column 'real_labels'; found {listing(self._lines)}")
+        if not len(self):
+            return np.zeros(0)
+        output = self.table.output(Concept("real_labels"), missing=True)
+        labels = output.values().double().numpy(force=True)
+        if output.missing is None:
+            return labels
+        return np.where(output.missing.numpy(force=True), np.nan, labels)
+
+    def _check_classes(self, concept: Concept) -> None:
+        """A number is a place in the concept's list only if that lists all classes in order."""
+        is_named = isinstance(concept.values[0], str)
+        is_unclear = self._classes == "ids" or (self._classes == "indices" and concept.open)
+        if is_named and is_unclear:
+            raise DataError(
+                f"the classes of these boxes are numbers, and '{concept.name}' lists names: "
+                "pass names=, or for COCO results annotations=, to mlnood.detections"
+            )
+
+    def _refuse(self, is_bad: np.ndarray | np.bool_, complaint: str) -> None:
+        if is_bad.any():
+            box = is_bad.argmax()
+            image = self._images[self.image_of[box]]
+            shown = ", ".join(f"{corner:g}" for corner in self.corners[box])
+            raise self._lines.error(f"image {image!r}, box ({shown}): {complaint}")
+
+    def _check(self) -> None:
+        x1, y1, x2, y2 = self.corners.T
+        self._refuse(~np.isfinite(self.corners.T).all(0), "a corner is empty or not finite")
+        self._refuse(
+            (x2 < x1) | (y2 < y1),
+            "it is inverted. x1, y1 is the top left corner and x2, y2 the bottom right one; "
+            "a width and a height have to be added to the first",
+        )
+        is_probability = (self.score >= 0) & (self.score <= 1)
+        self._refuse(~is_probability, "its score is not a probability from 0 to 1")
+        is_crowded = (np.bincount(self.image_of) > MOST_BOXES)[self.image_of]
+        self._refuse(is_crowded, f"the image has more boxes than the limit of {MOST_BOXES:,}")
+
+    def _sizes(self) -> np.ndarray:
+        sizes = np.ones((2, len(self._images)))
+        if "width" not in self._lines:
+            return sizes.T
+        for name, of_images in zip(("width", "height"), sizes, strict=True):
+            of_boxes = _numbers(self._lines, name)[self._kept]
+            is_length = np.isfinite(of_boxes) & (of_boxes > 0)
+            self._refuse(~is_length, "the image's width and height must be above 0")
+            of_images[self.image_of] = of_boxes
+            differs = of_boxes != of_images[self.image_of]
+            self._refuse(differs, "'width' and 'height' are the image's size, but its lines differ")
+        if self.corners.max(initial=0) < 2:
+            self._refuse(
+                (sizes[:, self.image_of] > 10).all(0),
+                "the corners look like shares, but the size is in pixels; drop 'width' and "
+                "'height', or give the corners in pixels",
+            )
+        return sizes.T
 
 
-class _Lines:
-    """Gathers a format's boxes, image by image, as the lines of a table."""
-
-    def __init__(self, names: Names) -> None:
-        self.names: dict[int, str] | None = None
-        if names is not None:
-            with _reading("names=", "a list of names, or a mapping from numbers to names"):
-                if isinstance(names, str):
-                    raise TypeError("it is one text")
-                pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-                self.names = {int(number): name for number, name in pairs}
-        self.unnamed: Classes = "indices"
-        self.lines: list[tuple[Any, ...]] = []
-        self.sizes: dict[Any, tuple[float, float] | None] = {}
-        self.paths: list[Path] = []
-
-    def add(self, image: Any, boxes: list[Box], size: tuple[float, float] | None = None) -> None:
-        if image in self.sizes:
-            raise DataError(f"image {image!r} is listed twice")
-        self.sizes[image] = size
-        for kind, *numbers in boxes:
-            if np.isnan(numbers[1:]).all():  # which a table would take for the lack of a box
-                raise DataError(f"image {image!r}: a box has corners that are not finite")
-            self.lines.append((image, self._named(image, kind), *numbers))
-        if not boxes:
-            self.lines.append((image, None, nan, nan, nan, nan, nan))
-
-    def _named(self, image: Any, kind: Any) -> Any:
-        if self.names is None or not isinstance(kind, int):
-            return kind
-        if kind not in self.names:
-            raise DataError(f"image {image!r}: the class {kind} has no name")
-        return self.names[kind]
-
-    def scenes(self) -> Scenes:
-        images, kinds, *numbers = zip(*self.lines, strict=True)
-        columns: dict[str, Any] = {"image": np.array(images, object), CLASS: list(kinds)}
-        columns |= dict(zip(("score", *CORNERS), map(np.array, numbers), strict=True))
-        if any(self.sizes.values()):
-            sizes = np.array([self.sizes[image] or (nan, nan) for image in images], float)
-            columns["width"], columns["height"] = sizes.T
-        are_numbers = any(isinstance(kind, int) for kind in kinds)
-        scenes = Scenes(_Converted(columns), self.unnamed if are_numbers else "names")
-        scenes.paths = self.paths
-        return scenes
+def check_columns(table: Table) -> None:
+    if absent := [name for name in ("image", *CORNERS) if name not in table.column_names]:
+        message = f"boxes need the columns image, x1, y1, x2 and y2, but lack {listing(absent)}"
+        if absent != ["image"] and {"x", "bbox", "box", "boxes"} & set(table):
+            message += ". Boxes in another form are ambiguous: corners or sizes, centre or edge"
+        raise table.error(f"{message}; found {listing(table)}")
+    if ("width" in table) != ("height" in table):
+        raise table.error("an image's size needs both 'width' and 'height'")
 
 
-class _Converted(Table):
-    """Its lines are none of the user's, so a message names the image instead."""
-
-    def place(self, row: int) -> str:
-        return f"image {self.stored(['image'])[0][row]!r}"
-
-
-def _is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def _is_list_with(source: Any, key: str) -> bool:
-    if not isinstance(source, list | tuple) or not source:
-        return False
-    return isinstance(source[0], Mapping) and key in source[0]
+def finite_numbers(table: Table, name: str) -> np.ndarray:
+    """A column that rules declare as a number."""
+    if f"{name}_std" in table:
+        raise table.error(f"scenes take numbers as they are: drop '{name}_std'")
+    values = _numbers(table, name)
+    is_finite = np.isfinite(values)
+    if not is_finite.all():
+        raise DataError(f"{table.place(int(is_finite.argmin()))}: '{name}' is not a finite number")
+    return values
 
 
-def _is_coco(source: Any) -> bool:
-    return _is_list_with(source, "bbox") or (type(source) is dict and source.keys() >= _COCO_KEYS)
+def is_polars_text(column: Any) -> bool:
+    """Such a column is slow to hand over line by line, and quick to summarise."""
+    return str(getattr(column, "dtype", "")) == "String"
 
 
-@contextmanager
-def _reading(what: str, form: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except OSError as error:
-        raise FileError(f"cannot read {what}: {error.strerror}") from error
-    except KeyError as error:
-        raise DataError(f"{what} is not {form}: it lacks {error}") from error
-    except (ValueError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
-        raise DataError(f"{what} is not {form}: {error}") from error
+def _distinct_words(table: Table, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The line on which each word first stands, and each line's place among those."""
+    if name not in table.column_names:
+        return None
+    [column] = table.parsed([name])
+    if not is_polars_text(column):
+        return None
+    import polars as pl
+
+    column = column.fill_null("")
+    firsts = column.arg_unique()
+    places = column.cast(pl.Enum(column.gather(firsts))).to_physical()
+    return firsts.to_numpy(), places.to_numpy().astype(np.int64)
 
 
-def _opened(path: Path, lines: _Lines) -> Any:
-    """What a JSON file holds, or else the path. VOC and YOLO files are read into `lines`."""
-    if path.suffix.lower() == ".json" and os.path.isfile(path):  # noqa: PTH113
-        content = _json(path)
-        if not (content == [] or _is_coco(content) or _is_list_with(content, "boxes")):
-            return path
-        lines.paths.append(path)
-        return content
-    files = sorted(path.iterdir()) if os.path.isdir(path) else [path]  # noqa: PTH112
-    files = [file for file in files if not file.name.startswith(".")]
-    suffixes = {file.suffix.lower() for file in files}
-    if ".xml" in suffixes:
-        lines.paths += [file for file in files if file.suffix.lower() == ".xml"]
-        for file in lines.paths:
-            _read_voc(file, lines)
-    elif ".txt" in suffixes and not suffixes & {".csv", ".parquet", ".jsonl"}:
-        _read_yolo(files, lines)
-    return path
-
-
-def _json(path: Path) -> Any:
-    with _reading(str(path), "JSON"):
-        return json.loads(path.read_bytes())
-
-
-def _read_coco(source: Any, annotations: Any, lines: _Lines) -> None:
-    """Annotations list their images and classes. Results are a bare list of boxes."""
-    lines.unnamed = "ids"
-    listed: Any = source if type(source) is dict else annotations
-    if _is_path(listed):
-        listed = _json(Path(listed))
-    with _reading(str(lines.paths[0]) if lines.paths else "the data", "COCO"):
-        images = {image["id"]: image for image in listed["images"]} if listed else {}
-        if listed and lines.names is None:
-            lines.names = {each["id"]: each["name"] for each in listed["categories"]}
-        boxes: dict[Any, list[Box]] = {image: [] for image in images}
-        for found in source["annotations"] if type(source) is dict else source:
-            image = found["image_id"]
-            if listed and image not in images:
-                raise DataError(f"image {image!r} has a box, but is not among the listed images")
-            with _reading(f"a box of image {image!r}", "[x, y, width, height] with a class"):
-                x, y, width, height = map(float, found["bbox"])
-                box = found["category_id"], float(found.get("score", 1)), x, y
-            boxes.setdefault(image, []).append((*box, x + width, y + height))
-        for image, own in boxes.items():
-            about = images.get(image, {})
-            size = (float(about["width"]), float(about["height"])) if "width" in about else None
-            lines.add(about.get("file_name", image), own, size)
-
-
-def _read_dictionaries(source: Sequence[Mapping[str, Any]], lines: _Lines) -> None:
-    """As torchvision's detectors and transformers' post-processing return them, in corners."""
-
-    def as_list(values: Any) -> list[Any]:
-        return values.tolist() if isinstance(values, Tensor | np.ndarray) else list(values)
-
-    for image, found in enumerate(source):
-        with _reading(f"image {image}", "a dictionary of boxes, labels and scores"):
-            corners = [map(float, box) for box in as_list(found["boxes"])]
-            scores = as_list(found.get("scores", [1.0] * len(corners)))
-            kinds = as_list(found["labels"])
-            if not len(corners) == len(scores) == len(kinds):
-                raise ValueError("they differ in length")
-            boxes: list[Box] = [
-                (kind, float(score), x1, y1, x2, y2)
-                for kind, score, (x1, y1, x2, y2) in zip(kinds, scores, corners, strict=True)
-            ]
-        lines.add(image, boxes)
-
-
-def _read_voc(file: Path, lines: _Lines) -> None:
-    """The parts of a person, which VOC nests inside it, are boxes of their own."""
-
-    def field(element: ElementTree.Element, path: str) -> str:
-        text = element.findtext(path)
-        if text is None:
-            raise KeyError(path)
-        return text.strip()
-
-    with _reading(str(file), "Pascal VOC XML"):
-        root = ElementTree.fromstring(file.read_bytes())
-        if root.tag != "annotation":
-            raise KeyError("annotation")
-        boxes: list[Box] = []
-        for each in root.iter():
-            if each.tag in ("object", "part"):
-                tags = ("xmin", "ymin", "xmax", "ymax")
-                x1, y1, x2, y2 = (float(field(each, f"bndbox/{tag}")) for tag in tags)
-                boxes.append((field(each, "name"), 1.0, x1, y1, x2, y2))
-        size = None
-        if root.find("size") is not None:
-            size = float(field(root, "size/width")), float(field(root, "size/height"))
-    lines.add(file.stem, boxes, size)
-
-
-def _read_yolo(files: list[Path], lines: _Lines) -> None:
-    """A line is a class, a centre and a size as shares of the image, and perhaps a score."""
-    texts = {}
-    for file in files:
-        if file.suffix.lower() == ".txt":
-            lines.paths.append(file)
-            with _reading(str(file), "UTF-8 text"):
-                texts[file] = file.read_text(encoding="utf-8-sig").splitlines()
-    for file in [file for file in texts if file.name == _NAMES_FILE]:
-        listed = dict(enumerate(name.strip() for name in texts.pop(file)))
-        lines.names = lines.names or listed
-    labelled = {file.stem for file in texts}
-    for file in files:
-        if file.suffix.lower() in _PICTURES and file.stem not in labelled:
-            texts[file] = []  # a picture with no box needs no text file
-    for file, text in sorted(texts.items()):
-        boxes: list[Box] = []
-        for number, line in enumerate(text, 1):
-            if line.strip():
-                with _reading(f"{file}, line {number}", "a YOLO box"):
-                    boxes.append(_yolo_box(line.split()))
-        lines.add(file.stem, boxes)
-
-
-def _yolo_box(words: list[str]) -> Box:
-    if len(words) not in (5, 6):
-        raise ValueError("expected a class, x, y, width, height and perhaps a score")
-    kind, x, y, width, height, score = map(float, [*words, "1"][:6])
-    if max(x, y, width, height) > 2:
-        raise ValueError("its numbers must be shares of the image, not pixels")
-    if not kind.is_integer():
-        raise ValueError("its class must be a whole number")
-    return int(kind), score, x - width / 2, y - height / 2, x + width / 2, y + height / 2
+def _numbers(table: Table, name: str) -> np.ndarray:
+    values = table.read_named(name, as_numbers)
+    if values.ndim != 1:
+        raise table.error(f"'{name}' must hold one number on each line")
+    return values.double().numpy(force=True)

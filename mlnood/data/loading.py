@@ -42,11 +42,6 @@ def as_table(data: Any) -> Table:
         data = data.collect()
     if hasattr(data, "columns"):
         return _frame_as_table(data)
-    if type(data).__name__ == "Scenes":
-        raise DataError(
-            "scenes can only be fitted, scored and explained, by rules that declare "
-            "'domain box: detections'"
-        )
     raise DataError(
         f"data must be a mapping such as {{'class_logits': logits}}, a data frame or a path, "
         f"not {type(data).__name__}"

@@ -178,6 +178,32 @@ class _StreamedSelection(Selection):
             start += chunk.rows
 
 
+class Concatenated(Table):
+    """Chunks of files, end to end."""
+
+    def __init__(self, parts: Sequence[Table]) -> None:
+        self._parts = parts
+        self.column_names = dict.fromkeys(name for part in parts for name in part)
+        self.rows = sum(part.rows for part in parts)
+
+    def stored(self, names: Sequence[str]) -> list[Any]:
+        return _concatenate(names, [_Piece(part, part.stored(names)) for part in self._parts])
+
+    def parsed(self, names: Sequence[str]) -> list[Any]:
+        return _concatenate(names, [_Piece(part, part.parsed(names)) for part in self._parts])
+
+    def place(self, row: int) -> str:
+        for part in self._parts:
+            if row < part.rows:
+                break
+            row -= part.rows
+        return part.place(row)
+
+    def error(self, message: str) -> DataError:
+        files = {str(part.error(message)) for part in self._parts}
+        return DataError(files.pop() if len(files) == 1 else message)
+
+
 def _concatenate(names: Sequence[str], pieces: Sequence[_Piece]) -> list[Any]:
     """Each column's pieces end to end."""
     if len(pieces) == 1:

@@ -26,7 +26,7 @@ from mlnood.mln.inference.queries import Conditioned
 from mlnood.mln.inference.result import Inferred, LabelFit, QueryResult
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.readings import READINGS
-from mlnood.mln.scenes.compiled import SceneRules
+from mlnood.mln.scenes.calls import SceneCalls
 from mlnood.mln.scenes.results import Objects
 
 MISSING = ("error", "marginalise", "marginalize")
@@ -42,9 +42,9 @@ class MLN:
     """
 
     def __init__(self, rules: Rules) -> None:
-        self._scenes: SceneRules | None = None
+        self._scenes: SceneCalls | None = None
         if isinstance(rules, Rules) and rules.detections:
-            self._scenes = SceneRules(rules)
+            self._scenes = SceneCalls(rules)
         else:
             self.compiled = CompiledRules(rules)
             self.inference = Inference(self.compiled)
@@ -130,7 +130,7 @@ class MLN:
         check_choice("method", method, METHODS)
         gaps = accepts_gaps(missing)
         if scenes := self._scenes:
-            result = scenes.fit(scenes.read(data, missing=missing), objective, method)
+            result = scenes.fit(data, objective, method, missing)
         elif isinstance(data, Counts):
             if objective == "labels":
                 raise SettingError("objective='labels' needs the rows themselves, not their counts")
@@ -172,8 +172,7 @@ class MLN:
         check_choice("reading", reading, READINGS)
         weights = self._scoring_weights(reading)
         if scenes := self._scenes:
-            facts = scenes.read(data, reading, missing)
-            return torch.from_numpy(scenes.score(facts, weights, reading))
+            return scenes.score(data, weights, reading, missing)
         return self._by_row(data, missing, lambda rows: self.compiled.score(rows, weights, reading))
 
     def violations(self, data: Any, reading: str = "expected", missing: str = "error") -> Tensor:
@@ -182,10 +181,10 @@ class MLN:
         Only `map` and missing concepts need weights for this.
         """
         check_choice("reading", reading, READINGS)
-        if scenes := self._scenes:
-            return torch.from_numpy(scenes.violations(scenes.read(data, reading, missing), reading))
         needs_weights = reading == "map" or (missing != "error" and reading != "strict")
         weights = self.weights.numpy() if self.weighted or needs_weights else None
+        if scenes := self._scenes:
+            return scenes.violations(data, weights, reading, missing)
         return self._by_row(
             data, missing, lambda rows: self.compiled.violations(rows, reading, weights)
         )
@@ -200,8 +199,7 @@ class MLN:
         check_choice("reading", reading, READINGS)
         weights = self._scoring_weights(reading)
         if scenes := self._scenes:
-            facts = scenes.read(data, reading, missing)
-            return scenes.explain(facts, weights, reading, self.temperatures)
+            return scenes.explain(data, weights, reading, missing, self.temperatures)
         compiled, table, gaps = self.compiled, as_table(data), accepts_gaps(missing)
 
         def explain_chunk(chunk: Table) -> list[RuleExplanation]:
@@ -214,8 +212,7 @@ class MLN:
         """For each box of some scenes: P(it is real | its scene), and its part of the blame."""
         if self._scenes is None:
             raise SettingError("objects needs rules that declare 'domain box: detections'")
-        facts = self._scenes.read(data)
-        return self._scenes.objects(facts, self.weights.numpy(), self.temperatures)
+        return self._scenes.objects(data, self.weights.numpy(), self.temperatures)
 
     @property
     def map_is_exact(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mlnood.data.scenes import CLASS, CORNERS
+from mlnood.data.boxes import CLASS, CORNERS
 from mlnood.errors import FileError, SettingError
 from mlnood.files import PathLike
 from mlnood.nn.checkpoints import Checkpoint

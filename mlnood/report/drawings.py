@@ -44,17 +44,17 @@ def drawing(detector: SceneDetector, scenes: Scenes, row: int, root: PathLike) -
     path = _picture_file(str(why.image), root)
     picture = None if path is None else read_image(path)
     frame = _frame(scene, None if picture is None else picture.size)
-    edges = (scene.corners - np.tile(frame[0], 2)) / np.tile(frame[1], 2)
+    edges = (scene.boxes.corners - np.tile(frame[0], 2)) / np.tile(frame[1], 2)
 
-    blame = np.zeros(len(scene.score))
+    blame = np.zeros(len(scene.boxes.score))
     for term in why.terms:
         np.add.at(blame, term.boxes, term.contribution / max(len(term.boxes), 1))
     is_blamed = blame > _MARKED * blame.max(initial=0)
-    drawn = np.lexsort([scene.score, blame * is_blamed])[-_MOST_DRAWN:].tolist()
+    drawn = np.lexsort([scene.boxes.score, blame * is_blamed])[-_MOST_DRAWN:].tolist()
     words, boxes = Wording(Facts(detector.rules, scene)), []
     for box in drawn:
         label = " ".join([str(box), *words.values(box)])
-        is_doubtful = scene.score[box] <= 0.5
+        is_doubtful = scene.boxes.score[box] <= 0.5
         boxes.append(Box(label, words.box(box), edges[box].tolist(), is_blamed[box], is_doubtful))
 
     width, height = frame[1] if picture is None else picture.size
@@ -73,12 +73,12 @@ def _picture_file(name: str, root: PathLike) -> Path | None:
 
 def _frame(scene: Scenes, picture_size: tuple[int, int] | None) -> tuple[np.ndarray, np.ndarray]:
     """The drawing's top left corner and its size, in the units of the boxes."""
-    origin, size = np.zeros(2), scene.size[0]
-    are_shares = scene.corners.max(initial=0) < 2
+    origin, size = np.zeros(2), scene.boxes.size[0]
+    are_shares = scene.boxes.corners.max(initial=0) < 2
     if are_shares or (size != 1).any():
         return origin, size
     if picture_size is not None:
         return origin, np.array(picture_size)
-    points = scene.corners.reshape(-1, 2)
+    points = scene.boxes.corners.reshape(-1, 2)
     margin = 0.1 * np.ptp(points, axis=0).max() or 1
     return points.min(0) - margin, np.ptp(points, axis=0) + 2 * margin

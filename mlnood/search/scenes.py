@@ -65,7 +65,7 @@ class _Boxes:
 
     def __init__(self, rules: Rules, scenes: Scenes) -> None:
         """`rules` must read every concept and number that is to be looked at."""
-        boxes = np.bincount(scenes.image_of, minlength=scenes.rows)
+        boxes = np.bincount(scenes.boxes.image_of, minlength=scenes.rows)
         fits = (boxes.cumsum() <= _MOST_BOXES) & (np.square(boxes).cumsum() <= _MOST_PAIRS)
         self.facts = facts = Facts(rules, scenes.take(slice(max(int(fits.sum()), 1))))
         self.images = facts.scenes.rows

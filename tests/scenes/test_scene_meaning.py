@@ -251,6 +251,6 @@ def test_declared_names_win_and_images_have_facts_of_their_own():
     table = {"image": [1, 1, 2], "night": [1, 1, 0], "above": [1, 0, 0], "depth": [5, 5, 5]}
     table |= dict.fromkeys(COLUMNS[3:], (0, 0, 0))
     assert MLN(rules).score(table).tolist() == [1, 0]
-    with pytest.raises(mlnood.Error, match="'night' is declared for the whole image"):
+    with pytest.raises(mlnood.Error, match="'night' stands for the whole image"):
         MLN(rules).score(table | {"night": [1, 0, 0]})
     assert not Rules.parse("domain detections: {a}\ndomain box: detections").detections

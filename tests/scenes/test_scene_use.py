@@ -132,8 +132,7 @@ def test_dictionaries_of_tensors():
         ({"kind": ["helmet", "dog", None, "helmet"]}, "row 1.*dog"),
         ({"image": ["a", None, "b", "c"]}, "row 1: 'image' is empty"),
         ({"x1": None, "bbox": [[0, 0, 1, 1]] * 4}, "ambiguous"),
-        ({"kind": None, "kind_probs": [[0.5, 0.5]] * 4}, "not probabilities"),
-        ({"kind": None}, "no column 'kind'"),
+        ({"kind": None}, "no column for concept 'kind'"),
     ],
 )
 def test_bad_boxes_are_named(change, words):
@@ -183,7 +182,6 @@ def test_a_detector_is_saved_and_refuses_what_it_cannot_do():
         lambda: detector.monitor(),
         lambda: detector.drift(scenes),
         lambda: Detector(RULES, "msp"),
-        lambda: Detector(Rules.parse("concept a\na")).fit(scenes),
         lambda: WEIGHTED.score(scenes, "map"),
         lambda: WEIGHTED.infer(scenes),
         lambda: WEIGHTED.log_prob(scenes),

@@ -44,7 +44,7 @@ def test_planted_rules_are_found(found):
 def test_the_figures_agree_with_the_rules_as_they_are_scored(found):
     broken = MLN(found.rules).violations(found.held_out, "hard").sum(0).tolist()
     for finding, count in zip(found.findings, broken, strict=True):
-        cases = found.held_out.rows if "count" in finding.rule else len(found.held_out.score)
+        cases = found.held_out.rows if "count" in finding.rule else len(found.held_out.boxes)
         assert cases * finding.applies * (1 - finding.confidence) == pytest.approx(count)
         assert finding.confidence >= 0.9
 

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from mlnood.data import detections
+from mlnood.data.scenes import Columns
 from mlnood.errors import SettingError, TooWideError
-from mlnood.logic import Rule, Rules
-from mlnood.mln.fit import FitResult, maximise
-from mlnood.mln.likelihood import Likelihood
+from mlnood.logic import Rules
 from mlnood.mln.scenes import learning
 from mlnood.mln.scenes.diagrams import Builder, Diagrams
 from mlnood.mln.scenes.evaluation import TooManyError, Worlds
 from mlnood.mln.scenes.facts import Facts
 from mlnood.mln.scenes.grounding import ground
 from mlnood.mln.scenes.posterior import posterior
-from mlnood.mln.scenes.results import Objects, SceneExplanation, SceneExplanations, Term
+from mlnood.mln.scenes.results import SceneExplanation, SceneExplanations, Term
 from mlnood.mln.scenes.wording import Wording
 
 _HARD = 1000  # times what one grounding of each soft rule costs together
@@ -72,8 +71,11 @@ class SceneRules:
 
     # Readings
 
-    def violations(self, facts: Facts, reading: str = "expected") -> np.ndarray:
+    def violations(
+        self, facts: Facts, reading: str = "expected", weights: np.ndarray | None = None
+    ) -> np.ndarray:
         """Each rule's false groundings, (images, rules)."""
+        check_settings(reading)
         found = np.zeros((facts.scenes.rows, len(self.rules)))
         for diagrams, false in self._false(facts, reading):
             np.add.at(found.ravel(), diagrams.image * len(self.rules) + diagrams.rule, false)
@@ -86,7 +88,8 @@ class SceneRules:
 
     def objects(
         self, facts: Facts, weights: np.ndarray, temperatures: Mapping[str, float]
-    ) -> Objects:
+    ) -> Columns:
+        """The columns of `Objects`, in the order of the input."""
         weights, score = finite(weights), facts.score
         with np.errstate(divide="ignore"):
             log_odds = (np.log(score) - np.log1p(-score)) / temperatures.get(learning.REAL, 1)
@@ -99,10 +102,9 @@ class SceneRules:
             groundings = diagrams.subject_grounding
             shares = (own * false)[groundings] / np.bincount(groundings)[groundings]
             np.add.at(blame, diagrams.subject_box, shares)
-        scenes = facts.scenes
-        images = [scenes.images[row] for row in scenes.image_of.tolist()]
-        by_box = map(facts.in_input_order, (real, blame, exact))
-        return Objects(images, scenes.box_numbers(), scenes.score, *by_box)
+        place = np.arange(len(score)) - facts.first_box[facts.image_of]
+        columns = {"box": place, "score": score, "real": real, "blame": blame, "exact": exact}
+        return {name: facts.in_input_order(each) for name, each in columns.items()}
 
     def explain(
         self, facts: Facts, weights: np.ndarray, reading: str, temperatures: Mapping[str, float]
@@ -124,7 +126,7 @@ class SceneRules:
 
         real = facts.score
         if reading == "expected":  # the other readings take the likelier of real and not as fact
-            real = self.objects(facts, weights, temperatures).real[facts.order]
+            real = self.objects(facts, weights, temperatures)["real"][facts.order]
         explanations = SceneExplanations()
         for row, repairs in enumerate(words.repairs(real, weights)):
             own = sorted(terms[row], key=lambda term: -abs(term.contribution))
@@ -135,32 +137,16 @@ class SceneRules:
 
     # Learning
 
-    def fit(self, facts: Facts, objective: str, method: str = "auto") -> FitResult:
-        likelihood, features = self.likelihood(facts, objective, method)
-        fit = maximise(features, likelihood)
-        return learning.with_temperature(fit, facts.scenes.rows) if objective == "labels" else fit
-
-    def likelihood(
-        self, facts: Facts, objective: str, method: str
-    ) -> tuple[Likelihood, list[Rule]]:
-        """With what it weighs: the rules and then, for labels, the scores."""
-        if objective == "labels":
-            if method == "exact":
-                raise SettingError("scenes are fitted to labels by pseudo-likelihood only")
-            return self._label_likelihood(facts)
-        groundings = learning.expected_groundings(self.rules, facts)
-        return learning.OfGroundings(self.violations(facts), groundings), list(self.rules)
-
-    def _label_likelihood(self, facts: Facts) -> tuple[Likelihood, list[Rule]]:
+    def labelled(self, facts: Facts) -> learning.Labelled:
         """A box with no label counts with its score, as does one whose score leaves no doubt."""
-        labels = facts.scenes.real_labels()[facts.order]
+        labels = facts.scenes.boxes.real_labels()[facts.order]
         real = np.where(np.isnan(labels), facts.score, labels)
         changes, broken = np.zeros((len(real), len(self.rules))), np.zeros(len(self.rules))
         for diagrams in self._diagrams(facts, facts.score):
             false, slopes = diagrams.with_slopes(real[diagrams.link_box])
             np.add.at(changes, (diagrams.link_box, diagrams.rule[diagrams.link_grounding]), slopes)
             np.add.at(broken, diagrams.rule, false)
-        return learning.of_labels(self.rules, facts, labels, changes, broken)
+        return learning.Labelled.of(facts, labels, changes, broken)
 
 
 def reading_of(violations: np.ndarray, weights: np.ndarray, reading: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sympy import Symbol
 
+from mlnood.data.ranges import runs, spread
 from mlnood.errors import TooWideError
 from mlnood.logic import formula as f
 from mlnood.logic.formula import Term, Variable
@@ -15,7 +16,7 @@ from mlnood.logic.geometry import is_box
 from mlnood.memory import CACHED
 from mlnood.mln.scenes import analysis, geometry
 from mlnood.mln.scenes.analysis import Condition, free_variables
-from mlnood.mln.scenes.facts import Facts, runs
+from mlnood.mln.scenes.facts import Facts
 
 MOST_TESTED = 10**9  # bindings of one quantifier that are put to its conditions
 MOST_OPEN = 10**7  # and that meet them
@@ -295,9 +296,3 @@ class Worlds:
         if type(left) is not f.Call or type(right) is not f.Call:
             return False
         return left.args[0] == right.args[0] and left.args[0].name in self.facts.indices
-
-
-def spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ranges that these starts and counts give, end to end, and whose each element is."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) + np.repeat(starts - np.cumsum(counts) + counts, counts)

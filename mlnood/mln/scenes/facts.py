@@ -1,13 +1,13 @@
 """What rules read of some scenes, as arrays in which the boxes are sorted by image."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 
 import numpy as np
 
+from mlnood.data.boxes import finite_numbers
+from mlnood.data.ranges import runs
 from mlnood.data.scenes import Scenes
 from mlnood.logic import Rules
-from mlnood.logic.formula import concepts_read
 from mlnood.memory import MEDIUM
 from mlnood.mln.scenes import geometry
 from mlnood.schema import Value
@@ -18,29 +18,35 @@ _FIRST_NAME = -1e15  # names stand as numbers from here down, where no listed nu
 class Facts:
     def __init__(self, rules: Rules, scenes: Scenes) -> None:
         self.rules, self.scenes = rules, scenes
-        self.order = order = np.argsort(scenes.image_of, kind="stable")  # places in the input
-        self.image_of, self.score = scenes.image_of[order], scenes.score[order]
+        boxes = scenes.boxes
+        self.order = order = np.argsort(boxes.image_of, kind="stable")  # places in the input
+        self.image_of, self.score = boxes.image_of[order], boxes.score[order]
         self.first_box = np.searchsorted(self.image_of, np.arange(scenes.rows + 1))
-        corners = scenes.corners[order]
-        self.measures = geometry.measures(corners, scenes.size[self.image_of])
+        corners = boxes.corners[order]
+        self.measures = geometry.measures(corners, boxes.size[self.image_of])
         self.measures["score"] = self.score
         self.pixels = geometry.in_pixels(corners)
         self._names: dict[Value, float] = {}
         self.indices: dict[str, np.ndarray] = {}  # into the values of each concept of a box
         self.values: dict[str, np.ndarray] = {}  # by box, or by image if it takes no argument
 
-        read = {name for rule in rules for name in concepts_read(rule.formula)}
+        read = {name for rule in rules for name in rule.reads}
         classes = [each for each in rules.concepts if each.domains and not each.boolean]
         for concept in rules.concepts:
             if concept.name in read:
-                indices = scenes.indices(concept, may_be_class=classes == [concept])
+                if not concept.domains:
+                    indices = scenes.output(concept).values().numpy(force=True)
+                elif len(boxes):
+                    indices = boxes.output(concept, classes == [concept]).values().numpy(force=True)
+                else:
+                    indices = np.zeros(0, np.int64)
                 if concept.domains:
                     indices = self.indices[concept.name] = indices[order]
                 values = np.array([False, True]) if concept.boolean else self.codes(concept.values)
                 self.values[concept.name] = values[indices]
         for number in rules.numbers:
             if number.name in read:
-                values = scenes.numbers(number)
+                values = finite_numbers(boxes.table if number.domains else scenes, number.name)
                 self.values[number.name] = values[order] if number.domains else values
 
     def code(self, value: Value) -> float:
@@ -61,10 +67,3 @@ class Facts:
         """Runs of images whose pairs of boxes fit in memory together."""
         for start, stop in runs((1 + np.diff(self.first_box)) ** 2, MEDIUM):
             yield range(start, stop)
-
-
-def runs(costs: np.ndarray, budget: int) -> Iterable[tuple[int, int]]:
-    """Consecutive runs, each of which passes the budget by at most its last item."""
-    spent_before = np.cumsum(costs) - costs
-    starts = np.flatnonzero(np.diff(spent_before // budget, prepend=-1))
-    return pairwise([*starts.tolist(), len(costs)])

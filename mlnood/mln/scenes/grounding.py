@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlnood.data.ranges import runs, spread
 from mlnood.logic.formula import Term, head_and_body
 from mlnood.logic.geometry import is_box
 from mlnood.memory import SMALL
 from mlnood.mln.scenes import analysis
 from mlnood.mln.scenes.diagrams import Builder
-from mlnood.mln.scenes.evaluation import Bindings, TooManyError, Worlds, spread
-from mlnood.mln.scenes.facts import runs
+from mlnood.mln.scenes.evaluation import Bindings, TooManyError, Worlds
 
 MOST_TRIED = 14  # doubtful boxes of one grounding whose worlds are all tried
 MOST_NODES = 3 * 10**7

@@ -1,7 +1,9 @@
 """Weights of rules about scenes. Both ways to learn them are logistic regressions."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import numpy as np
 import sympy
@@ -106,20 +108,36 @@ def from_ordinary(rules: Rules, false: np.ndarray, groundings: np.ndarray) -> Fi
     return maximise(rules, OfGroundings(false, groundings))
 
 
-def of_labels(
-    rules: Rules, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
-) -> tuple[Likelihood, list[Rule]]:
-    """The pseudo-likelihood of each label given the others of its scene, and what it weighs.
+class Labelled(NamedTuple):
+    """Of some images, the boxes whose labels say something about the weights."""
 
-    `changes` is (boxes, rules): how many more groundings are false if the box is real.
-    """
-    is_open = (facts.score > 0) & (facts.score < 1) & ~np.isnan(labels)
-    is_open &= ~changes[:, [rule.hard for rule in rules]].any(1)
-    if not is_open.any():
+    features: np.ndarray  # (boxes, rules + 1): times the weights, the log-odds of being real
+    real: np.ndarray
+    image_of: np.ndarray
+    images: int
+    false: np.ndarray  # the groundings of each rule, in all
+
+    @classmethod
+    def of(
+        cls, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
+    ) -> "Labelled":
+        """`changes` is (boxes, rules): how many more groundings are false if the box is real."""
+        is_open = (facts.score > 0) & (facts.score < 1) & ~np.isnan(labels)
+        is_open &= ~changes[:, [rule.hard for rule in facts.rules]].any(1)
+        score = facts.score[is_open]
+        features = np.column_stack([-changes[is_open], np.log(score) - np.log1p(-score)])
+        return cls(features, labels[is_open], facts.image_of[is_open], facts.scenes.rows, false)
+
+
+def of_labels(rules: Rules, chunks: Iterable[Labelled]) -> tuple[Likelihood, list[Rule]]:
+    """The pseudo-likelihood of each label given the others of its scene, and what it weighs."""
+    features, real, image_of, images, false = zip(*chunks, strict=True)
+    if not any(map(len, real)):
         raise DataError("nothing to fit: no box has both a label and a score between 0 and 1")
-    score, real = facts.score[is_open], labels[is_open]
-    features = np.column_stack([-changes[is_open], np.log(score) - np.log1p(-score)])
-    likelihood = _OfLabels(features, real, facts.image_of[is_open], np.append(false, 0))
+    first_images = np.cumsum(images) - images
+    rows = np.concatenate([first + own for first, own in zip(first_images, image_of, strict=True)])
+    broken = np.append(np.sum(false, 0), 0)
+    likelihood = _OfLabels(np.vstack(features), np.concatenate(real), rows, broken)
     slope_of_scores = Rule(sympy.true, REAL, prior=Prior("normal", 1, 1))
     return likelihood, [*rules, slope_of_scores]
 

@@ -6,9 +6,9 @@ one gets belief propagation, which is exact if its links form no loop, and appro
 
 import numpy as np
 
+from mlnood.data.ranges import runs
 from mlnood.memory import CACHED
 from mlnood.mln.scenes.diagrams import Diagrams
-from mlnood.mln.scenes.facts import runs
 
 MOST_LISTED = 10  # boxes of a cluster
 _FIRMEST = 30  # nats; past that, rounding would drown what a message says

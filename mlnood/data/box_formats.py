@@ -1,0 +1,269 @@
+"""From boxes as detectors and labelling tools give them to `Scenes`."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import nan
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+from torch import Tensor
+
+from mlnood.data.boxes import CLASS, CORNERS, Classes
+from mlnood.data.loading import as_table
+from mlnood.data.scenes import Scenes
+from mlnood.data.table import Table
+from mlnood.errors import DataError, Error, FileError, SettingError
+
+Names = Sequence[str] | Mapping[int, str] | None
+Box = tuple[Any, float, float, float, float, float]  # class, score and corners
+
+_COCO_KEYS = {"images", "annotations"}
+_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
+_NAMES_FILE = "classes.txt"  # where labelling tools list the classes of a YOLO folder
+
+
+def detections(source: Any, *, names: Names = None, annotations: Any = None) -> Scenes:
+    """Images with their boxes, for rules that declare `domain box: detections`.
+
+    source: a table with a line for each box, in memory or in files; COCO JSON; a folder of YOLO
+        text files or of Pascal VOC XML; or a dictionary of boxes, labels and scores for each image.
+    names: the classes' names by their numbers, for the formats that give only numbers.
+    annotations: for COCO results, the COCO file that lists the images and the classes.
+    """
+    if isinstance(source, Scenes):
+        return source
+    if isinstance(source, list | tuple) and len(source) == 1 and _is_path(source[0]):
+        source = source[0]
+    lines = _Lines(names)
+    if _is_path(source):
+        source = _opened(Path(source), lines)
+    if _is_coco(source) or (annotations is not None and isinstance(source, list) and not source):
+        _read_coco(source, annotations, lines)
+    elif annotations is not None:
+        raise SettingError("annotations= is only for COCO results")
+    elif _is_list_with(source, "boxes"):
+        _read_dictionaries(source, lines)
+    elif _is_list_with(source, "image"):
+        keys = dict.fromkeys(key for line in source for key in line)
+        source = {key: [line.get(key) for line in source] for key in keys}
+    if lines.lines:
+        return lines.scenes()
+    if names is not None:
+        raise SettingError("names= is not for a table; put the names in its column")
+    return Scenes.of(as_table(source))
+
+
+class _Lines:
+    """Gathers a format's boxes, image by image, as the lines of a table."""
+
+    def __init__(self, names: Names) -> None:
+        self.names: dict[int, str] | None = None
+        if names is not None:
+            with _reading("names=", "a list of names, or a mapping from numbers to names"):
+                if isinstance(names, str):
+                    raise TypeError("it is one text")
+                pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+                self.names = {int(number): name for number, name in pairs}
+        self.unnamed: Classes = "indices"
+        self.lines: list[tuple[Any, ...]] = []
+        self.sizes: dict[Any, tuple[float, float] | None] = {}
+        self.paths: list[Path] = []
+
+    def add(self, image: Any, boxes: list[Box], size: tuple[float, float] | None = None) -> None:
+        if image in self.sizes:
+            raise DataError(f"image {image!r} is listed twice")
+        self.sizes[image] = size
+        for kind, *numbers in boxes:
+            if np.isnan(numbers[1:]).all():  # which a table would take for the lack of a box
+                raise DataError(f"image {image!r}: a box has corners that are not finite")
+            self.lines.append((image, self._named(image, kind), *numbers))
+        if not boxes:
+            self.lines.append((image, None, nan, nan, nan, nan, nan))
+
+    def _named(self, image: Any, kind: Any) -> Any:
+        if self.names is None or not isinstance(kind, int):
+            return kind
+        if kind not in self.names:
+            raise DataError(f"image {image!r}: the class {kind} has no name")
+        return self.names[kind]
+
+    def scenes(self) -> Scenes:
+        images, kinds, *numbers = zip(*self.lines, strict=True)
+        columns: dict[str, Any] = {"image": np.array(images, object), CLASS: list(kinds)}
+        columns |= dict(zip(("score", *CORNERS), map(np.array, numbers), strict=True))
+        if any(self.sizes.values()):
+            sizes = np.array([self.sizes[image] or (nan, nan) for image in images], float)
+            columns["width"], columns["height"] = sizes.T
+        are_numbers = any(isinstance(kind, int) for kind in kinds)
+        scenes = Scenes.of(_Converted(columns), self.unnamed if are_numbers else "names")
+        scenes.paths = self.paths
+        return scenes
+
+
+class _Converted(Table):
+    """Its lines are none of the user's, so a message names the image instead."""
+
+    def place(self, row: int) -> str:
+        return f"image {self.stored(['image'])[0][row]!r}"
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_list_with(source: Any, key: str) -> bool:
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    return isinstance(source[0], Mapping) and key in source[0]
+
+
+def _is_coco(source: Any) -> bool:
+    return _is_list_with(source, "bbox") or (type(source) is dict and source.keys() >= _COCO_KEYS)
+
+
+@contextmanager
+def _reading(what: str, form: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise FileError(f"cannot read {what}: {error.strerror}") from error
+    except KeyError as error:
+        raise DataError(f"{what} is not {form}: it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
+        raise DataError(f"{what} is not {form}: {error}") from error
+
+
+def _opened(path: Path, lines: _Lines) -> Any:
+    """What a JSON file holds, or else the path. VOC and YOLO files are read into `lines`."""
+    if path.suffix.lower() == ".json" and os.path.isfile(path):  # noqa: PTH113
+        content = _json(path)
+        if not (content == [] or _is_coco(content) or _is_list_with(content, "boxes")):
+            return path
+        lines.paths.append(path)
+        return content
+    files = sorted(path.iterdir()) if os.path.isdir(path) else [path]  # noqa: PTH112
+    files = [file for file in files if not file.name.startswith(".")]
+    suffixes = {file.suffix.lower() for file in files}
+    if ".xml" in suffixes:
+        lines.paths += [file for file in files if file.suffix.lower() == ".xml"]
+        for file in lines.paths:
+            _read_voc(file, lines)
+    elif ".txt" in suffixes and not suffixes & {".csv", ".parquet", ".jsonl"}:
+        _read_yolo(files, lines)
+    return path
+
+
+def _json(path: Path) -> Any:
+    with _reading(str(path), "JSON"):
+        return json.loads(path.read_bytes())
+
+
+def _read_coco(source: Any, annotations: Any, lines: _Lines) -> None:
+    """Annotations list their images and classes. Results are a bare list of boxes."""
+    lines.unnamed = "ids"
+    listed: Any = source if type(source) is dict else annotations
+    if _is_path(listed):
+        listed = _json(Path(listed))
+    with _reading(str(lines.paths[0]) if lines.paths else "the data", "COCO"):
+        images = {image["id"]: image for image in listed["images"]} if listed else {}
+        if listed and lines.names is None:
+            lines.names = {each["id"]: each["name"] for each in listed["categories"]}
+        boxes: dict[Any, list[Box]] = {image: [] for image in images}
+        for found in source["annotations"] if type(source) is dict else source:
+            image = found["image_id"]
+            if listed and image not in images:
+                raise DataError(f"image {image!r} has a box, but is not among the listed images")
+            with _reading(f"a box of image {image!r}", "[x, y, width, height] with a class"):
+                x, y, width, height = map(float, found["bbox"])
+                box = found["category_id"], float(found.get("score", 1)), x, y
+            boxes.setdefault(image, []).append((*box, x + width, y + height))
+        for image, own in boxes.items():
+            about = images.get(image, {})
+            size = (float(about["width"]), float(about["height"])) if "width" in about else None
+            lines.add(about.get("file_name", image), own, size)
+
+
+def _read_dictionaries(source: Sequence[Mapping[str, Any]], lines: _Lines) -> None:
+    """As torchvision's detectors and transformers' post-processing return them, in corners."""
+
+    def as_list(values: Any) -> list[Any]:
+        return values.tolist() if isinstance(values, Tensor | np.ndarray) else list(values)
+
+    for image, found in enumerate(source):
+        with _reading(f"image {image}", "a dictionary of boxes, labels and scores"):
+            corners = [map(float, box) for box in as_list(found["boxes"])]
+            scores = as_list(found.get("scores", [1.0] * len(corners)))
+            kinds = as_list(found["labels"])
+            if not len(corners) == len(scores) == len(kinds):
+                raise ValueError("they differ in length")
+            boxes: list[Box] = [
+                (kind, float(score), x1, y1, x2, y2)
+                for kind, score, (x1, y1, x2, y2) in zip(kinds, scores, corners, strict=True)
+            ]
+        lines.add(image, boxes)
+
+
+def _read_voc(file: Path, lines: _Lines) -> None:
+    """The parts of a person, which VOC nests inside it, are boxes of their own."""
+
+    def field(element: ElementTree.Element, path: str) -> str:
+        text = element.findtext(path)
+        if text is None:
+            raise KeyError(path)
+        return text.strip()
+
+    with _reading(str(file), "Pascal VOC XML"):
+        root = ElementTree.fromstring(file.read_bytes())
+        if root.tag != "annotation":
+            raise KeyError("annotation")
+        boxes: list[Box] = []
+        for each in root.iter():
+            if each.tag in ("object", "part"):
+                tags = ("xmin", "ymin", "xmax", "ymax")
+                x1, y1, x2, y2 = (float(field(each, f"bndbox/{tag}")) for tag in tags)
+                boxes.append((field(each, "name"), 1.0, x1, y1, x2, y2))
+        size = None
+        if root.find("size") is not None:
+            size = float(field(root, "size/width")), float(field(root, "size/height"))
+    lines.add(file.stem, boxes, size)
+
+
+def _read_yolo(files: list[Path], lines: _Lines) -> None:
+    """A line is a class, a centre and a size as shares of the image, and perhaps a score."""
+    texts = {}
+    for file in files:
+        if file.suffix.lower() == ".txt":
+            lines.paths.append(file)
+            with _reading(str(file), "UTF-8 text"):
+                texts[file] = file.read_text(encoding="utf-8-sig").splitlines()
+    for file in [file for file in texts if file.name == _NAMES_FILE]:
+        listed = dict(enumerate(name.strip() for name in texts.pop(file)))
+        lines.names = lines.names or listed
+    labelled = {file.stem for file in texts}
+    for file in files:
+        if file.suffix.lower() in _PICTURES and file.stem not in labelled:
+            texts[file] = []  # a picture with no box needs no text file
+    for file, text in sorted(texts.items()):
+        boxes: list[Box] = []
+        for number, line in enumerate(text, 1):
+            if line.strip():
+                with _reading(f"{file}, line {number}", "a YOLO box"):
+                    boxes.append(_yolo_box(line.split()))
+        lines.add(file.stem, boxes)
+
+
+def _yolo_box(words: list[str]) -> Box:
+    if len(words) not in (5, 6):
+        raise ValueError("expected a class, x, y, width, height and perhaps a score")
+    kind, x, y, width, height, score = map(float, [*words, "1"][:6])
+    if max(x, y, width, height) > 2:
+        raise ValueError("its numbers must be shares of the image, not pixels")
+    if not kind.is_integer():
+        raise ValueError("its class must be a whole number")
+    return int(kind), score, x - width / 2, y - height / 2, x + width / 2, y + height / 2
