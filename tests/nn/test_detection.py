@@ -56,9 +56,9 @@ def test_boxes_are_written_as_detections_reads_them(file):
     assert main(["extract", "detr", "photos", "photos/a.png", "-o", file]) == 0
     scenes = detections(file)
     assert scenes.images == ["photos/a.png", "photos/b.jpg"]
-    assert scenes.size.tolist() == [[80, 40], [20, 60]]
-    assert scenes.corners.tolist() == [[20, 10, 60, 30]] * 3 + [[5, 15, 15, 45]] * 3
-    assert scenes.indices(RULES.concept("kind")).tolist() == [1] * 6
+    assert scenes.boxes.size.tolist() == [[80, 40], [20, 60]]
+    assert scenes.boxes.corners.tolist() == [[20, 10, 60, 30]] * 3 + [[5, 15, 15, 45]] * 3
+    assert scenes.boxes.output(RULES.concept("kind")).values().tolist() == [1] * 6
     assert MLN(RULES).score(scenes).tolist() == pytest.approx([1.8, 1.8])
 
     assert main(["extract", "detr", "photos", "--min-score", "0.7", "-o", file]) == 0
