@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mlnood.memory import CACHED, blocks, rows_at_once
 from mlnood.recording import is_recording
 
 _BAND = 256  # columns; narrower products run below full speed
+_LARGE_PRODUCT = 2**23  # multiplications
 
 
 def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
@@ -59,20 +61,35 @@ def add_product(total: Tensor, left: Any, right: Any) -> None:
         view += left @ right
 
 
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ weight.T + bias`.
+
+    A large one goes to oneDNN, which is a part of torch. Unlike torch's BLAS it uses the widest
+    vectors of every maker's processors, but it takes a millisecond to prepare for a new shape.
+    """
+    if _suits_onednn(rows, weight):
+        return functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+    return functional.linear(rows, weight, bias)
+
+
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+    if is_recording() or rows.shape[0] * weight.numel() < _LARGE_PRODUCT:
+        return False
+    return rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` amid torch code: by NumPy where that repays the change of thread pools."""
-    if in_numpy(left) and (torch.get_num_threads() == 1 or left.numel() * right.shape[-1] > 2**32):
-        return torch.from_numpy(left.numpy() @ right.numpy())
-    return left @ right
+    """`left @ right`, for matrices."""
+    return linear(left, right.T)
 
 
 def triangular_product(rows: Tensor, lower: Tensor) -> Tensor:
     """`rows @ lower.T`. A wide one goes in bands, which skip nearly half of the work as zeros."""
     width = lower.shape[0]
     if width < 2 * _BAND:
-        return product(rows, lower.T)
+        return linear(rows, lower)
     ends = range(_BAND, width + _BAND, _BAND)
-    return torch.cat([product(rows[:, :end], lower[end - _BAND : end, :end].T) for end in ends], 1)
+    return torch.cat([linear(rows[:, :end], lower[end - _BAND : end, :end]) for end in ends], 1)
 
 
 def top_k(values: Any, k: int, group: int) -> tuple[Any, Any]:

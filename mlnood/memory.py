@@ -4,6 +4,8 @@ A budget is a count of numbers. Which one suits a job depends on how much Python
 block: little work wants blocks that stay in cache, and much work needs larger ones to repay it.
 """
 
+from functools import cache
+
 import torch
 
 from mlnood.recording import is_recording
@@ -35,7 +37,19 @@ def blocks(rows: int, size: int) -> list[slice]:
     """Consecutive runs of at most `size` rows. A graph takes all of its rows at once."""
     if is_recording():
         return [slice(None)]
+    if rows > size:
+        _let_blocks_reuse_memory()
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+@cache
+def _let_blocks_reuse_memory() -> None:
+    """Make and free one large array, which is never written to and so costs nothing.
+
+    glibc keeps free memory of twice the largest array that was ever freed, if that had under
+    32 MiB. With less it returns each block's temporaries, and page faults take a third of the time.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def working_blocks(

@@ -42,3 +42,17 @@ def test_grouped_top_k_agrees_with_sorting(width, convert):
     assert torch.equal(largest.sort().values, values.sort().values[:, -3:])
     assert torch.equal(values.gather(1, columns), largest)
     assert all(len(set(row)) == 3 for row in columns.tolist())
+
+
+@pytest.mark.parametrize("rows", [1, 3000])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_small_and_large_products_are_the_plain_ones(rows, mode):
+    generator = torch.Generator().manual_seed(0)
+    left, right = (torch.randn(n, 140, generator=generator)[:, ::2] for n in (rows, 50))
+    bias = torch.randn(50, generator=generator)
+    plain = (left.double() @ right.double().T).float()
+    with mode():
+        torch.testing.assert_close(
+            linalg.linear(left, right, bias), plain + bias, rtol=0, atol=1e-4
+        )
+        torch.testing.assert_close(linalg.product(left, right.T), plain, rtol=0, atol=1e-4)

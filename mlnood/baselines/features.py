@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.gaussian import class_means, scatter
 from mlnood.baselines.layout import Needs
 from mlnood.baselines.views import Views, energy
 from mlnood.cores import in_threads
-from mlnood.linalg import in_numpy, library, native, product, top_k
+from mlnood.linalg import in_numpy, library, linear, native, top_k
 from mlnood.memory import blocks, rows_at_once
 
 
@@ -43,16 +42,14 @@ class ViM(Base):
         minor = axes[:, : width - dims].T.contiguous()
         # The scale is a ratio of two means, for which a few thousand rows are plenty.
         few = views.sample(2048)
-        residual = vector_norm(product(few.features - origin, minor.T), dim=1).mean()
+        residual = vector_norm(linear(few.features - origin, minor), dim=1).mean()
         largest = few.pool(few.target, few.logits.amax(-1)).nanmean().abs()
         minor *= largest / residual if residual > 0 else 1
         return {"minor": minor, "offset": -minor @ origin}
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
-        virtual = vector_norm(
-            product(views.features, fitted["minor"].T).add_(fitted["offset"]), dim=1
-        )
-        return virtual + views.energy
+        residual = linear(views.features, fitted["minor"], fitted["offset"])
+        return vector_norm(residual, dim=1).add_(views.energy)
 
 
 @dataclass(eq=False)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import linear, logsigmoid, pad
+from torch.nn.functional import logsigmoid, pad
 
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
 from mlnood.baselines.views import Views, unit_rows
 from mlnood.cores import in_threads
-from mlnood.linalg import library, native, product, triangular_product
+from mlnood.linalg import library, linear, native, triangular_product
 from mlnood.memory import blocks
 
 # A covariance of more logits than this would take too long, and too many rows, to learn.
@@ -87,7 +87,7 @@ class Mahalanobis(Base):
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         white = triangular_product(self._points(views, fitted) - fitted["origin"], fitted["whiten"])
         # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2), with the classes down the rows for a fast maximum
-        nearest = product(fitted["means"], white.T).sub_(fitted["halves"]).amax(0)
+        nearest = linear(white, fitted["means"]).T.sub_(fitted["halves"]).amax(0)
         return vector_norm(white, dim=1).square_().sub_(nearest, alpha=2)
 
 

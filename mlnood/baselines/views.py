@@ -26,7 +26,7 @@ class Views:
     @cached_property
     def features(self) -> Tensor:
         assert self.evidence.features is not None
-        return self.evidence.features.detach().float()
+        return _plain(self.evidence.features, torch.float32)
 
     @cached_property
     def unit_features(self) -> Tensor:
@@ -48,7 +48,8 @@ class Views:
         return self.pool(self.target, energy(self.logits))
 
     def logits_of(self, concept: Concept) -> Tensor:
-        return self.evidence.outputs[concept.name].logits().detach()
+        logits = self.evidence.outputs[concept.name].logits()
+        return _plain(logits, logits.dtype)
 
     @cached_property
     def all_logits(self) -> Tensor:
@@ -57,12 +58,11 @@ class Views:
         for concept in self.layout.plain:
             output = self.evidence.outputs[concept.name]
             if concept.boolean and output.kind == "logits":
-                columns.append(output.tensor.detach().float()[:, None])
+                columns.append(_plain(output.tensor, torch.float32)[:, None])
             elif concept.boolean:
                 columns.append(self.logits_of(concept).float().diff())
             else:
-                logits = self.logits_of(concept).float()
-                columns.append(logits - logits.mean(1, keepdim=True))
+                columns.append(_centred(_plain(output.logits(), torch.float32)))
         side_by_side = torch.cat(columns, dim=1)
         if surely_finite(side_by_side):
             return side_by_side
@@ -74,7 +74,7 @@ class Views:
         logits = logits.where(logits.isfinite(), logits.amax(1, keepdim=True) - 30)
         if concept.boolean:
             return logits[:, 1:] - logits[:, :1]
-        return logits - logits.mean(1, keepdim=True)
+        return _centred(logits)
 
     @cached_property
     def predicted_classes(self) -> Tensor:
@@ -112,13 +112,24 @@ class Views:
         return mean.where(present.flatten(1).any(1), 0)
 
 
+def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In this type and without a gradient. Asking is quicker than a call that does nothing."""
+    if tensor.dtype == dtype and not tensor.requires_grad:
+        return tensor
+    return tensor.detach().to(dtype)
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits.sub(logits.sum(1, keepdim=True), alpha=1 / logits.shape[1])
+
+
 def energy(logits: Tensor) -> Tensor:
-    top = logits.amax(-1)  # which is finite, so logsumexp's passes for infinities are spared
-    return -(logits - top.unsqueeze(-1)).exp_().sum(-1).log_().add_(top)
+    """−log Σ exp, which is what the softmax adds to every logit, the largest among them."""
+    return logits.log_softmax(-1).amax(-1).sub_(logits.amax(-1))
 
 
 def unit_rows(rows: Tensor) -> Tensor:
-    return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=1e-12)
+    return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(1e-12)
 
 
 def in_blocks(job: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tensor:

@@ -62,7 +62,10 @@ def _parse_number(cell: Any, index: tuple[int, ...]) -> float:
 def text(cell: Any) -> str:
     """What a cell says, without the spaces around it."""
     if isinstance(cell, bytes):
-        cell = cell.decode(errors="replace")
+        try:
+            cell = cell.decode()
+        except UnicodeDecodeError:
+            raise DataError(f"the cell {cell[:60]!r} is not UTF-8 text") from None
     return str(cell).strip()
 
 

@@ -27,6 +27,8 @@ Kind = Literal["logits", "probs", "values"]
 # How far any row of probabilities may be from summing to one; bfloat16 needs 0.008.
 SUM_TOLERANCE = 0.011
 
+_PRECISE = (torch.float32, torch.float64)
+
 
 @dataclass(slots=True)
 class Output:
@@ -89,7 +91,7 @@ class Output:
 
     def floats(self) -> Tensor:
         """`tensor`, in at least single precision."""
-        return self.tensor if self.tensor.dtype == torch.float64 else self.tensor.float()
+        return self.tensor if self.tensor.dtype in _PRECISE else self.tensor.float()
 
 
 def predicted(
@@ -222,8 +224,11 @@ def _codes_to_indices(x: Tensor, codes: Sequence[int | None], concept: Concept) 
         if low >= 0 and high < len(codes):
             return x
     x = x.detach().double()
-    cause = _not_a_value("{}", concept) + "; a network's outputs go in a _logits or _probs column"
+    not_a_value = _not_a_value("{}", concept)
+    cause = f"{not_a_value}; a network's outputs go in a _logits or _probs column"
     if concept.boolean:
+        cure = f"if it has other values, declare 'number {concept.name}' or list them in the rules"
+        refuse_cells((x.abs() > 1) & (x == x.round()), x, f"{not_a_value}; {cure}")
         refuse_cells((x.abs() != 1) & (x != 0), x, cause)
         if any_true(x == 0):
             cause = "{} beside 0 may mean false or unknown; use 0 and 1, or -1 and 1"

@@ -70,7 +70,7 @@ class Fusion(nn.Module):
     def forward(self, raw: RawScores) -> tuple[Tensor, Tensor]:
         """The surprisals, (parts, rows), and the scores."""
         surprisals = self.surprisals(raw.parts)
-        scores, *others = self.by_hypothesis(surprisals, raw.conflict)
+        scores, *others = self.by_hypothesis(surprisals, raw.conflict).unbind()
         for other in others:
             scores = torch.logaddexp(scores, other)
         if self.veto:

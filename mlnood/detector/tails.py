@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding
 from torch.nn.utils.rnn import pad_sequence
 
 TAIL_SHARE = 0.05  # of the rows, to which the exponential tail is fitted
@@ -99,8 +98,8 @@ class Stacked(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         scores = scores.clamp(self.lowest, self.highest)
         segment = torch.searchsorted(self.inner_knots, scores, right=True)
-        start, height, slope = embedding(segment + self.first_line, self.lines).unbind(2)
-        return torch.addcmul(height, slope, scores - start)
+        start, height, slope = torch.embedding(self.lines, segment.add_(self.first_line)).unbind(2)
+        return torch.addcmul(height, slope, scores.sub_(start))
 
 
 def _bulk(scores: np.ndarray, edge_at: int) -> tuple[np.ndarray, np.ndarray]:

@@ -48,32 +48,27 @@ def missing_atoms(evidence: Evidence) -> Tensor | None:
     return torch.cat(blocks)
 
 
-def probabilities(evidence: Evidence) -> list[Tensor]:
+def probabilities(evidence: Evidence, in_doubles: bool = False) -> list[Tensor]:
     """q, as one block (values of its atoms, rows) for each concept, as precise as the best."""
-    blocks = []
-    for output in _all(evidence):
-        if output.kind == "logits" and output.concept.boolean:
-            odds = output.floats().movedim(0, -1)
-            block = torch.stack([-odds, odds], -2).sigmoid_()
-        elif output.kind == "logits":  # a softmax vectorises over rows better than over values
-            block = output.logits().movedim(0, -1).softmax(-2)
-        elif output.kind == "values":
-            values = torch.arange(len(output.concept.values), device=evidence.device)[:, None]
-            block = (output.values().movedim(0, -1).unsqueeze(-2) == values).float()
-        else:
-            block = output.probs().movedim(0, -1)
-        blocks.append(block.reshape(-1, evidence.rows))
-    if any(block.dtype == torch.float64 for block in blocks):
-        return [block.double() for block in blocks]
-    return blocks
+    outputs = _all(evidence)
+    in_doubles |= any(o.kind != "values" and o.tensor.dtype == torch.float64 for o in outputs)
+    dtype = torch.float64 if in_doubles else torch.float32
+    return [_probabilities(output, dtype) for output in outputs]
 
 
-def in_double_precision(evidence: Evidence) -> Evidence:
-    outputs = dict(evidence.outputs)
-    for name, output in outputs.items():
-        if output.kind != "values":
-            outputs[name] = replace(output, tensor=output.tensor.double())
-    return replace(evidence, outputs=outputs)
+def _probabilities(output: Output, dtype: torch.dtype) -> Tensor:
+    concept, rows_last = output.concept, output.tensor.movedim(0, -1)
+    if output.kind == "values":
+        values = torch.arange(len(concept.values), device=rows_last.device)[:, None]
+        block = (rows_last.unsqueeze(-2) == values).to(dtype)
+    elif output.kind == "probs":
+        block = replace(output, tensor=output.tensor.to(dtype)).probs().movedim(0, -1)
+    elif concept.boolean:
+        odds = rows_last.to(dtype)
+        block = torch.stack([-odds, odds], -2).sigmoid_()
+    else:  # a softmax vectorises over rows better than over values
+        block = rows_last.softmax(-2, dtype=dtype)
+    return block.flatten(0, -2) if concept.domains else block
 
 
 def least_cost(evidence: Evidence, world: Tensor) -> Tensor:

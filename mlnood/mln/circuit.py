@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from mlnood.logic.program import Diagram, Grounding
 from mlnood.mln.arrays import constant, starts
@@ -33,6 +32,15 @@ class Layer(NamedTuple):
     left: Index
     right: Index | None  # None where every second factor is one
     segments: Tensor | None  # None where every sum has one term
+    each: Tensor  # the rows to sum: of the table if there is no second factor, else of the products
+
+
+class Placed(NamedTuple):
+    """A circuit's tensors on one device."""
+
+    layers: list[Layer]
+    roots: Index
+    rest: Tensor  # what follows the inputs in a new table: zero, one, and room for the sums
 
 
 class Circuit:
@@ -79,7 +87,7 @@ class Circuit:
         self._depth = depth
         self._number = np.argsort(np.argsort(depth, kind="stable"))
         self._roots = self._number[roots]
-        self._placed: dict[torch.device, tuple[list[Layer], Index]] = {}
+        self._placed: dict[torch.device, Placed] = {}
         self.nodes = len(depth)
         terms_by_depth: Counter[int] = Counter()
         for products, number in known.items():
@@ -90,34 +98,13 @@ class Circuit:
     def __call__(self, probs: Sequence[Tensor]) -> Tensor:
         """From blocks of value probabilities, together (inputs, rows), to (groundings, rows)."""
         like = probs[0]
-        layers, roots = self._placed.get(like.device) or self._place(like.device)
-        table = like.new_empty(self.nodes, like.shape[1])
-        row = 0
-        for block in probs:
-            table[row : row + len(block)] = block
-            row += len(block)
-        table[row], table[row + 1] = 0, 1
-
-        def take(index: Index) -> Tensor:
-            if isinstance(index, Tensor):
-                return table.index_select(0, index)
-            # Autograd keeps the factors of a product, and the table goes on changing.
-            return table[index].clone() if table.requires_grad else table[index]
-
+        layers, roots, rest = self._placed.get(like.device) or self._place(like.device)
+        table = torch.cat([*probs, rest.to(like.dtype).expand(-1, like.shape[1])])
         for layer in layers:
-            terms = take(layer.left)
-            if layer.right is not None:
-                right = take(layer.right)
-                terms = terms & right if terms.dtype == torch.uint8 else terms * right
-            if layer.segments is not None and terms.dtype == torch.uint8:
-                terms = _sum_bytes(terms, layer.segments)
-            elif layer.segments is not None:
-                each = torch.arange(len(terms), device=terms.device)
-                terms = embedding_bag(each, terms, layer.segments, mode="sum")
-            table[layer.nodes] = terms
-        return take(roots)
+            table[layer.nodes] = _sums_of_products(table, layer)
+        return _take(table, roots)
 
-    def _place(self, device: torch.device) -> tuple[list[Layer], Index]:
+    def _place(self, device: torch.device) -> Placed:
         def index(nodes: np.ndarray) -> Index:
             if len(nodes) and (np.diff(nodes) == 1).all():
                 return slice(int(nodes[0]), int(nodes[-1]) + 1)
@@ -129,17 +116,47 @@ class Circuit:
             sums = [products for products, _ in items]
             left, right = self._number[np.array([pair for each in sums for pair in each])].T
             segments = starts([len(each) for each in sums])[:-1]
+            is_plain_sum = (right == one).all()
             layers.append(
                 Layer(
                     slice(start, start + len(sums)),
                     index(left.copy()),
-                    None if (right == one).all() else index(right.copy()),
+                    None if is_plain_sum else index(right.copy()),
                     None if len(left) == len(sums) else constant(segments, device),
+                    constant(left.copy() if is_plain_sum else np.arange(len(left)), device),
                 )
             )
             start += len(sums)
-        self._placed[device] = layers, index(self._roots)
+        rest = np.arange(self.inputs, self.nodes)[:, None] == one
+        self._placed[device] = Placed(layers, index(self._roots), constant(rest, device))
         return self._placed[device]
+
+
+def _take(table: Tensor, index: Index) -> Tensor:
+    if isinstance(index, Tensor):
+        return table.index_select(0, index)
+    # Autograd keeps the factors of a product, and the table goes on changing.
+    return table[index].clone() if table.requires_grad else table[index]
+
+
+def _sums_of_products(table: Tensor, layer: Layer) -> Tensor:
+    in_bytes = table.dtype == torch.uint8
+    if layer.right is None and layer.segments is not None and not in_bytes:
+        return _sum_floats(table, layer.each, layer.segments)
+    terms = _take(table, layer.left)
+    if layer.right is not None:
+        right = _take(table, layer.right)
+        terms = terms & right if in_bytes else terms * right
+    if layer.segments is None:
+        return terms
+    if in_bytes:
+        return _sum_bytes(terms, layer.segments)
+    return _sum_floats(terms, layer.each, layer.segments)
+
+
+def _sum_floats(table: Tensor, rows: Tensor, segments: Tensor) -> Tensor:
+    """The sum of each segment of these rows of the table."""
+    return torch.embedding_bag(table, rows, segments)[0]
 
 
 def _halves(values: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -27,6 +27,7 @@ READINGS = ("expected", "hard", "map", "strict")
 _WITH_STD = ("expected", "map")
 _BYTE_ROWS = 1 << 10  # from which a circuit is quicker on bytes
 _FIRMEST = 10  # nats of conflict from one grounding, so that no one rule counts without bound
+_LARGEST_EXPONENT = 700  # whose exp double precision holds
 
 
 def finite_weights(weights: np.ndarray, groundings_per_rule: np.ndarray) -> np.ndarray:
@@ -68,6 +69,8 @@ class WeightedNetwork:
         self._clipped = constant(clipped, device)
         self._clipped_by = self.weights[self._clipped] - constant(firmness[clipped], device)
         self._lost_if_false = constant(np.expm1(-firmness)[:, None], device)
+        self._product_fits = bool(np.abs(firmness).sum() < _LARGEST_EXPONENT)
+        self._one = constant([1.0], device)
 
     @property
     def engine(self) -> Engine:
@@ -139,14 +142,22 @@ class WeightedNetwork:
             false, score, conflict = self._sure_conflict(block)
         else:
             # The conflict turns on 1 − P(false), which single precision would round away.
-            false = self.false_groundings(atoms.in_double_precision(block), "expected").double()
+            false = self._probably_false(block, atoms.probabilities(block, in_doubles=True))
             score = self.weights @ false
-            conflict = -(false * self._lost_if_false).log1p_().sum(0)
+            conflict = self._conflict(false)
         if spreads is not None and network.program.quantity_at:
             blame = -self._lost_if_false[:, 0].clamp(max=0)
             conflict += network.overshoots.total(false, blame, network.measure(block), spreads)
-        hard_false = false[self._hard].amax(0) if len(self._hard) else torch.zeros_like(score)
-        return torch.stack([score, conflict, hard_false.double()])
+        hard_false = torch.zeros_like(score)
+        if self._hard.numel():
+            hard_false = false[self._hard].amax(0).double()
+        return torch.stack([score, conflict, hard_false])
+
+    def _conflict(self, false: Tensor) -> Tensor:
+        lost = false * self._lost_if_false
+        if self._product_fits:  # so one logarithm serves for all groundings
+            return lost.add_(self._one).prod(0).log_().neg_()
+        return lost.log1p_().sum(0).neg_()
 
     def _sure_conflict(self, block: Evidence) -> tuple[Tensor, Tensor, Tensor]:
         """The false groundings, the score and the conflict of rows that leave no doubt.
@@ -169,7 +180,10 @@ class WeightedNetwork:
             probs = atoms.probabilities(evidence)
         else:
             probs = [network.one_hot(atoms.most_probable_world(evidence))]
-        missing = atoms.missing_atoms(evidence)
+        return self._probably_false(evidence, probs)
+
+    def _probably_false(self, evidence: Evidence, probs: list[Tensor]) -> Tensor:
+        network, missing = self.network, atoms.missing_atoms(evidence)
         if missing is None:
             return network.circuit(probs)
         world = atoms.most_probable_world(evidence)

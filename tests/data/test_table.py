@@ -145,6 +145,8 @@ def test_missing_cells_on_request():
         (COLOR, {"color": []}, "no rows"),
         (COLOR, {"color": [0], "COLOR": [1]}, "two columns"),
         (YOUNG, {"young": [0.7]}, "0.7 is not a Boolean.*_probs"),
+        (YOUNG, {"young": [2]}, "2 is not a Boolean.*declare .number young."),
+        (YOUNG, {"young": np.array([b"s\xed"])}, "not UTF-8"),
         (YOUNG, {"young": [1, 0, -1]}, "row 2.*false or unknown"),
         (YOUNG, {"young_logits": 0.5}, "one entry for each row"),
         (DIGIT, {"digit": [[1, 0]]}, r"at \[1\]: 0 is not a value"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mlnood import MLN, Error, Rules
+from mlnood.data import as_table
 from mlnood.errors import TooWideError
 
 SMOKERS = """
@@ -129,6 +130,17 @@ def test_a_hard_rule_outweighs_all_soft_ones_but_finitely():
     worst_soft, best_hard = model.score({"a": [1, 0], "b": [0, 1], "c": [1, 0]}, "hard").tolist()
     assert worst_soft < best_hard < math.inf
     assert model.weights.tolist() == [math.inf, 30, -20]
+
+
+@pytest.mark.parametrize("objects", [3, 69, 200])  # the last one's product would underflow
+def test_the_conflict_adds_up_over_groundings(objects):
+    model = mln(f"domain slot: 1..{objects}\nconcept lit(slot)\nlit(s) @ 10")
+    noise = np.random.default_rng(0).normal(size=objects)
+    logits = np.stack([noise, 20 * noise, noise - 40])
+    evidence = model.compiled.read(as_table({"lit_logits": logits}))
+    conflict = model.compiled.score_with_conflict(evidence, np.array([10.0]), "expected")[1]
+    kept = 1 / (1 + np.exp(-logits))
+    assert conflict.tolist() == exactly(-np.log(kept + (1 - kept) * math.exp(-10)).sum(1))
 
 
 def test_a_sum_over_twenty_digits_is_exact():
