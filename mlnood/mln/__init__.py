@@ -4,7 +4,7 @@ circuit, factors                  two tensor forms of the rules' decision diagra
 ordering, elimination, unrolled   exact sums, maxima and samples over worlds
 network, atoms                    a ground program, and evidence lined up with its atoms
 arithmetic, intervals, overshoot  numbers: a quantity's value, its interval, and how far past a cut
-engines, missing                  what the readings need of inference: repairs, and gaps
+repairs, missing                  what the readings need of inference: best worlds, and gaps
 energy                            the score of observed worlds, by lookups in tables
 readings, explain, wording        scores, and the reasons for them
 counts, likelihood, pseudo        the likelihood of the weights

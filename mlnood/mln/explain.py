@@ -100,10 +100,11 @@ def explain(
     seen = torch.where(missing, repaired, seen)
     counted = repaired.clone() if reading == "map" else seen
 
-    # Very confident networks outweigh the rules, and the minimiser keeps what they saw. The
-    # useful repair is then the most plausible change that the rules alone would want.
+    # Very confident networks outweigh the rules, and the minimiser keeps what they saw or breaks a
+    # hard rule. The useful repair is then the most plausible change that the rules alone want.
     false_seen = network.false_in(seen)
     stuck = (repaired == seen).all(0) & false_seen[weighted.weights > 0].any(0).bool()
+    stuck |= weighted.repairer.breaks_hard_rule(repaired)
     if stuck.any():
         faint_evidence = 1e-5 * log_ratios[:, stuck].clamp_min(-1e3)
         _prefer_near_intervals(network, seen[:, stuck], faint_evidence)
@@ -170,7 +171,7 @@ class RuleExplanation(Tabular):
     @property
     def approximate(self) -> bool:
         """Whether the repair, and a `map` score, come from local search."""
-        return not self._weighted.engine.exact
+        return not self._weighted.network.map_is_exact
 
     @cached_property
     def terms(self) -> list[Term]:

@@ -78,13 +78,10 @@ def _mean_field(
     known = network.one_hot(world).double()
     probs = known.where(~is_missing, 1 / sizes.repeat_interleave(sizes)[:, None])
     for sweep in range(_SWEEPS):
-        with gradients():
-            probs = probs.clone().requires_grad_()
-            energy = (weights.clone() @ network.circuit([probs])).sum()
-            (by_value,) = torch.autograd.grad(energy, probs)
+        by_value = network.value_energies(weights, probs)
         best = torch.cat([(-each).softmax(0) for each in by_value.split(list(network.sizes))])
         # Half steps keep atoms that change together from overshooting.
-        probs = known.where(~is_missing, torch.lerp(probs.detach(), best, 0.5 if sweep else 1.0))
+        probs = known.where(~is_missing, torch.lerp(probs, best, 0.5 if sweep else 1.0))
     return Conditional(probs, network.circuit([probs]))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from mlnood.data import Evidence
 from mlnood.logic.program import Program
 from mlnood.memory import CHUNK, blocks, rows_at_once, working_blocks
-from mlnood.mln.arrays import constant, starts
+from mlnood.mln.arrays import constant, gradients, starts
 from mlnood.mln.atoms import stacked
 from mlnood.mln.circuit import Circuit
 from mlnood.mln.elimination import Elimination
@@ -81,7 +81,9 @@ class GroundNetwork:
     def given_rules(self) -> np.ndarray:
         """For each rule, whether it reads something that is given and nothing that is modelled."""
         reads_given, reads_modelled = np.zeros((2, self.program.rules), bool)
-        for rule, _, atoms, _ in self.program.groundings if self.has_given else ():
+        if not self.has_given:
+            return reads_given
+        for rule, _, atoms, _ in self.program.groundings:
             if atoms:
                 reads_modelled[rule] |= min(atoms) < self.modelled
                 reads_given[rule] |= min(atoms) < self.program.unmasked
@@ -143,6 +145,16 @@ class GroundNetwork:
         atom_of, value = self._each_value
         one_hot = world.numpy()[atom_of] == value
         return self.circuit([torch.from_numpy(one_hot.view(np.uint8))])
+
+    @gradients()
+    def value_energies(self, weights: Tensor, probs: Tensor) -> Tensor:
+        """Σ w v if one atom alone took each value, up to a constant for that atom, (values, rows).
+
+        The energy is linear in each atom's probabilities, so one gradient prices every change.
+        """
+        leaf = probs.to(torch.float64, copy=True).requires_grad_()
+        energy = (weights.clone() @ self.circuit([leaf])).sum()
+        return torch.autograd.grad(energy, leaf)[0]
 
     def by_rule(self, values: Tensor) -> Tensor:
         """Sum (groundings, rows) into (rules, rows)."""

@@ -18,9 +18,9 @@ from mlnood.data.arrays import joined
 from mlnood.mln import atoms
 from mlnood.mln.arrays import constant
 from mlnood.mln.energy import EnergyTables
-from mlnood.mln.engines import Engine, choose_engine
 from mlnood.mln.missing import expected_false
 from mlnood.mln.network import GroundNetwork
+from mlnood.mln.repairs import Repairer
 from mlnood.recording import is_recording
 
 READINGS = ("expected", "hard", "map", "strict")
@@ -71,10 +71,7 @@ class WeightedNetwork:
         self._lost_if_false = constant(np.expm1(-firmness)[:, None], device)
         self._product_fits = bool(np.abs(firmness).sum() < _LARGEST_EXPONENT)
         self._one = constant([1.0], device)
-
-    @property
-    def engine(self) -> Engine:
-        return choose_engine(self.network)
+        self.repairer = Repairer(network, self.weights, self._hard)
 
     def blocks(self, evidence: Evidence, reading: str) -> Iterator[Evidence]:
         """Lined up for a reading. The hard ones take each number at its value."""
@@ -193,9 +190,7 @@ class WeightedNetwork:
         """The worlds that minimise Σ w v − log q, given the most probable ones."""
         rows = self._improvable(self._energy(world))
         repaired = world.clone()
-        repaired[:, rows] = self.engine.best_world(
-            self.weights, world[:, rows], log_ratios[:, rows]
-        )
+        repaired[:, rows] = self.repairer.best_world(world[:, rows], log_ratios[:, rows])
         return repaired
 
     def _map_score(self, evidence: Evidence) -> Tensor:
@@ -204,7 +199,7 @@ class WeightedNetwork:
         rows = self._improvable(cost)
         if len(rows):
             log_ratios = atoms.log_ratios(evidence.take(rows))
-            cost[rows] = self.engine.least_cost(self.weights, world[:, rows], log_ratios)
+            cost[rows] = self.repairer.least_cost(world[:, rows], log_ratios)
         return cost + atoms.least_cost(evidence, world)
 
     def _improvable(self, energy: Tensor) -> Tensor:

@@ -100,6 +100,32 @@ def test_local_search_is_marked_and_lies_between_the_optimum_and_the_start(devic
     assert [row.score for row in rows] == pytest.approx(found.tolist())
 
 
+@pytest.mark.parametrize("most_atoms", [0, 2000], ids=["solver", "trellis"])
+def test_local_search_mends_hard_rules_that_no_single_change_does(device, most_atoms):
+    text = "given open\n" + "".join(f"concept c{i}\n" for i in range(6))
+    text += "".join(f"c{i} <-> c{i + 1} @ hard\n" for i in range(5)) + "open or not c0 @ hard"
+    odds = torch.tensor([0.1, 0.2, 0.1, -0.1, -0.05, -0.1], device=device)
+    data = {f"c{i}_logits": each.expand(2) for i, each in enumerate(odds)}
+    data["open"] = torch.tensor([True, False], device=device)
+    mln = MLN(Rules.parse(text))
+    exact = mln.score(data, "map")
+    with (
+        patch("mlnood.mln.network.GroundNetwork.map_is_exact", False),
+        patch("mlnood.mln.inference.trellis_builder.MAX_ATOMS", most_atoms),
+    ):
+        assert not mln.violations(data, "map").any()
+        assert all(row.repair.satisfies for row in mln.explain(data))
+        if most_atoms:
+            torch.testing.assert_close(mln.score(data, "map"), exact)
+
+
+def test_a_repair_keeps_the_hard_rules_however_sure_the_networks_are():
+    mln = MLN(Rules.parse("concept a\nconcept b\nconcept c\na -> b @ hard\na -> c @ hard"))
+    [row] = mln.explain({"a_logits": [9.0], "b_logits": [-0.5], "c_logits": [-5.0]})
+    assert row.repair.satisfies
+    assert [change.atom for change in row.repair.changes] == ["b", "c"]
+
+
 def test_a_missing_concept_is_refused_unless_marginalised():
     data = {"class_logits": [[9.0, 0.0]]}
     with pytest.raises(Error, match="no column for concept 'color'"):
