@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= build/lowest
+SOURCE ?= .
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-lowest lint wheel benchmarks
@@ -26,11 +27,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Build the wheel, and run it in a clean environment outside the checkout.
+# Build the wheel, and run it in a clean environment outside the checkout. SOURCE may be a git URL.
 wheel:
 	@set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
 	$(PYTHON) -m venv "$$away/env"; \
-	"$$away/env/bin/pip" wheel -q --no-deps -w "$$away" .; \
+	"$$away/env/bin/pip" wheel -q --no-deps -w "$$away" "$(SOURCE)"; \
 	"$$away/env/bin/pip" install -q --no-compile -c requirements/base.txt "$$away"/mlnood-*.whl; \
 	cd "$$away"; \
 	env/bin/mlnood check rules/gtsrb_supervised.rules; \
@@ -38,7 +39,7 @@ wheel:
 
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/pip install -q -c requirements/dev.txt -r requirements/benchmarks.txt
-	@for name in $(filter-out %/common.py %/published.py %/simple.py %/simple.py,$(wildcard benchmarks/*.py)); do \
+	@for name in $(filter-out %/common.py %/published.py %/simple.py,$(wildcard benchmarks/*.py)); do \
 		echo "== $$name"; $(BIN)/python $$name || exit; \
 	done
 
