@@ -16,6 +16,11 @@ _STATEMENTS = ["concept", "domain", "define", "include", "each", "forall", "exis
 _STATEMENTS += ["number", "given", "flags", "example"]
 _EXAMPLE = "an example reads 'example keeps RULE: FACTS' or 'example breaks RULE: FACTS'"
 _OTHER_SPELLINGS = {"implies": "->", "then": "->", "iff": "<->", "v": "or", "is": "=", "mod": "%"}
+_OTHER_SIGNS = {
+    "=<": "'at most' is written '<='",
+    "<>": "'is not' is written '!='",
+    "**": "there are no powers; multiply instead, as in 'x * x'",
+}
 # Quoted text and comments come first, so that nothing inside them is taken for a bare name.
 _BARE_NAME = re.compile(r"""'[^']*'|"[^"]*"|#.*|(?P<name>\w+(?:[-/.]\w+)+)""")
 _DECIMAL = re.compile(r"\d+\.\d+")
@@ -96,6 +101,8 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
         return _STRAYS.get(
             culprit[0], f"'{culprit}' means nothing here; a name with it needs quotes"
         )
+    if index and (hint := _two_words(words[index - 1], culprit, words[index + 1 : index + 2])):
+        return hint
     if kinds[0] == "_EXAMPLE" and ("COLON" not in kinds[:index] or kind == "AT"):
         return _EXAMPLE
     if kinds[0] == "_INCLUDE":
@@ -103,8 +110,6 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
     if kind == "DOT" and index == len(words) - 1:
         return "a rule ends without a full stop; write '@ hard' to make it hard"
     if "AT" in kinds[:index] and last in ("NUMBER", "RPAR", "NAME"):
-        if kind == "COMMA" and last == "NUMBER" and "LPAR" not in kinds[kinds.index("AT") :]:
-            return "write decimals with a point, as in 1.5"
         return "a rule ends with one weight: a number, hard, or a prior such as normal(0, 1)"
     starts_over = index and culprit.line != words[index - 1].line and kind.startswith("_")
     if starts_over:
@@ -136,6 +141,15 @@ def _unexpected(words: list[Token], index: int, expected: Collection[str]) -> st
         quoted = ", which as a name needs quotes" if culprit.lower() in KEYWORDS else ""
         return f"a formula or value is missing before '{culprit}'{quoted}"
     return f"{'a name' if 'NAME' in expected else 'a number'} is missing before '{culprit}'"
+
+
+def _two_words(last: Token, culprit: Token, following: list[Token]) -> str | None:
+    """Arithmetic as other languages write it, which the parser sees as two words."""
+    if last.end_pos != culprit.start_pos:
+        return None
+    if last.type == "NUMBER" and culprit == "," and following and following[0].isdigit():
+        return "write decimals with a point, as in 1.5, and thousands with no separator"
+    return _OTHER_SIGNS.get(last + culprit)
 
 
 def _declaration(words: list[Token], index: int) -> str:

@@ -3,7 +3,10 @@
 import csv
 import io
 import os
+import re
 import unicodedata
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,9 @@ from mlnood.logic.source import Mistake, Mistakes, Source
 
 _TABLES = (".csv", ".tsv")
 _DELIMITERS = ",\t;"  # a spreadsheet in a language with decimal commas writes semicolons
+_OPENING_ROWS = 20  # among which the header is looked for, since a title may stand above it
 _FIELD = {s.ConceptLine: "values", s.DomainLine: "objects", s.FlagsLine: "concepts"}
+_FIELD |= {s.LookupLine: "pairs"}
 
 
 class NameFiles:
@@ -23,15 +28,19 @@ class NameFiles:
     def __init__(self, source: Source, folder: Path | None, seen: set[Path]) -> None:
         self._source, self._folder, self._seen = source, folder, seen
 
-    def filled_in(self, line: Any, mistakes: Mistakes) -> s.Statement:
+    def filled_in(self, line: s.Statement, mistakes: Mistakes) -> s.Statement:
         """A statement with the names in the place of their file."""
-        field = "pairs" if isinstance(line, s.LookupLine) else _FIELD.get(type(line))
-        column = field and getattr(line, field)
-        if not field or not isinstance(column, s.Column):
+        if not isinstance(line, s.ConceptLine | s.DomainLine | s.FlagsLine | s.LookupLine):
+            return line
+        field = _FIELD[type(line)]
+        column = getattr(line, field)
+        if not isinstance(column, s.Column):
             return line
         with mistakes:
             try:
-                names = self._pairs(line, column) if field == "pairs" else self._list(line, column)
+                if isinstance(line, s.LookupLine):
+                    return line._replace(pairs=self._pairs(line, column))
+                names: Any = self._list(line, column)
             except (FileError, RuleError, csv.Error) as error:
                 raise Mistake(self._source, column.at, str(error)) from None
             return line._replace(**{field: names})
@@ -57,24 +66,19 @@ class NameFiles:
         keys, results = self._columns(column, line.parameter, column.heading or line.name)
         if not keys:
             raise FileError(f"{column.path} holds no name")
-        return tuple(zip(keys, results, strict=True))
+        return tuple(zip(keys, map(_without_zero_decimals, results), strict=True))
 
     def _columns(self, column: s.Column, *wanted: s.Name) -> list[list[s.Name]]:
-        text = self._text(column).lstrip("\n")
-        delimiter = max(_DELIMITERS, key=text.partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        header = [cell.strip().casefold() for cell in next(reader, [])]
+        header, rows = _table(self._text(column), {name.text for name in wanted})
         for name in wanted:
             if name.text not in header:
-                found = f"its first line has {listing(header) or 'none'}"
+                found = f"its header has {listing(header) or 'none'}"
                 hint = did_you_mean(name.text, header)
                 raise FileError(f"{column.path} has no column '{name.text}'; {found}{hint}")
         positions = [header.index(name.text) for name in wanted]
         columns: list[list[s.Name]] = [[] for _ in wanted]
-        for row in reader:
-            if not "".join(row).strip():
-                continue
-            place = f"{column.path}, line {reader.line_num}"
+        for line, row in rows:
+            place = f"{column.path}, line {line}"
             if len(row) != len(header):
                 raise FileError(f"{place}: it has {len(row)} cells, and the header {len(header)}")
             for names, position in zip(columns, positions, strict=True):
@@ -95,6 +99,34 @@ class NameFiles:
 
 def _is_table(column: s.Column) -> bool:
     return column.path.lower().endswith(_TABLES)
+
+
+def _table(text: str, wanted: set[str]) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header, and the rows below it. It is the first row that has most of the wanted names."""
+
+    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
+        _, line, headings = candidate
+        return len(wanted.intersection(headings)), -line, len(headings)
+
+    candidates = [
+        (delimiter, line, [cell.strip().casefold() for cell in row])
+        for delimiter in _DELIMITERS
+        for line, row in islice(_rows(text, delimiter), _OPENING_ROWS)
+    ]
+    delimiter, header_line, header = max(candidates, key=merit, default=(",", 0, []))
+    return header, (each for each in _rows(text, delimiter) if each[0] > header_line)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not empty, each with the number of its line."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader if "".join(row).strip())
+
+
+def _without_zero_decimals(name: s.Name) -> s.Name:
+    """pandas writes 4.0 for a whole number, if its column ever had an empty cell."""
+    whole = re.fullmatch(r"(-?[0-9]+)\.0+", name.text)
+    return name._replace(text=whole[1]) if whole else name
 
 
 def _name(cell: str, column: s.Column) -> s.Name:

@@ -1,6 +1,7 @@
 """From a syntax tree to a sympy formula: what each name means, and whether it all makes sense."""
 
 from itertools import pairwise
+from typing import TypeGuard
 
 from sympy import Expr
 
@@ -11,10 +12,12 @@ from mlnood.logic import syntax as s
 from mlnood.logic.formula import Formula, Term, Variable
 from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source
+from mlnood.logic.templates import over_flags
 from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
 from mlnood.schema import Concept, Domain, Value
 
 _QUANTIFIERS = {"forall": f.ForAll, "exists": f.Exists}
+_MISSING_FUNCTIONS = {"sqrt", "log", "ln", "exp", "pow", "round", "floor", "ceil", "sin", "cos"}
 
 
 class Resolver:
@@ -65,7 +68,11 @@ class Resolver:
         if concept := self.vocabulary.concept_of(f.written_out(term)):
             advice = f"compare it, as in '{text} = {s.quote(concept.values[0])}'"
             raise scope.error(node, f"'{text}' is not Boolean; {advice}")
-        if isinstance(node, s.Name) and not self._is_computed(term) and not scope.bound(node):
+        variable = scope.bound(node)
+        if variable and self._names_flags(variable.choices):  # bound at the head of the rule
+            advice = f"write 'each {text} in {s.show(variable.choices)}:' for a rule on each flag"
+            raise scope.error(node, f"a rule's groundings cannot range over flags; {advice}")
+        if isinstance(node, s.Name) and not self._is_computed(term) and not variable:
             raise self._not_a_concept(node, scope)
         raise scope.error(node, f"'{text}' is neither true nor false; compare it with something")
 
@@ -140,7 +147,12 @@ class Resolver:
             if name.text in concept.values:
                 advice = f"write '{s.quote(concept.name)} = {s.show(name)}'"
                 return scope.error(name, f"'{name.text}' is a value, not a concept; {advice}")
+        if name.text in known.flags:
+            advice = f"name one, or count them with 'count(f for f in {s.show(name)})'"
+            return scope.error(name, f"'{name.text}' stands for several flags; {advice}")
         advice = f"declare it with 'concept {s.show(name)}' or 'number {s.show(name)}'"
+        if name.text in _MISSING_FUNCTIONS:
+            advice = "numbers take only + - * /, abs, min, max and sum; compute it in the data"
         objects = (item for domain in known.domains.values() for item in domain.objects)
         names = [*known.names(), *(x for x in objects if isinstance(x, str))]
         names += geometry.BUILT_IN if known.detections else ()
@@ -209,7 +221,7 @@ class Resolver:
 
     def _lookup(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
         lookup = self.vocabulary.lookups[name.text]
-        subject = self._term(arguments[0], scope) if len(arguments) == 1 else None
+        subject = self._key(arguments[0], scope) if len(arguments) == 1 else None
         if subject is None or self._is_computed(subject) or self._is_truth(subject):
             example = f"{s.show(name)}({s.quote(lookup.parameter)})"
             message = f"'{name.text}' takes one concept, variable or value, as in '{example}'"
@@ -224,6 +236,12 @@ class Resolver:
         term = f.Lookup(subject, f.constant(name.text))
         term.table = lookup.table
         return term
+
+    def _key(self, node: s.Node, scope: Scope) -> Term:
+        """A table's argument. There a flag stands for its name, and not for its truth."""
+        term = self._term(node, scope)
+        concept = self.vocabulary.concept_of(term)
+        return f.constant(concept.name) if concept and concept.flags else term
 
     def _bind(
         self, binders: tuple[s.Binder, ...], scope: Scope
@@ -253,7 +271,14 @@ class Resolver:
             limit = f"the limit of {limits.ALL_VALUES:,}"
             raise scope.error(node, f"this formula reads more values than {limit}")
 
+    def _names_flags(self, choices: s.Choices | None) -> TypeGuard[s.Name]:
+        return isinstance(choices, s.Name) and choices.text in self.vocabulary.flags
+
     def _quantified(self, node: s.Quantified, scope: Scope) -> Term:
+        for binder in node.binders:
+            if self._names_flags(binder.choices):
+                flags = self._choices(binder.choices, scope)
+                return self._term(over_flags(node, binder, flags), scope)
         variables, inner = self._bind(node.binders, scope)
         if node.kind in _QUANTIFIERS:
             return _QUANTIFIERS[node.kind](self._formula(node.body, inner), *variables)

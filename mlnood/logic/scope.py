@@ -9,7 +9,7 @@ from mlnood.logic import syntax as s
 from mlnood.logic.formula import Lookup, Term, Variable, constant, value_in, written_out
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, value_of
-from mlnood.schema import Domain, Value
+from mlnood.schema import OTHER, Domain, Value
 
 
 class Scope(NamedTuple):
@@ -116,9 +116,16 @@ class Variables:
 
         def check() -> None:
             values = self.values_of(term) or [value_in(written_out(term))]
-            if any(isinstance(value, str) for value in values):
-                message = f"'{s.show(node)[:60]}' is not a number"
-                raise scope.error(node, f"{message}, so it can only be compared with =, != or in")
+            names = [value for value in values if isinstance(value, str)]
+            if not names:
+                return
+            message = f"'{s.show(node)[:60]}' is not a number"
+            if self.values_of(term):
+                message += f" (it can be '{names[0]}')"
+            message += ", so it can only be compared with =, != or in"
+            if names == [OTHER]:
+                message += "; declare it as a number, or take the '...' out of its values"
+            raise scope.error(node, message)
 
         self.eventually(check, term)
 

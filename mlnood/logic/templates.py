@@ -1,4 +1,4 @@
-"""The rules that a line stands for: itself or, after `each`, one for every choice of values."""
+"""What is written out before names are resolved: `each` templates, and quantifiers over flags."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,6 +8,9 @@ from mlnood.logic import limits
 from mlnood.logic import syntax as s
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.vocabulary import Vocabulary, check_variables
+from mlnood.schema import Value
+
+_JOINS = {"forall": "and", "exists": "or", "count": "+", "sum": "+"}
 
 
 class Instance(NamedTuple):
@@ -19,7 +22,7 @@ class Instance(NamedTuple):
 def expand(
     source: Source, line: s.RuleLine, vocabulary: Vocabulary, earlier: int
 ) -> Iterator[Instance]:
-    """`earlier` counts the rules before this line, for the limit."""
+    """The rules that a line stands for. `earlier` counts those before it, for the limit."""
     check_variables(source, (binder.name for binder in line.each))
     ranges, copies = [], 1
     for binder in line.each:
@@ -58,3 +61,19 @@ def _values(source: Source, binder: s.Binder, vocabulary: Vocabulary) -> list[s.
         is_letter = bool(s.VARIABLE.fullmatch(value)) and value not in vocabulary.concepts
         values.append(s.Name(value, 0, quoted=is_letter and isinstance(choices, s.Listing)))
     return values
+
+
+def over_flags(node: s.Quantified, binder: s.Binder, flags: tuple[Value, ...]) -> s.Node:
+    """The same formula, with each flag in turn in the place of this binder's variable."""
+    others = tuple(each for each in node.binders if each is not binder)
+    body = node.body
+    if others:
+        body = node._replace(binders=others)
+    elif node.condition:
+        body = s.Chain(("*",), (node.condition, body), node.at)
+    # The names are quoted, so that none is taken for a variable.
+    names = [s.Name(str(flag), 0, quoted=True) for flag in flags]
+    instances = tuple(s.substitute(body, {binder.name.text: name}) for name in names)
+    if len(instances) == 1:
+        return instances[0]
+    return s.Chain((_JOINS[node.kind],) * (len(instances) - 1), instances, node.at)

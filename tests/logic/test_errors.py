@@ -149,6 +149,13 @@ SLIPS = {
     "define t(c) = {red: hot, blue: cold}\nt(color) = §hott": "did you mean 'hot'?",
     'concept c: §"names.txt"': 'write: from "names.txt"',
     'concept c: from §"nowhere.txt"': "no such file",
+    "speed > 1§,000": "thousands with no separator",
+    "speed =§< 5": "is written '<='",
+    "speed *§* 2 > 5": "there are no powers",
+    "§sqrt(speed) > 5": "compute it in the data",
+    "concept n: {1, 2, ...}\n§n > 1": "declare it as a number, or take the '...' out",
+    "flags face: {bald, old}\n§face": "stands for several flags",
+    "flags face: {bald, old}\nforall f in face: §f -> a": "write 'each f in face:'",
     # A damaged arrow must not be read as arithmetic.
     "§a > b": "did you mean '->'?",
     "§a >= b": "did you mean '->'?",

@@ -1,5 +1,7 @@
 """Values, hierarchies and flags that come from a list or a table of names."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -44,11 +46,40 @@ def test_a_thousand_classes_under_sixty_groups(tmp_path):
         "class,group\nTabby cat,cat\nbeagle,dog\n",
         "\ufeffid;Class ;Group\r\n0;Tabby\u00a0cat;cat\r\n1; beagle ;dog\r\n;;\r\n\r\n",
         '\nclass\tgroup\n"Tabby cat"\tcat\nbeagle\tdog',
+        "Our classes, by group\n\nclass;group\nTabby cat;cat\nbeagle;dog\n",
+        "sep=,\nclass,group\nTabby cat,cat\nbeagle,dog\n",
     ],
 )
 def test_tables_as_people_save_them(tmp_path, table):
     rules = load(tmp_path, HIERARCHY, taxonomy_csv=table)
     assert [c.values for c in rules.concepts] == [("tabby cat", "beagle"), ("cat", "dog")]
+
+
+def test_a_tables_whole_numbers_may_end_in_a_point_and_zero(tmp_path):
+    text = 'concept c: from "a.csv"\ndefine legs(c) = from "a.csv"\nlegs(c) > 2'
+    rules = load(tmp_path, text, a_csv="c,legs\ncat,4.0\nhen,2.0\n")
+    assert "define legs(c) = {cat: 4, hen: 2}" in str(rules)
+    with pytest.raises(Error, match=r"not a number \(it can be '4.5'\)"):
+        load(tmp_path, text, a_csv="c,legs\ncat,4.5\nhen,2\n")
+
+
+@pytest.mark.parametrize(
+    ("short", "written_out"),
+    [
+        ("count(f for f in face) <= 1", "a + b + c <= 1"),
+        ("exists f in face: not f", "not (a and b and c)"),
+        ("c -> forall a in face: a", "c -> a and b"),
+        ("count(f and g for f in face for g in face) = 4", "a + b + c = 2"),
+        ("sum(points(f) for f in face if f) > 2", "a + 2 * b + 4 * c > 2"),
+        ("exists n in 2..3, f in face: f and points(f) = n", "b"),
+    ],
+)
+def test_quantifiers_range_over_flags(short, written_out):
+    declared = "flags face: {a, b, c}\ndefine points(face) = {a: 1, b: 2, c: 4}\n"
+    rules = Rules.parse(f"{declared}{short} @ 1\n{written_out} @ 1")
+    rules = rules.extend(f"{rules[0].negated()} @ 1")
+    broken = MLN(rules).violations({"face": np.array(list(product([0, 1], repeat=3)))})
+    assert broken[:, 0].tolist() == broken[:, 1].tolist() == (1 - broken[:, 2]).tolist()
 
 
 def test_lists_serve_concepts_domains_and_flags(tmp_path):
