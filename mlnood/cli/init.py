@@ -79,6 +79,11 @@ def _remarks(found: "Declarations") -> list[str]:
     remarks = [f"Left out {names(columns)}: {why}." for why, columns in found.left_out.items()]
     if found.with_gaps:
         remarks.append(f"Empty cells in {names(found.with_gaps)}: fit with --missing marginalise.")
+    if found.from_digits:
+        remarks.append(
+            f"Taken for true and false: {names(found.from_digits)}. Any other number will be "
+            "refused there; if one can occur, as in a count, declare a `number`."
+        )
     coded = [each.name for each in found.declared if _has_open_numbers(each)]
     if coded:
         remarks.append(f"Taken for categories: {names(coded)}. For < and >, declare a `number`.")

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlnood.data.arrays import BLANKS, text
@@ -22,8 +23,21 @@ _MOST_PLACEHOLDERS = 3  # such as "?" among numbers; with more words, they are c
 _FEWEST_ROWS = 10  # in fewer, it says nothing that all cells differ
 
 _ID_NAME = re.compile(r"(.*[ _.-])?id|index|unnamed: \d+|")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?[./]\d\d?[./]\d{4}.*|\d\d?:\d\d(:\d\d.*)?")
-_DRESSED_NUMBER = re.compile(r"[$€£] ?-?[\d,.]+|-?[\d,.]+ ?[%$€£]|-?\d+([,.]\d+)*,\d+(\.\d+)?")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    rf"""\d{{4}}[-/]\d\d?[-/]\d\d?.*               # 2024-01-31
+       | \d\d?[-./]\d\d?[-./]\d{{4}}.*             # 31.01.2024
+       | \d\d?\.?[ -]{_MONTH}[ -]\d\d.*           # 31 Jan 2024
+       | {_MONTH}\ \d\d?,?\ \d{{4}}.*              # January 31, 2024
+       | \d\d?:\d\d(:\d\d.*)?                     # 14:30""",
+    re.VERBOSE,
+)
+_DRESSED_NUMBER = re.compile(
+    r"""[$€£]\ ?-?[\d,.]+ | -?[\d,.]+\ ?[%$€£]    # with a unit
+      | -?\d+([,.]\d+)*,\d+(\.\d+)?               # with a comma
+      | -?\d{1,3}(\s\d{3})+([,.]\d+)?             # with spaces between the thousands""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -31,6 +45,7 @@ class Declarations:
     declared: list[Concept | Number] = field(default_factory=list)  # in the columns' order
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
     with_gaps: list[str] = field(default_factory=list)  # declared, but some cells are empty
+    from_digits: list[str] = field(default_factory=list)  # Boolean, but perhaps a count of 0 or 1
 
 
 class _LeftOut(Exception):
@@ -57,6 +72,8 @@ def declarations_for(table: Table) -> Declarations:
         found.declared.append(declared)
         if cells.has_gaps:
             found.with_gaps.append(name)
+        if isinstance(declared, Concept) and declared.boolean and cells.are_digits:
+            found.from_digits.append(name)
     for name in table.uneven:
         found.left_out["not one entry for each row"].append(name)
     _leave_out_deviations(found)
@@ -102,6 +119,7 @@ class _Cells:
             self._words: Counter[str] = Counter()
         else:
             numbers, self._words = _numbers_and_words(column)
+        self._is_boolean_type = column.dtype is torch.bool
         self._in_order = numbers[~np.isnan(numbers)]
         self._numbers = np.unique(self._in_order)
         self.has_gaps = len(self._in_order) + self._words.total() < self._size
@@ -110,9 +128,16 @@ class _Cells:
     def has_fractions(self) -> bool:
         return not self._words and bool((self._numbers != self._numbers.round()).any())
 
+    @property
+    def are_digits(self) -> bool:
+        """Whether the cells are numbers, and neither words nor Booleans by their type."""
+        return not self._words and not self._is_boolean_type
+
     def declaration(self) -> Concept | Number:
         if not self._words and not len(self._numbers):
             raise _LeftOut("empty")
+        if self.are_digits and self._numbers.tolist() in ([0], [1], [-1]):
+            return self._number()  # all zeros may be a flag or a count, and a number takes either
         if not self._words:
             return self._concept() if self._holds_codes else self._number()
         are_few = self._words.total() <= (1 - _NEARLY_ALL) * self._size

@@ -29,6 +29,8 @@ _BOOLEAN_SPELLINGS = {
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], 0),
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], 1),
 }
+# Word processors and spreadsheets replace quotation marks and hyphens as they are typed.
+_PLAIN_PUNCTUATION = str.maketrans("‘’“”‐–—−", "''\"\"----")
 
 Axis = Sequence[Value]  # the words by which endings name the places along it
 
@@ -87,7 +89,7 @@ def is_layout_name(name: str) -> bool:
 
 def loose_spelling(name: Any) -> str:
     """A spelling under which `No entry`, `no-entry` and `no_entry` agree, as do 7, 07 and 7.0."""
-    word = unicodedata.normalize("NFKC", case_fold(name))
+    word = unicodedata.normalize("NFKC", case_fold(name)).translate(_PLAIN_PUNCTUATION)
     if INTEGER.fullmatch(word):
         return str(int(word.partition(".")[0]))
     return re.sub(r"(?<=\S)[\s_-]+", "_", word)

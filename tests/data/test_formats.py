@@ -537,3 +537,14 @@ def test_a_chunk_is_freed_without_waiting_for_the_garbage_collector(name, tmp_pa
         return weakref.ref(chunk)
 
     assert not any(chunk() for chunk in list(load(name).map(used, rows=5)))
+
+
+def test_a_word_processors_punctuation_names_the_same_value():
+    rules = mlnood.Rules.parse(
+        """concept town: {"o'fallon", "saint-denis", ...}\ntown = other @ 1"""
+    )
+    assert mlnood.MLN(rules).score({"town": ["O’Fallon", "Saint–Denis", "Bonn"]}).tolist() == [
+        1,
+        1,
+        0,
+    ]

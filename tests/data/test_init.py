@@ -97,6 +97,31 @@ def test_only_small_whole_numbers_that_repeat_are_categories(cli):
     assert "concept ok\n" in text and "Taken for categories: stars, zip." in text
 
 
+def test_zeros_and_ones_may_be_a_count(cli):
+    table = {"ok": [0, 1, 1], "crashes": [0, 0, 0], "paid": [True, False, True], "wet": ["no"] * 3}
+    pl.DataFrame(table).write_parquet("a.parquet")
+    text = cli("init", "a.parquet").out
+    assert text.startswith("concept ok\nnumber crashes\nconcept paid\nconcept wet\n")
+    assert "Taken for true and false: ok. Any other number will be refused" in text
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        ("2024/01/{}", "dates"),
+        ("{} Jan 2024", "dates"),
+        ("{}-Jan-24", "dates"),
+        ("January {}, 2024", "dates"),
+        ("{}\u00a0500", "thousands separator"),
+    ],
+)
+def test_dates_and_dressed_numbers_are_no_categories(cli, form, reason):
+    cells = [form.format(day) for day in (11, 12, 13)] * 2
+    pl.DataFrame({"a": cells, "b": [0.5] * 6}).write_csv("a.csv")
+    text = cli("init", "a.csv").out
+    assert text.startswith("number b\n") and reason in text
+
+
 def test_beside_a_networks_outputs(cli):
     arrays = {"class_logits": np.zeros((ROWS, 3)), "speed": random.random(ROWS), "site": COUNTRIES}
     arrays |= {"mine_score": random.random(ROWS), "image": np.zeros((ROWS, 16, 16))}
