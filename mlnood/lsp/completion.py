@@ -9,6 +9,8 @@ from mlnood.logic import quote
 from mlnood.logic.formula import FUNCTIONS
 from mlnood.logic.geometry import BUILT_IN
 from mlnood.logic.hints import CLOSERS, OPENERS
+from mlnood.logic.reader import Reader
+from mlnood.logic.syntax import RuleLine
 from mlnood.logic.vocabulary import Vocabulary
 from mlnood.lsp.document import Document, Word, statements
 from mlnood.lsp.symbols import objects, values
@@ -24,7 +26,7 @@ _PREFIXES = ["not", "forall", "exists", "count", "sum", *FUNCTIONS]
 _INFIXES = ["and", "or", "xor", "in", "not in", "for", "if"]
 
 
-def complete(known: Vocabulary, document: Document, cursor: int) -> list[CompletionItem]:
+def complete(reader: Reader, document: Document, cursor: int) -> list[CompletionItem]:
     start = end = cursor
     for word in document.words_on_line(cursor):
         if word.start < cursor <= word.end:
@@ -47,24 +49,46 @@ def complete(known: Vocabulary, document: Document, cursor: int) -> list[Complet
             filter_text=text if is_quoted else text.strip('"'),
             text_edit=TextEdit(place, text),
         )
-        for order, (text, kind, detail) in enumerate(_choices(known, before))
+        for order, (text, kind, detail) in enumerate(_choices(reader, before))
     ]
 
 
-def _choices(known: Vocabulary, before: list[Word]) -> list[Choice]:
+def _choices(reader: Reader, before: list[Word]) -> list[Choice]:
+    """What may follow these words of a statement."""
+    known = reader.vocabulary
     if not before:
         return _names(known) + _keywords(_OPENING_WORDS + _PREFIXES)
+    if before[0].kind in _DECLARING:
+        return _in_declaration(known, before)
+    if before[0].kind == "_EXAMPLE" and all(word.kind != "COLON" for word in before):
+        return _in_head_of_example(reader, before)
+    return _in_formula(known, before)
+
+
+def _in_declaration(known: Vocabulary, before: list[Word]) -> list[Choice]:
+    bracket, _ = _open_bracket(before)
+    if bracket is not None and before[bracket].kind == "LPAR":
+        return _named(known.domains, Kind.Enum, "domain")
+    if before[-1].kind == "_GIVEN":
+        return _keywords(["number"])
+    if before[-1].kind != "COLON":
+        return []
+    words = ["detections", "from"] if before[0].kind == "_DOMAIN" else ["from"]
+    return _lists(known) + _keywords(words)
+
+
+def _in_head_of_example(reader: Reader, before: list[Word]) -> list[Choice]:
+    if before[-1].kind == "_EXAMPLE":
+        return _keywords(["keeps", "breaks"])
+    if before[-1].kind not in ("_KEEPS", "_BREAKS"):
+        return []
+    rules = [line for _, line in reader.statements if isinstance(line, RuleLine)]
+    return _named([rule.name.text for rule in rules if rule.name], Kind.Reference, "rule")
+
+
+def _in_formula(known: Vocabulary, before: list[Word]) -> list[Choice]:
     last = before[-1].kind
     bracket, commas = _open_bracket(before)
-    opener = before[bracket].kind if bracket is not None else None
-    if before[0].kind in _DECLARING:
-        if opener == "LPAR":
-            return _named(known.domains, Kind.Enum, "domain")
-        if last != "COLON":
-            return []
-        return _lists(known) + _keywords(["detections"] if before[0].kind == "_DOMAIN" else [])
-    if before[0].kind == "_EXAMPLE" and all(word.kind != "COLON" for word in before):
-        return _keywords(["keeps", "breaks"] if last == "_EXAMPLE" else [])
     if last == "AT":
         return _keywords(["hard", "normal", "laplace"])
     if last in ("IN", "NOT_IN"):
@@ -74,7 +98,7 @@ def _choices(known: Vocabulary, before: list[Word]) -> list[Choice]:
     if last in ("EQ", "NE") and (found := _values(known, before[:-1])):
         return found
     if bracket and last in ("LBRACE", "LPAR", "COMMA"):
-        if opener == "LBRACE":
+        if before[bracket].kind == "LBRACE":
             everything = sorted(known.constants, key=str)
             found = _values(known, before[: bracket - 1])
             return found or _names(known) + _named(everything, Kind.EnumMember, "value")

@@ -160,7 +160,7 @@ def formatting(params: t.DocumentFormattingParams) -> list[t.TextEdit]:
 @server.feature(t.TEXT_DOCUMENT_COMPLETION, t.CompletionOptions(["(", "{"]))
 def completion(params: t.CompletionParams) -> list[t.CompletionItem]:
     analysis, document, cursor = server.place(params.text_document.uri, params.position)
-    return complete(analysis.reader.vocabulary, document, cursor)
+    return complete(analysis.reader, document, cursor)
 
 
 @server.feature(t.TEXT_DOCUMENT_HOVER)

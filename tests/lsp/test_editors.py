@@ -24,6 +24,9 @@ example -> keeps or breaks
 Example BREAKS 'my rule'[1]: example, not keeps
 given number 'top speed'
 concept “open list”: {a, …}
+domain box: detections  # any number
+flags face: name from "names.csv"
+define legs(class) = {cat: 4, "a hen": -2}
 """
 EXPECTED = dict.fromkeys([*SPELLING, "_INCLUDE", "_EACH", "_FOR", "_IF", "_FROM", "AT"], "keyword")
 EXPECTED |= dict.fromkeys(

@@ -134,6 +134,11 @@ READ = ["color", "stop", "wears", "speed", "warm"]
         ("stop @ ‸", ["hard", "normal", "laplace"]),
         ("stop  # color = ‸", []),
         ("concept ‸", []),
+        ("given ‸", ["number"]),
+        ("domain part: ‸", ["person", "slot", "color", "wears", "detections", "from"]),
+        ("example ‸", ["keeps", "breaks"]),
+        ("halts: stop\nexample keeps ‸", ["halts"]),
+        ("halts: stop\nexample keeps halts: stop, color = ‸", COLORS),
     ],
 )
 async def test_completion_offers_what_fits(editor, line, first):
