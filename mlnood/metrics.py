@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.checks import check_count, check_rate
+from mlnood.checks import check_count, check_rate, check_seed
 from mlnood.data import as_tensor
 from mlnood.display import Records, Tabular
 from mlnood.errors import DataError, SettingError
@@ -76,6 +76,7 @@ def bootstrap(
         raise SettingError("bootstrap needs the scores of at least one set of outliers")
     check_rate("level", level)
     check_count("draws", draws, at_least=2)
+    check_seed(seed)
     inliers = _sorted_scores(id_scores, "inlier")
     outlier_sets = [_sorted_scores(scores, "outlier") for scores in ood_sets]
 
@@ -107,9 +108,8 @@ class _Resamples:
         ranks_from_top = np.append(np.geomspace(1, rows, 64), np.linspace(1, rows, 64))
         self._edges = np.unique(inliers[rows - ranks_from_top.round().astype(int)])
         shares = self._bin_shares(inliers)
-        self._outscored = (
-            shares.cumsum(1) - shares / 2
-        )  # the share of inliers, by a row in each bin
+        # The share of the inliers that a row in each bin outscores.
+        self._outscored = shares.cumsum(1) - shares / 2
 
         # For FPR95: a resample's k-th score lies at a quantile that is Beta(k, rows - k + 1).
         k = _accepted_rows(rows)

@@ -60,6 +60,21 @@ def _detector_with_fusion_rule(old: State) -> State:
     }
 
 
+def _scene_detector_with_parts(old: State) -> State:
+    """An early form of format 2 held only a reading's ranks. Its scores stay that reading."""
+    ranks, reading = old["ranks"], old["reading"]
+    order = torch.randperm(len(ranks["scores"]), generator=torch.Generator().manual_seed(0))
+    scores = ranks["scores"][order]  # in rising order they would look like one long run
+    layout: State = {"concepts": [], "predicted": [], "target": None, "width": None, "head": None}
+    fusion = {"settings": [reading, "error", "default"], "layout": layout, "bases": []}
+    fusion |= {"mln": old["scenes"], "tails": [["Scaled", {"factor": 1.0}]]}
+    calibration = {"raw": scores[None], "scores": scores, "ranks": ranks}
+    calibration |= {"features": None, "cross_fitted": False}
+    seen = torch.zeros(0, dtype=torch.int64)
+    as_format_1 = {"fusion": fusion, "calibration": calibration, "seen": seen, "notes": []}
+    return _detector_with_fusion_rule(as_format_1) | {"learns_weights": old["learns_weights"]}
+
+
 def _posterior_with_groups(old: State) -> State:
     """Format 1 had no groups, and took a pseudo-likelihood as it came."""
     problems = list(old["problems"])
@@ -106,6 +121,8 @@ def current_format(kind: str) -> int:
 
 def upgrade(kind: str, state: State, saved_format: int) -> State:
     """A state that was saved in an earlier format, as the current format would hold it."""
+    if kind == "detector" and "scenes" in state:
+        state = _scene_detector_with_parts(state)
     for step in STEPS[kind][saved_format - 1 :]:
         state = step(state)
     return state

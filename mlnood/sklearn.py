@@ -10,7 +10,7 @@ from mlnood.data import as_table
 from mlnood.data.layout import is_layout_name
 from mlnood.detector import Detector
 from mlnood.detector.decisions import score_threshold
-from mlnood.errors import DataError
+from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rules
 from mlnood.mln import MLN
 
@@ -51,7 +51,13 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
             base = "mahalanobis"  # unlike a network's features, their length may be what is odd
         names = ("reading", "target", "method", "missing")
         settings = {name: getattr(self, name) for name in names}
-        self.detector_ = Detector(self.rules, base, **settings).fit(self._rows(X, fitting=True))
+        detector = Detector(self.rules, base, **settings)
+        if detector.rules is not None and detector.rules.detections:
+            raise SettingError(
+                "an estimator scores each line of X, and rules about scenes score whole images: "
+                "use mlnood.Detector"
+            )
+        self.detector_ = detector.fit(self._rows(X, fitting=True))
         self.offset_ = -score_threshold(self.detector_.scorer, self.alpha)
         return self
 

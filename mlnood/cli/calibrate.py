@@ -3,7 +3,7 @@
 import argparse
 
 from mlnood.cli.common import add_json, add_model, say, show
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="save the recalibrated detector here (default: only report the drift)",
     )
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_outputs([args.output], [args.model])
     detector = Detector.load(args.model)
-    with opened(args, args.data, args.output) as data:
+    with opened(args, args.data, args.output, detector.rules) as data:
         drift = detector.drift(data)
         if args.output:
             detector.calibrate(data).save(args.output)

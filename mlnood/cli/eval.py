@@ -6,8 +6,8 @@ Where the inliers have labels, it also shows the networks' accuracy before and a
 import argparse
 from typing import TYPE_CHECKING
 
-from mlnood.cli.common import add_alpha, add_json, add_model, by_name, say
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.common import add_alpha, add_json, add_model, say
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, read_sets
 from mlnood.display import Tabular, printable, to_json
 from mlnood.errors import DataError, SettingError, TooWideError
 
@@ -34,20 +34,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also show the fusion after test-time refinement (default method: refine)",
     )
     add_alpha(parser)
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlnood.data import load
     from mlnood.detector import Detector
 
     detector = Detector.load(args.model)
     results: dict[str, Tabular] = {}
-    with opened(args, args.id) as inliers:
+    with opened(args, args.id, rules=detector.rules) as inliers:
         if args.ood:
-            paths = by_name(args.ood)
-            sets = {name: load(path, client=inliers.client) for name, path in paths.items()}
+            sets = read_sets(args, args.ood, None, detector.rules, inliers.client)
             results["outliers"] = detector.compare(inliers, sets, args.alpha, refine=args.refine)
         if detector.mln is not None and _can_correct(detector.mln, inliers):
             try:  # beside outliers it is an extra, which must not take long or stop the rest
@@ -69,5 +68,7 @@ def run(args: argparse.Namespace) -> None:
 def _can_correct(mln: "MLN", data: "Table") -> bool:
     from mlnood.mln.inference.question import has_labels
 
+    if mln.rules.detections:
+        return False
     modelled = (concept for concept in mln.rules.concepts if not concept.given)
     return mln.weighted and any(has_labels(data, concept) for concept in modelled)

@@ -3,7 +3,7 @@
 import argparse
 
 from mlnood.cli.common import add_json, add_model, show
-from mlnood.cli.inputs import add_annotations, opened, opened_scenes
+from mlnood.cli.inputs import add_annotations, opened
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlnood.detector import Detector, SceneDetector
+    from mlnood.detector import Detector
 
     detector = Detector.load(args.model)
     top = 5 if args.row is None and args.top is None else args.top
-    if isinstance(detector, SceneDetector):
-        explanations = detector.explain(opened_scenes(args, args.data), rows=args.row, top=top)
-    else:
-        with opened(args, args.data) as data:
-            explanations = detector.explain(data, rows=args.row, top=top)
+    with opened(args, args.data, rules=detector.rules) as data:
+        explanations = detector.explain(data, rows=args.row, top=top)
     if args.json:
         show(explanations, args)
     else:  # every row that was asked for, however many

@@ -1,15 +1,11 @@
 """`mlnood fit`: rules and in-distribution rows in, a detector file out."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-from mlnood.cli.common import add_json, by_name, say
-from mlnood.cli.inputs import add_annotations, add_scheduler, opened, opened_scenes
+from mlnood.cli.common import add_json, say
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, read, read_sets
 from mlnood.display import table, to_json
 from mlnood.files import check_model_output, check_outputs
-
-if TYPE_CHECKING:
-    from mlnood.detector import Detector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,12 +54,13 @@ def run(args: argparse.Namespace) -> None:
         method=args.method,
         missing=args.missing,
     )
-    if rules.detections:
-        scenes = opened_scenes(args, args.data, args.output)
+    with opened(args, args.data, args.output, rules) as data:
+        train = None
+        if args.train is not None:
+            train = read(args, args.train, args.output, rules, data.client)
+        outliers = read_sets(args, args.outliers, args.output, rules, data.client)
         check_model_output(args.output)
-        detector.fit(scenes, train=args.train, head=args.head, outliers=args.outliers or None)
-    else:
-        _fit_rows(detector, args)
+        detector.fit(data, train=train, head=args.head, outliers=outliers or None)
     detector.save(args.output)
 
     weights = None if detector.mln is None else detector.mln.fit_result
@@ -73,18 +70,6 @@ def run(args: argparse.Namespace) -> None:
     elif weights is not None:
         print(table(weights.records()))
     say("\n".join([*detector.notes(), f"Saved {args.output}."]))
-
-
-def _fit_rows(detector: "Detector", args: argparse.Namespace) -> None:
-    from mlnood.data import load
-
-    with opened(args, args.data, args.output) as data:
-        train = None if args.train is None else load(args.train, client=data.client)
-        outliers = {kind: load(path) for kind, path in by_name(args.outliers).items()}
-        for other in [train, *outliers.values()]:
-            check_outputs([args.output], () if other is None else other.paths)
-        check_model_output(args.output)
-        detector.fit(data, train=train, head=args.head, outliers=outliers or None)
 
 
 def _bases(option: str) -> str | list[str] | None:

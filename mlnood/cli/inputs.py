@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from mlnood.cli.common import by_name
 from mlnood.errors import SettingError
 from mlnood.files import PathLike, check_outputs
 
 if TYPE_CHECKING:
     from mlnood.data import Scenes, Table
+    from mlnood.logic import Rules
 
 
 def add_keep(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,7 @@ def add_annotations(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--annotations",
         metavar="FILE",
-        help="if DATA is COCO results: the COCO file that lists their images and classes",
+        help="if the data is COCO results: the COCO file that lists their images and classes",
     )
 
 
@@ -60,14 +62,50 @@ def opened_scenes(
 
 @contextmanager
 def opened(
-    args: argparse.Namespace, paths: PathLike | Sequence[PathLike], output: PathLike | None = None
+    args: argparse.Namespace,
+    paths: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
+    rules: "Rules | None" = None,
 ) -> Iterator["Table"]:
-    """The data in `paths`, on the cluster if `args` names one. `output` may not be among them."""
-    from mlnood.data import load
+    """The data in `paths`, on the cluster if `args` names one. `output` may not be among them.
+
+    It is read as scenes if the `rules` are about detections.
+    """
     from mlnood.data.mapping import connect
 
-    table = load(paths)
-    check_outputs([output], table.paths)
+    table = read(args, paths, output, rules)
     address = getattr(args, "scheduler", None)
     with connect(address) if address else nullcontext() as table.client:
         yield table
+
+
+def read(
+    args: argparse.Namespace,
+    paths: PathLike | Sequence[PathLike],
+    output: PathLike | None = None,
+    rules: "Rules | None" = None,
+    client: Any = None,
+) -> "Table":
+    """As `opened`, for a further data set, which may share the `client` of the first."""
+    from mlnood.data import detections, load
+
+    annotations = getattr(args, "annotations", None)
+    if rules is not None and rules.detections:
+        table = load(detections(paths, annotations=annotations), client)
+    elif annotations is None:
+        table = load(paths, client)
+    else:
+        raise SettingError("--annotations needs rules that declare 'domain box: detections'")
+    check_outputs([output], [*table.paths, annotations])
+    return table
+
+
+def read_sets(
+    args: argparse.Namespace,
+    paths: Sequence[str],
+    output: PathLike | None,
+    rules: "Rules | None",
+    client: Any,
+) -> dict[str, "Table"]:
+    """A data set for each path, under a short name."""
+    return {name: read(args, path, output, rules, client) for name, path in by_name(paths).items()}

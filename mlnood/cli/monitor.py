@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mlnood.cli.common import add_json, add_model, show
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened
 from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="how many consecutive rows count as one (default: measured from the stream)",
     )
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
                 )
     else:
         monitor = detector.monitor(**settings)
-    with opened(args, args.data, args.state) as data:
+    with opened(args, args.data, args.state, detector.rules) as data:
         monitor.update(data)
     if args.state:
         monitor.save(args.state)

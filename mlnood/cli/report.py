@@ -2,8 +2,8 @@
 
 import argparse
 
-from mlnood.cli.common import add_alpha, add_model, by_name, say
-from mlnood.cli.inputs import add_annotations, add_scheduler, opened, opened_scenes
+from mlnood.cli.common import add_alpha, add_model, say
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, read_sets
 from mlnood.files import check_outputs
 
 
@@ -32,8 +32,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood import Detector, report
-    from mlnood.data import load
-    from mlnood.detector import SceneDetector
 
     check_outputs([args.output], [args.model, args.posterior])
     detector = Detector.load(args.model)
@@ -43,13 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
         posterior = Posterior.load(args.posterior)
     options = {name: vars(args)[name] for name in ("images", "image_root", "top", "alpha", "title")}
-    paths = by_name(args.ood)
-    if isinstance(detector, SceneDetector):
-        usual = opened_scenes(args, [args.id], args.output)
-        unusual = {name: opened_scenes(args, [path], args.output) for name, path in paths.items()}
-        report.write(args.output, detector, usual, unusual, posterior=posterior, **options)
-    else:
-        with opened(args, args.id) as inliers:
-            sets = {name: load(path, client=inliers.client) for name, path in paths.items()}
-            report.write(args.output, detector, inliers, sets, posterior=posterior, **options)
+    with opened(args, args.id, rules=detector.rules) as inliers:
+        sets = read_sets(args, args.ood, None, detector.rules, inliers.client)
+        report.write(args.output, detector, inliers, sets, posterior=posterior, **options)
     say(f"Wrote {args.output}.")

@@ -5,21 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, add_model, say
-from mlnood.cli.inputs import (
-    add_annotations,
-    add_keep,
-    add_scheduler,
-    kept_columns,
-    opened,
-    opened_scenes,
-)
+from mlnood.cli.inputs import add_annotations, add_keep, add_scheduler, kept_columns, opened
 from mlnood.display import to_json
 from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
 if TYPE_CHECKING:
     from mlnood.data import Table
-    from mlnood.detector import Detector, SceneDetector
+    from mlnood.detector import Detector
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -64,12 +57,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mlnood.data import write
-    from mlnood.detector import Detector, SceneDetector, Verdict
+    from mlnood.detector import Detector, Verdict
     from mlnood.detector.decisions import DEFAULT_ALPHA
 
     check_outputs([args.output], [args.model])
     detector = Detector.load(args.model, missing=args.missing)
+    if args.objects:
+        _write_objects(detector, args)
+        return
     keep = kept_columns(args, Verdict._fields)
+    if detector.rules is not None and detector.rules.detections:
+        keep = ["image", *(name for name in keep if name.strip().casefold() != "image")]
     rate_name, rate = "alpha", DEFAULT_ALPHA if args.alpha is None else args.alpha
     if args.fdr is not None:
         rate_name, rate = "fdr", args.fdr
@@ -82,17 +80,9 @@ def run(args: argparse.Namespace) -> None:
             outliers = (outliers or 0) + int(columns["outlier"].sum())
         return columns
 
-    if isinstance(detector, SceneDetector):
-        columns = _of_scenes(detector, args, keep)
-        write(args.output, columns if args.objects else counted(columns), json=args.json)
-        if args.objects:
-            return
-    elif args.objects:
-        raise SettingError("--objects needs rules that declare 'domain box: detections'")
-    else:
-        with opened(args, args.data, args.output) as table:
-            batches = _of_rows(detector, table, args, keep, rate)
-            write(args.output, map(counted, batches), json=args.json)
+    with opened(args, args.data, args.output, detector.rules) as table:
+        batches = _of_rows(detector, table, args, keep, rate)
+        write(args.output, map(counted, batches), json=args.json)
     if args.output and args.json:
         print(to_json({"rows": rows, "outliers": outliers, rate_name: rate, "output": args.output}))
     if outliers is None:
@@ -102,15 +92,14 @@ def run(args: argparse.Namespace) -> None:
         say(f"Outliers at {rate_name} = {rate:g}: {outliers:,} of {rows:,} ({share:.1%}).")
 
 
-def _of_scenes(
-    detector: "SceneDetector", args: argparse.Namespace, keep: list[str]
-) -> dict[str, Any]:
-    if args.refine is not None or set(keep) - {"image"}:
-        raise SettingError("scenes cannot be refined, and keep no column but 'image'")
-    scenes = opened_scenes(args, args.data, args.output)
-    if args.objects:
-        return vars(detector.objects(scenes))
-    return {"image": scenes.images} | detector.assess(scenes, args.alpha, fdr=args.fdr)._asdict()
+def _write_objects(detector: "Detector", args: argparse.Namespace) -> None:
+    from mlnood.data import write
+
+    for option in "keep", "alpha", "fdr", "refine":
+        if getattr(args, option):
+            raise SettingError(f"--{option} is for whole images, and does not go with --objects")
+    with opened(args, args.data, args.output, detector.rules) as scenes:
+        write(args.output, vars(detector.objects(scenes)), json=args.json)
 
 
 def _of_rows(

@@ -1,6 +1,7 @@
 """Rules and base detectors, fused and calibrated.
 
 door, scorer, scored       checked rows go in, and parts, scores and p-values come out
+scene_door, scene_rules    the door and the rules' part, where a row is an image with boxes
 tails, fusion              raw scores to surprisals, and those to one score
 choice, weighing, supervised   which bases to use, and which fusion
 copies, folds, held_out    scoring calibration rows as new ones would be
@@ -10,19 +11,18 @@ decisions                  p-values to alarms
 levels, runs, drift, monitor   whether a batch or a stream has left the calibration
 refinement                 a batch's scores, improved from the batch itself
 columns, graph, module     the scorer recorded as a graph, for export
+rows, explaining           which rows to explain, and the work on them
 explanation, comparison    results to read
-rows                       which rows to explain
-scenes                     a detector over images with boxes
 detector                   the user's door to all of these
 """
 
 from mlnood.detector.comparison import Comparison
 from mlnood.detector.detector import METHODS, Detector, RefinedVerdict, Verdict
 from mlnood.detector.drift import Drift
-from mlnood.detector.explanation import Explanation, Explanations, Part
+from mlnood.detector.explaining import Explanations
+from mlnood.detector.explanation import Explanation, ImageExplanation, Part
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
-from mlnood.detector.scenes import SceneDetector
 from mlnood.detector.scored import ScoredRows
 
 __all__ = [
@@ -32,10 +32,10 @@ __all__ = [
     "Drift",
     "Explanation",
     "Explanations",
+    "ImageExplanation",
     "Monitor",
     "Part",
     "RefinedVerdict",
-    "SceneDetector",
     "ScoreModule",
     "ScoredRows",
     "Verdict",

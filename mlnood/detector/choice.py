@@ -18,7 +18,7 @@ def automatic_bases(layout: Layout, table: Table, method: str) -> list[str]:
     has_pattern = dimensions >= 3 and all(map(table.has, layout.plain))
     if has_pattern:
         names.append("pattern")
-    if "features" in table:
+    if layout.width and "features" in table:
         if kind == "logits":
             names.append("vim")
         names.append("joint" if has_pattern else "mahalanobis_unit")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,19 +11,18 @@ from torch import Tensor
 from mlnood import storage
 from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
 from mlnood.checks import check_choice
-from mlnood.data import Table, as_table, named_sets
+from mlnood.data import Table
 from mlnood.detector import fitting, recalibration, refinement
 from mlnood.detector.columns import columns_of
 from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
 from mlnood.detector.decisions import Decision, Verdict
-from mlnood.detector.door import layout_for
 from mlnood.detector.drift import Drift
-from mlnood.detector.explanation import Explanations
+from mlnood.detector.explaining import Explanations
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
 from mlnood.detector.rows import chosen_rows
-from mlnood.detector.scenes import SceneDetector
+from mlnood.detector.scene_door import door_for
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
 from mlnood.devices import cpu_by_default, placed
@@ -34,6 +33,7 @@ from mlnood.logic import Rules
 from mlnood.metrics import Evaluation, evaluate
 from mlnood.mln import MLN, READINGS
 from mlnood.mln.model import accepts_gaps
+from mlnood.mln.scenes.results import Objects
 
 METHODS = ("default", "paper")
 
@@ -58,14 +58,8 @@ class Detector:
     method: "default", or "paper" for the hard reading added to the bases' GEV surprisals.
     missing: "marginalise" accepts rows that lack a concept.
 
-    Rules about detections give a `SceneDetector`, whose rows are images.
+    Under rules about detections a row is an image, and data is whatever `detections` reads.
     """
-
-    def __new__(cls, rules: Rules | MLN | None = None, *arguments: Any, **settings: Any) -> Any:
-        declared = rules.rules if isinstance(rules, MLN) else rules
-        if rules is not None and isinstance(declared, Rules) and declared.detections:
-            return SceneDetector(rules, *arguments, **settings)
-        return super().__new__(cls)
 
     def __init__(
         self,
@@ -78,7 +72,6 @@ class Detector:
         missing: str = "error",
     ) -> None:
         check_choice("method", method, METHODS)
-        accepts_gaps(missing)
         if reading is not None:
             check_choice("reading", reading, READINGS)
         self._mln = _own_mln(rules)
@@ -87,6 +80,9 @@ class Detector:
             raise SettingError(f"a base may not be called '{min(taken)}'")
         if self._bases == {} and not self.rules:
             raise SettingError("a detector needs at least one rule or one base")
+        self._door_type = door_for(self.rules)
+        self._door_type.check_settings(self.rules, self._bases or {}, target, accepts_gaps(missing))
+        self._open = self._door_type.open
         self.reading, self.target, self.method, self.missing = reading, target, method, missing
         self._fitted: Fitted | None = None
 
@@ -97,24 +93,25 @@ class Detector:
         head: the last layer of the target's classifier.
         outliers: a few known ones, or a dictionary of them by kind, from which to weigh the parts.
         """
-        table, known = as_table(data), named_sets(outliers)
+        table, known = self._open(data), self._door_type.open_sets(outliers)
         if known and (self.method == "paper" or self.reading == "strict"):
             raise SettingError("the paper's method and the strict reading take no outliers")
         gaps = accepts_gaps(self.missing)
         job = fitting.Fitting(
-            layout=layout_for(table, self._mln, self.target, head, gaps),
+            door_type=self._door_type,
+            layout=self._door_type.layout_for(table, self._mln, self.target, head, gaps),
             bases=self._bases,
             mln=self._mln if self.rules else None,
             reading=self.reading or ("hard" if self.method == "paper" else "expected"),
             method=self.method,
             gaps=gaps,
         )
-        self._fitted = job.run(table, None if train is None else as_table(train), known)
+        self._fitted = job.run(table, None if train is None else self._open(train), known)
         return self
 
     def calibrate(self, data: Any) -> Self:
         """Take p-values from these new in-distribution rows. Scores stay as they are."""
-        self._fitted = recalibration.calibrate(self._state, as_table(data))
+        self._fitted = recalibration.calibrate(self._state, self._open(data))
         return self
 
     # What was fitted
@@ -167,11 +164,11 @@ class Detector:
 
     def score(self, data: Any) -> Tensor:
         """The fused score, (n,): higher is more out of distribution."""
-        return self._state.scores(as_table(data))
+        return self._state.scores(self._open(data))
 
     def p_value(self, data: Any) -> Tensor:
         """The conformal p-value: the chance that an in-distribution row scores as high."""
-        return self._state.by_row(as_table(data), lambda scored: scored.p_values)
+        return self._state.by_row(self._open(data), lambda scored: scored.p_values)
 
     def predict(self, data: Any, alpha: float | None = None, *, fdr: float | None = None) -> Tensor:
         """True for outliers. Give one of two rates; the default is `alpha=0.05`.
@@ -187,7 +184,7 @@ class Detector:
         """`score`, `p_value` and `predict` in one pass."""
         decision = Decision.of(alpha, fdr, self.scorer.ranks)
         scores, p_values = self._state.by_row(
-            as_table(data), lambda scored: torch.stack([scored.scores, scored.p_values])
+            self._open(data), lambda scored: torch.stack([scored.scores, scored.p_values])
         )
         outliers = decision.flagged(p_values) | (scores >= self.scorer.fusion.always_flag)
         return Verdict(scores, p_values, outliers)
@@ -205,7 +202,7 @@ class Detector:
 
         A refined score depends on its batch, so calibration rows go through the same fit.
         """
-        table = as_table(data)
+        table = self._open(data)
         scored = self.scored(table)
         features = self._features(table)
         scores, ranks = refinement.refine(self._state, method, features, scored, **options)
@@ -219,13 +216,13 @@ class Detector:
     def parts(self, data: Any, calibrated: bool = False) -> dict[str, Tensor]:
         """Each part's own score by name; if `calibrated`, its surprisal instead."""
         found = self._state.by_row(
-            as_table(data), lambda scored: scored.surprisals if calibrated else scored.raw.parts
+            self._open(data), lambda scored: scored.surprisals if calibrated else scored.raw.parts
         )
         return dict(zip(self.scorer.parts.names, found, strict=True))
 
     def scored(self, data: Any) -> ScoredRows:
         """The parts, scores and p-values together, from one pass, and on the CPU."""
-        return self._state.scored(as_table(data))
+        return self._state.scored(self._open(data))
 
     def _features(self, table: Table) -> Tensor:
         if self._state.calibration.features is None:
@@ -238,11 +235,17 @@ class Detector:
 
     def explain(self, data: Any, rows: Any = None, top: int | None = None) -> Explanations:
         """Explain every row, or those numbered in `rows`, or the `top` highest scores."""
-        table = as_table(data)
+        table = self._open(data)
         numbers = chosen_rows(rows, top, table.rows, lambda: self.score(table))
         if numbers is None:
             return Explanations(self._state, table, range(table.rows))
         return Explanations(self._state, table.take(numbers), numbers.tolist())
+
+    def objects(self, data: Any) -> Objects:
+        """For each box of some scenes: P(it is real | its scene), and its part of the blame."""
+        if self.mln is None:
+            raise SettingError("objects needs rules that declare 'domain box: detections'")
+        return self.mln.objects(data)
 
     def drift(self, data: Any, alpha: float = 0.05, *, scored: ScoredRows | None = None) -> Drift:
         """Has this batch left the calibration? The result is true if so, and names the parts.
@@ -250,7 +253,7 @@ class Detector:
         scored: the result of `scored(data)`, if you have it already.
         """
         Decision.of(alpha, None, self.scorer.ranks)
-        table = as_table(data)
+        table = self._open(data)
         return Drift.of(self._state, table, scored or self.scored(table), alpha)
 
     def monitor(self, alpha: float = 0.01, run_length: float | None = None) -> Monitor:
@@ -276,10 +279,10 @@ class Detector:
 
         With a method in `refine`, also the refined fusion: each set and the inliers are one batch.
         """
-        sets = named_sets(outliers)
+        sets = self._door_type.open_sets(outliers)
         if not sets:
             raise SettingError("a comparison needs outliers: a data set, or a dictionary of them")
-        inlier_table = as_table(inliers)
+        inlier_table = self._open(inliers)
         usual = self.scored(inlier_table)
         gaps = self._state.gaps
         low = contenders(usual, calibrated=gaps)
@@ -304,7 +307,7 @@ class Detector:
         """
         fitted = self._state
         if example is not None:
-            fitted = replace(fitted, columns=columns_of(fitted.door, as_table(example)))
+            fitted = replace(fitted, columns=columns_of(fitted.door, self._open(example)))
         return ScoreModule(fitted)
 
     def save(self, path: PathLike) -> None:
@@ -322,10 +325,6 @@ class Detector:
         """
         with storage.opened(path, "detector") as state:
             loaded = cls.from_state(state)
-        if isinstance(loaded, SceneDetector):
-            if base or missing not in (None, "error"):
-                raise SettingError("a detector over scenes has no bases, and accepts no gaps")
-            return loaded
         columns = [name for name, saved in loaded.bases.items() if isinstance(saved, Column)]
         for name in base or ():
             check_choice("base of your own", name, columns)
@@ -335,9 +334,11 @@ class Detector:
         if loaded._bases is not None:
             loaded._bases |= own
         loaded.missing = missing or loaded.missing
+        gaps = accepts_gaps(loaded.missing)
+        loaded._door_type.check_settings(loaded.rules, own, loaded.target, gaps)
         saved = loaded.scorer
         scorer = Scorer(saved.parts.with_bases(own), saved.fusion, saved.ranks)
-        loaded._fitted = replace(loaded._state, scorer=scorer, gaps=accepts_gaps(loaded.missing))
+        loaded._fitted = replace(loaded._state, scorer=scorer, gaps=gaps)
         return loaded
 
     def state(self) -> dict[str, Any]:
@@ -356,8 +357,6 @@ class Detector:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        if "scenes" in state:
-            return cast(Self, SceneDetector.from_state(state))
         fitted = Fitted.from_state(state, accepts_gaps(state["settings"]["missing"]))
         bases = "auto" if state["chooses_bases"] else fitted.scorer.parts.named_bases
         mln = fitted.mln

@@ -32,7 +32,7 @@ class Drift(Tabular):
         """A test at each level of each part, with Bonferroni's correction for their number."""
         levels, door = fitted.levels, fitted.door
         first_rows = door.read(table.take(slice(_MEASURED_ROWS)))
-        run_length = runs.run_length(runs.sketch(first_rows, door.layout))
+        run_length = runs.run_length(runs.sketch(first_rows, door))
         if scored.rows < _TOO_SHORT:
             run_length = max(run_length, levels.run_length)
         shares = levels.crossed(scored).mean(1)

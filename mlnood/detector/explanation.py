@@ -1,22 +1,17 @@
-"""Why rows score as they do: the parts' shares and, within the rules' part, their terms."""
+"""Why a row scores as it does: the parts' shares and, within the rules' part, their terms."""
 
-import math
-from collections.abc import Sequence
+import html
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, overload
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from mlnood.data import Table
-from mlnood.detector.fitted import Fitted
-from mlnood.detector.scored import RULES, ScoredRows
-from mlnood.display import Records, Tabular, prose, table
+from mlnood.detector.scored import RULES
+from mlnood.display import Records, Tabular, printable, prose, table
 from mlnood.mln import Repair, RuleExplanation, Term
 
 NOTABLE = 0.05  # the share of inliers past which a row, or a base's view of it, stands out
 
-_PRINTED = 5  # rows, when many are explained at once
+_SURE = 1 - NOTABLE  # the probability from which a broken rule is named for a new thing too
+_PRINTED_TERMS = 10  # something new, or a crowded image, has dozens
 
 
 @dataclass(frozen=True)
@@ -72,24 +67,33 @@ class Explanation(Tabular):
             return f"It breaks {self.broken[0].label}, as {self.broken[0].reason}."
         if most == RULES:
             return "The networks are unusually unsure that it keeps the rules."
-        return f"It looks unfamiliar, most of all to the base detector '{most}'."
+        return " ".join([_unfamiliar_to(most), *self._sure_breaches()[:1]])
+
+    def _sure_breaches(self) -> list[str]:
+        if self.rules is None:
+            return []
+        sure = [term for term in self.broken if self.rules.violations[term.rule] >= _SURE]
+        return [f"It also breaks {term.label}, as {term.reason}." for term in sure]
 
     def records(self) -> Records:
         """A line for each part, and under the rules' line, one for each term."""
         lines = self._part_records()
-        for term in () if self.rules is None else self.rules.records():
+        for term in self._term_records():
             rule, because = term["rule"], term.get("because")
             lines.append(
                 {"part": RULES, "rule": rule, "term": term["contribution"], "because": because}
             )
         return lines
 
+    def _term_records(self, most: int | None = None) -> Records:
+        return [] if self.rules is None else self.rules.records(most)
+
     def _part_records(self) -> list[dict[str, Any]]:
         lines: list[dict[str, Any]] = [
             {"part": p.name, "contribution": p.contribution, "surprisal": p.surprisal, "raw": p.raw}
             for p in self.parts
         ]
-        if self.rest:
+        if abs(self.rest) > 1e-9:  # more than rounding
             lines.append({"part": "(rest)", "contribution": self.rest})
         return lines
 
@@ -105,9 +109,6 @@ class Explanation(Tabular):
         return notes + self.rules.notes()
 
     def to_dict(self) -> dict[str, Any]:
-        rules = None if self.rules is None else self.rules.to_dict()
-        if rules is not None and self.unfamiliar:
-            rules["repair"] = None
         return {
             "row": self.row,
             "score": self.score,
@@ -116,9 +117,13 @@ class Explanation(Tabular):
             "hypothesis": self.hypothesis,
             "parts": [asdict(part) for part in self.parts],
             "rest": self.rest,
-            "broken": [asdict(term) for term in self.broken],
-            "rules": rules,
-        }
+        } | self._rules_as_dict()
+
+    def _rules_as_dict(self) -> dict[str, Any]:
+        rules = None if self.rules is None else self.rules.to_dict()
+        if rules is not None and self.unfamiliar:
+            rules["repair"] = None
+        return {"broken": [asdict(term) for term in self.broken], "rules": rules}
 
     @property
     def title(self) -> str:
@@ -126,113 +131,83 @@ class Explanation(Tabular):
 
     def __repr__(self) -> str:
         lines = [self.title, table(self._part_records())]
-        if self.rules is not None and (terms := self.rules.records()):
+        if terms := self._term_records(_PRINTED_TERMS):
             lines += ["", table(terms)]
         return "\n".join([*lines, prose(self.notes())]).rstrip()
 
     def _repr_html_(self) -> str:
         parts = table(self._part_records(), as_html=True)
-        terms = "" if self.rules is None else table(self.rules.records(), as_html=True)
+        terms = table(self._term_records(_PRINTED_TERMS), as_html=True)
         notes = prose(self.notes(), as_html=True)
-        return f"<h4>{self.title}</h4>{parts}{terms}{notes}"
+        return f"<h4>{html.escape(self.title)}</h4>{parts}{terms}{notes}"
 
 
-class _Chunk(NamedTuple):
-    scored: ScoredRows
-    conflict: Tensor  # also where the fusion has no use for it
-    rules: list[tuple[RuleExplanation | None, RuleExplanation | None]]  # as read, and as seen
+@dataclass(frozen=True, repr=False)
+class ImageExplanation(Explanation):
+    """One image. `rules` and `seen` are `SceneExplanation`s, whose terms name boxes."""
 
+    rules: Any
+    seen: Any
 
-def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
-    scored, parts = fitted.score_chunk(chunk).cpu(), fitted.scorer.parts
-    if parts.compiled is None or parts.weights is None:
-        return _Chunk(scored, scored.raw.conflict, [(None, None)] * chunk.rows)
-    evidence, weights = fitted.door.read(chunk), parts.weights.numpy()
-    with torch.no_grad():
-        spreads = parts.layout.spreads
-        _, conflict, _ = parts.compiled.score_with_conflict(evidence, weights, "expected", spreads)
-    as_read = parts.compiled.explain(evidence, weights, parts.reading)
-    as_seen = as_read
-    if parts.reading != "hard":
-        as_seen = parts.compiled.explain(evidence, weights, "hard")
-    return _Chunk(scored, conflict.cpu(), list(zip(as_read, as_seen, strict=True)))
+    @property
+    def image(self) -> Any:
+        return self.rules.image
 
+    @property
+    def repairs(self) -> list[str]:
+        """The boxes to drop or to keep, and those that are missing."""
+        return self.rules.repairs
 
-def _unfamiliar(fitted: Fitted, scored: ScoredRows, conflict: Tensor) -> Tensor:
-    """Rows that stand out to the bases, and by more than the networks contradict the rules."""
-    parts, notable = fitted.scorer.parts, -math.log(NOTABLE)
-    in_use = (fitted.scorer.fusion.weights != 0).any(0)
-    judges = torch.tensor(parts.judges_familiarity) & in_use
-    if judges.any():
-        unfamiliarity = scored.surprisals[judges].mean(0)
-    else:
-        # The other bases find any odd combination odd, so a clear conflict overrules them.
-        bases = torch.tensor([name != RULES for name in parts.names]) & in_use
-        unfamiliarity = scored.surprisals[bases].mean(0).nan_to_num(0).clamp(max=notable)
-    return (unfamiliarity >= notable) & (unfamiliarity > conflict)
+    @property
+    def repair(self) -> Any:
+        """The repairs in one text, or None if there is none."""
+        return " ".join(self.repairs) or None
 
+    @property
+    def broken(self) -> list[Any]:
+        """The groundings that the boxes with a score above 0.5 break, heaviest first."""
+        return [term for term in self.seen.terms if term.contribution > 0]
 
-class Explanations(Tabular, Sequence[Explanation]):
-    """An `Explanation` for each row that was asked for. Words are composed on demand."""
+    @property
+    def reason(self) -> str:
+        most = max(self.parts, key=lambda part: part.surprisal).name
+        if most != RULES:
+            return _unfamiliar_to(most)
+        if not self.rules.terms:
+            return "No rule is broken."
+        return self.repair or f"Its largest term is that of {self.rules.terms[0].rule}."
 
-    def __init__(self, fitted: Fitted, data: Table, rows: Sequence[int]) -> None:
-        size = fitted.door.layout.chunk_rows
-        chunks = list(data.map(lambda chunk: _explain_chunk(fitted, chunk), size, "explaining"))
-        self._rows, self._fusion = rows, fitted.scorer.fusion
-        self._scored = ScoredRows.concat([chunk.scored for chunk in chunks])
-        self._rules = [pair for chunk in chunks for pair in chunk.rules]
-        conflict = torch.cat([chunk.conflict for chunk in chunks])
-        self._unfamiliar = _unfamiliar(fitted, self._scored, conflict)
-        self.scores, self.p_values = self._scored.scores, self._scored.p_values
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    @overload
-    def __getitem__(self, at: int) -> Explanation: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Explanation]: ...
-    def __getitem__(self, at: int | slice) -> Explanation | list[Explanation]:
-        if isinstance(at, slice):
-            return [self[index] for index in range(len(self))[at]]
-        row, scored, fusion = self._rows[at], self._scored, self._fusion
-        raw, surprisals = scored.raw.take(torch.tensor([at])), scored.surprisals[:, [at]]
-        best = int(fusion.by_hypothesis(surprisals, raw.conflict).argmax())
-        hypothesis = fusion.hypotheses[best]
-        contributions = fusion.weights[best] * surprisals[:, 0] + 0.0  # or else -0 might be printed
-        # The conflict and the veto come from the rules, which are the last part.
-        contributions[-1] += hypothesis.conflict * raw.conflict[0] + fusion.veto * raw.forbidden[0]
-        columns = raw.parts[:, 0].tolist(), surprisals[:, 0].tolist(), contributions.tolist()
-        score = float(self.scores[at])
-        has_rest = len(fusion.hypotheses) > 1
-        return Explanation(
-            row,
-            score,
-            float(self.p_values[at]),
-            list(map(Part, scored.names, *columns)),
-            hypothesis.name,
-            score - float(contributions.sum()) if has_rest else 0.0,
-            bool(self._unfamiliar[at]),
-            *self._rules[at],
-        )
+    def _term_records(self, most: int | None = None) -> Records:
+        shown = self.rules.terms[:most]
+        lines = [
+            {"rule": term.rule, "contribution": term.contribution, "because": term.about}
+            for term in shown
+        ]
+        if smaller := self.rules.terms[len(shown) :]:
+            total = sum(term.contribution for term in smaller)
+            lines.append({"rule": "(other terms)", "contribution": total})
+        return lines
 
     def records(self) -> Records:
-        return [{"row": each.row, **line} for each in self for line in each.records()]
+        return [{"image": self.image} | dict(line) for line in super().records()]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"rows": [each.to_dict() for each in self]}
+    def notes(self) -> list[str]:
+        notes = [self.reason] if self.unfamiliar or not self.rules.terms else []
+        return notes + self.repairs
 
-    def _shown(self) -> tuple[list[Explanation], str]:
-        """All of a few rows; of many, the highest scores and a line that says so."""
-        if len(self) <= 10 * _PRINTED:
-            return list(self), ""
-        rest = f"These are the {_PRINTED} highest scores of {len(self):,}; index for any other."
-        return [self[at] for at in self.scores.topk(_PRINTED).indices.tolist()], rest
+    def _rules_as_dict(self) -> dict[str, Any]:
+        terms = [term._asdict() for term in self.rules.terms]
+        return {
+            "image": self.image,
+            "broken": [term._asdict() for term in self.broken],
+            "rules": {"score": self.rules.score, "terms": terms, "repairs": self.repairs},
+        }
 
-    def __repr__(self) -> str:
-        shown, rest = self._shown()
-        return "\n\n".join([*map(repr, shown), rest]).strip()
+    @property
+    def title(self) -> str:
+        image = printable(str(self.image))
+        return super().title.replace(":", f", image {image}:", 1)
 
-    def _repr_html_(self) -> str:
-        shown, rest = self._shown()
-        return "".join(each._repr_html_() for each in shown) + rest
+
+def _unfamiliar_to(base: str) -> str:
+    return f"It looks unfamiliar, most of all to the base detector '{base}'."

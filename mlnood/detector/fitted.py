@@ -18,9 +18,11 @@ from mlnood.detector.columns import Columns, usual_columns
 from mlnood.detector.door import Door
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.levels import Levels
+from mlnood.detector.scene_door import SceneDoor, door_for
 from mlnood.detector.scored import RawScores, ScoredRows
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.devices import placed
+from mlnood.errors import SettingError
 from mlnood.memory import blocks
 from mlnood.mln import MLN
 
@@ -41,10 +43,16 @@ class Fitted:
 
     @cached_property
     def door(self) -> Door:
-        return Door(self.scorer.parts, self.gaps)
+        rules = None if self.mln is None else self.mln.rules
+        return door_for(rules)(self.scorer.parts, self.gaps)
 
     @cached_property
     def input_columns(self) -> Columns:
+        """What an exported graph takes."""
+        if isinstance(self.door, SceneDoor):
+            raise SettingError(
+                "a detector over scenes cannot be exported: its boxes vary in number"
+            )
         return self.columns or usual_columns(self.door)
 
     @cached_property

@@ -27,7 +27,7 @@ from mlnood.detector.copies import given_again, times_given
 from mlnood.detector.door import Door
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.fusion import Fusion
-from mlnood.detector.held_out import HeldRows, table_prints
+from mlnood.detector.held_out import HeldRows
 from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
 from mlnood.detector.weighing import dropped_parts, fit_fusion
@@ -45,6 +45,7 @@ _ROWS_TO_SPLIT, _WIDE = 8000, 512  # rows, and features and logits together
 class Fitting:
     """One run of `Detector.fit`. `bases` is None if they are to be chosen from the data."""
 
+    door_type: type[Door]
     layout: Layout
     bases: dict[str, Base] | None
     mln: MLN | None
@@ -70,7 +71,7 @@ class Fitting:
     ) -> Fitted:
         mln = self._weigh_rules(table)
         parts = Parts.of(self.layout, bases, mln, self.reading)
-        door = Door(parts, self.gaps)
+        door = self.door_type(parts, self.gaps)
 
         trained, seen = self._train_bases(door, bases, table, train)
         learners = {name: base for name, base in bases.items() if base.learns}
@@ -131,6 +132,8 @@ class Fitting:
             self.notes.append(
                 "Concepts tie for the most values: name a target to add the bases that need one."
             )
+        if "features" in table and layout.width is None:
+            self.notes.append("No base reads 'features': they are not one vector for each image.")
         names = automatic_bases(layout, table, self.method)
         if names or self.mln is not None:
             return names
@@ -146,7 +149,7 @@ class Fitting:
             return None
         mln = self.mln.copy()
         if not mln.weighted:
-            mln.fit(mln.compiled.count_table(table, missing=self.gaps))
+            self.door_type.fit_weights(mln, table, self.gaps)
         return mln
 
     def _sample(self, table: Table) -> Table:
@@ -169,8 +172,8 @@ class Fitting:
             return nothing
 
         train = self._sample(train)
-        prints = table_prints(door, train)
-        is_new = ~given_again(prints, table_prints(door, table))
+        prints = door.table_prints(train)
+        is_new = ~given_again(prints, door.table_prints(table))
         if 2 * is_new.sum() < len(is_new):  # it is the calibration data again
             return nothing
         evidence = door.read_to_learn(train, learners.values())

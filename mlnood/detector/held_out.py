@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from mlnood.baselines import Base, Needs, Views
 from mlnood.baselines.base import to_learn
@@ -33,7 +33,7 @@ class HeldRows:
         if layout.width is not None:
             also |= Needs.FEATURES
         self.evidence = door.read(table, also)
-        self.prints = fingerprints(self.evidence, layout)
+        self.prints = fingerprints(door.appearance(self.evidence), layout)
         groups = groups_of_copies(self.evidence, layout, self.prints, near)
         self.folds = deal(groups, self.prints, folds) if table.rows >= _FEWEST else []
 
@@ -66,7 +66,7 @@ class HeldRows:
             yield from ((fold, raw.take(fold.held_out)) for fold in self.folds)
             return
         held_out = [self.evidence.take(fold.held_out) for fold in self.folds]
-        counts = [compiled.count(evidence) for evidence in held_out]
+        counts: list[Any] = [compiled.count(evidence) for evidence in held_out]
         for index, fold in enumerate(self.folds):
             unseen = raw.take(fold.held_out)
             others = reduce(operator.add, counts[:index] + counts[index + 1 :])
@@ -80,15 +80,3 @@ class HeldRows:
     def _fit(self, learners: Mapping[str, Base], evidence: Evidence) -> dict[str, Base]:
         views = Views(evidence, self.layout)
         return {name: base.fitted_on(views) for name, base in learners.items()}
-
-
-def table_prints(door: Door, table: Table) -> Tensor:
-    layout = door.layout
-
-    def of_chunk(chunk: Table) -> Tensor:
-        if layout.width and "features" in chunk:
-            return fingerprints(layout.read(chunk, Needs.FEATURES), layout)
-        present = [concept for concept in layout.predicted if chunk.has(concept)]
-        return fingerprints(Evidence.read(chunk, present, (), door.gaps), layout)
-
-    return table.join(of_chunk, layout.chunk_rows)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlnood import storage
 from mlnood.checks import check_number, check_rate
-from mlnood.data import Table, as_table
+from mlnood.data import Table
 from mlnood.detector import runs
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.levels import SCORE
@@ -67,9 +67,9 @@ class Monitor(Tabular):
         def observe(chunk: Table) -> tuple[np.ndarray, Tensor]:
             evidence = fitted.door.read(chunk)
             scored = fitted.score_evidence(evidence, chunk).cpu()
-            return levels.crossed(scored), runs.sketch(evidence, fitted.door.layout)
+            return levels.crossed(scored), runs.sketch(evidence, fitted.door)
 
-        chunks = as_table(data).map(observe, fitted.door.layout.chunk_rows, "monitoring")
+        chunks = fitted.door.open(data).map(observe, fitted.door.layout.chunk_rows, "monitoring")
         before = dict(vars(self))
         try:
             for crossed, sketches in chunks:

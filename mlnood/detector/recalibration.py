@@ -10,14 +10,13 @@ from mlnood.detector.calibration import Calibration
 from mlnood.detector.copies import given_again, times_given
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.fitting import ROUNDING
-from mlnood.detector.held_out import table_prints
 from mlnood.detector.scorer import Ranks, Scorer
 
 
 def calibrate(fitted: Fitted, table: Table) -> Fitted:
     """Calibrated on these rows instead, less any that base detectors learned from."""
     door, scorer = fitted.door, fitted.scorer
-    prints = table_prints(door, table)
+    prints = door.table_prints(table)
     learned = given_again(prints, fitted.seen)
     _warn_of_learned_rows(learned)
     if learned.all():

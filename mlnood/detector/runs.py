@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.baselines import Layout
 from mlnood.data import Evidence
 from mlnood.detector.copies import content
+from mlnood.detector.door import Door
 
 LONGEST_RUN = 128  # rows; likeness that lasts longer is taken for a change in the stream
 SKETCH_WIDTH = 16
@@ -21,9 +21,9 @@ _FEWEST_RUNS = 6
 _WEAKEST = 0.15  # correlation of neighbouring rows; a slow drift gives less than this
 
 
-def sketch(evidence: Evidence, layout: Layout) -> Tensor:
+def sketch(evidence: Evidence, door: Door) -> Tensor:
     """Each row's content in a few numbers, on the CPU. Similar rows have similar sketches."""
-    cells = content(evidence, layout)
+    cells = content(door.appearance(evidence), door.layout)
     if cells is None:
         cells = torch.stack(list(evidence.scores.values()), dim=1).float()
     cells = cells.detach().nan_to_num(0, 0, 0).clamp(-1e9, 1e9).cpu()

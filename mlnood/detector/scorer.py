@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from mlnood.baselines import Base, Layout, Needs, Own, Views
 from mlnood.data import Evidence
 from mlnood.detector.fusion import Fusion
+from mlnood.detector.scene_rules import CompiledScenes
 from mlnood.detector.scored import RULES, RawScores, ScoredRows
 from mlnood.detector.tails import LARGEST_RAW
-from mlnood.logic.reads import names_read
 from mlnood.mln import MLN, CompiledRules
 
 SURE = 0.9  # the probability from which the networks count as sure that a hard rule is broken
@@ -30,7 +30,7 @@ class Parts(nn.Module):
         self,
         layout: Layout,
         bases: Mapping[str, Base],
-        compiled: CompiledRules | None,
+        compiled: CompiledRules | CompiledScenes | None,
         weights: Tensor | None,
         reading: str,
     ) -> None:
@@ -46,7 +46,8 @@ class Parts(nn.Module):
     def of(cls, layout: Layout, bases: Mapping[str, Base], mln: MLN | None, reading: str) -> Self:
         if mln is None:
             return cls(layout, bases, None, None, reading)
-        return cls(layout, bases, mln.compiled, mln.weights, reading)
+        compiled = CompiledScenes(mln) if mln.rules.detections else mln.compiled
+        return cls(layout, bases, compiled, mln.weights, reading)
 
     @property
     def named_bases(self) -> dict[str, Base]:
@@ -70,7 +71,7 @@ class Parts(nn.Module):
         """Whether each of several predicted concepts has a rule about it alone: a base rate."""
         if self.compiled is None or len(self.layout.predicted) < _SEVERAL:
             return False
-        reads = [names_read(rule) for rule in self.compiled.rules]
+        reads = [rule.reads for rule in self.compiled.rules]
         rated = {name for names in reads if len(names) == 1 for name in names}
         return all(concept.name in rated for concept in self.layout.predicted)
 

@@ -143,6 +143,7 @@ class RuleExplanation(Tabular):
     def __init__(self, batch: _Batch, row: int) -> None:
         self._rules, self._weighted, self.reading, self._worlds, self._numbers = batch
         self._row = row
+        self._known_log_probs: dict[int, np.ndarray] = {}
 
     @cached_property
     def _found(self) -> _Worlds:
@@ -204,9 +205,7 @@ class RuleExplanation(Tabular):
         network, found, atoms = self._weighted.network, self._found, list(grounding.atoms)
         probs = [found.probs[network.values_of(atom)] for atom in atoms]
         if self.reading == "expected" or found.missing[atoms].any():
-            # Missing atoms may take any value; their filler says nothing.
-            options = [p + found.missing[atom] for p, atom in zip(probs, atoms, strict=True)]
-            values = _likeliest_failure(grounding.diagram, options)
+            values = _likeliest_failure(grounding.diagram, [self._log_probs(at) for at in atoms])
         else:
             values = found.counted[atoms].tolist()
         layers = _culprits(grounding.diagram, values) if len(atoms) > 4 else range(len(atoms))
@@ -224,6 +223,15 @@ class RuleExplanation(Tabular):
         reason = ", ".join(facts) or "never true"
         binding = ", ".join(f"{variable} = {each}" for variable, each in grounding.binding)
         return f"for {binding}: {reason}" if binding else reason
+
+    def _log_probs(self, atom: int) -> np.ndarray:
+        """Of its values. Many rules read the same atom, so they are kept."""
+        if atom not in self._known_log_probs:
+            found = self._found
+            # A missing atom may take any value; its filler says nothing.
+            probs = found.probs[self._weighted.network.values_of(atom)] + found.missing[atom]
+            self._known_log_probs[atom] = np.log(probs.astype(float) + 1e-300)
+        return self._known_log_probs[atom]
 
     @cached_property
     def repair(self) -> Repair:
@@ -264,10 +272,15 @@ class RuleExplanation(Tabular):
             ]
         )
 
-    def records(self) -> Records:
-        """The terms that matter, then the rest in one line, so that the column still adds up."""
+    def records(self, most: int | None = None) -> Records:
+        """The terms that matter, then the rest in one line, so that the column still adds up.
+
+        most: keep only so many, the largest in size.
+        """
         sizes = np.abs(self.contributions)
         large = (sizes >= _NEGLIGIBLE * sizes.max(initial=0)) & (self.violations > 0)
+        if most is not None:
+            large[np.argsort(-sizes, kind="stable")[most:]] = False
         order = np.argsort(-self.contributions, kind="stable")
         records: list[dict[str, Any]] = [
             {"rule": term.label, "contribution": term.contribution, "because": term.reason}
@@ -313,16 +326,16 @@ def _spelt(facts: list[str]) -> str:
     return " and ".join(facts)
 
 
-def _likeliest_failure(diagram: Diagram, probs: list[np.ndarray]) -> list[int]:
+def _likeliest_failure(diagram: Diagram, log_probs: list[np.ndarray]) -> list[int]:
     """The most probable values on which the diagram is false (Viterbi)."""
     best, choices = np.array([0, -np.inf]), []
-    for layer, prob in zip(diagram.layers[::-1], probs[::-1], strict=True):
-        options = np.log(prob.astype(float) + 1e-300) + best[layer]
+    for layer, of_values in zip(diagram.layers[::-1], log_probs[::-1], strict=True):
+        options = of_values + best[layer]
         best = options.max(1)
-        choices.append(options.argmax(1))
+        choices.append(options)
     state, values = diagram.start, []
-    for layer, choice in zip(diagram.layers, choices[::-1], strict=True):
-        values.append(int(choice[state]))
+    for layer, options in zip(diagram.layers, choices[::-1], strict=True):
+        values.append(int(options[state].argmax()))
         state = layer[state, values[-1]]
     return values
 

@@ -2,9 +2,9 @@
 
 measures    what the page says of each data set, from one scoring pass
 rule_table  what it says of each rule
-pictures    thumbnails of the rows that it explains
-scenes      what it says of a detector over scenes, set in scenes.html
-drawings    the boxes of the scenes that it explains
+cards       the rows that it explains, set in card.html
+pictures    their thumbnails
+drawings    their boxes, if they are scenes
 document    the page itself, from page.html and page.css
 plots/      matplotlib figures
 """

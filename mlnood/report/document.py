@@ -3,26 +3,24 @@
 import base64
 import math
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import torch
 from markupsafe import Markup
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from mlnood.checks import check_count
-from mlnood.data import Table, as_table, detections, named_sets
-from mlnood.detector import Detector, SceneDetector
+from mlnood.data import Scenes
+from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
-from mlnood.detector.explanation import Explanation
 from mlnood.devices import cpu_by_default
-from mlnood.display import counted, listing, printable
-from mlnood.errors import DataError, FileError, SettingError, did_you_mean
+from mlnood.display import counted, printable
+from mlnood.errors import SettingError
 from mlnood.files import PathLike, atomic, check_outputs
-from mlnood.report.measures import MAX_TOP, DataSet, concept_accuracy, mean_metrics
+from mlnood.report.cards import Cards, highest, lowest_unflagged
+from mlnood.report.measures import MAX_TOP, DataSet, concept_accuracy, door_of, mean_metrics
 from mlnood.report.plots import detection
 from mlnood.report.plots.style import svg
 from mlnood.report.rule_table import rule_table, weight_posteriors
@@ -35,21 +33,13 @@ _AUROC_AXIS_STARTS = (*range(0, 100, 10), 95, 99)  # in per cent
 
 
 def write(
-    path: PathLike,
-    detector: Detector | SceneDetector,
-    inliers: Any,
-    outliers: Any = None,
-    **options: Any,
+    path: PathLike, detector: Detector, inliers: Any, outliers: Any = None, **options: Any
 ) -> Path:
     """Write the `page` to an .html file, whole or not at all. It takes the same options."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"a report is an HTML page: its name must end in .html, unlike {path}")
-    if isinstance(detector, SceneDetector):
-        from mlnood.report.scenes import named_scenes
-
-        inliers, outliers = detections(inliers), named_scenes(outliers)
-    else:
-        inliers, outliers = as_table(inliers), named_sets(outliers)
+    door = door_of(detector)
+    inliers, outliers = door.open(inliers), door.open_sets(outliers)
     check_outputs([path], (file for data in (inliers, *outliers.values()) for file in data.paths))
     with atomic(path) as scratch:  # first, so that a missing folder is reported at once
         scratch.write_text(page(detector, inliers, outliers, **options), encoding="utf-8")
@@ -58,7 +48,7 @@ def write(
 
 @cpu_by_default
 def page(
-    detector: Detector | SceneDetector,
+    detector: Detector,
     inliers: Any,
     outliers: Any = None,
     *,
@@ -78,17 +68,11 @@ def page(
         Scenes need none: an image's name is its path from there.
     top: how many rows of each data set to explain; by default 3 to 12, fewer for more sets.
     """
-    title = title or "Out-of-distribution report"
-    if isinstance(detector, SceneDetector):
-        if posterior is not None or images not in (None, "image"):
-            raise SettingError(
-                "a report on scenes takes no posterior, and finds pictures by the images' names"
-            )
-        return _scene_page(detector, inliers, outliers, image_root, top, alpha, title)
-    inlier_table = as_table(inliers)
-    outlier_tables = named_sets(outliers)
+    door = door_of(detector)
+    inlier_table, outlier_tables = door.open(inliers), door.open_sets(outliers)
     top = _rows_to_explain(top, len(outlier_tables))
-    _check_images(images, [inlier_table, *outlier_tables.values()])
+    cards = Cards(alpha, images, image_root)
+    cards.check([inlier_table, *outlier_tables.values()])
 
     inliers = DataSet.of(detector, inlier_table)
     drift = detector.drift(inlier_table, alpha, scored=inliers.scored)
@@ -98,15 +82,14 @@ def page(
         name: data.scored.flagged(alpha).double().mean().item() for name, data in sets.items()
     }
     explained = [*sets.items(), (None, inliers)] if top else []
-    cards = partial(_cards, alpha=alpha, images=images, root=image_root)
     missed = [
-        (name, int((~data.scored.flagged(alpha)).sum()), cards(data, rows))
+        (name, int((~data.scored.flagged(alpha)).sum()), cards.of(data, rows))
         for name, data in sets.items()
-        if len(rows := _lowest_unflagged(data, top, alpha))
+        if len(rows := lowest_unflagged(data, top, alpha))
     ]
     return _render(
-        "page.html",
-        title=title,
+        title=title or "Out-of-distribution report",
+        of_scenes=isinstance(inlier_table, Scenes),
         detector=detector,
         alpha=alpha,
         inliers=inliers,
@@ -118,30 +101,9 @@ def page(
         rules=None if detector.mln is None else rule_table(detector.mln, inliers, sets, posteriors),
         posterior=posterior,
         accuracy=concept_accuracy(detector.rules, inlier_table),
-        groups=[(name, cards(data, _highest(data, top))) for name, data in explained],
+        groups=[(name, cards.of(data, highest(data, top))) for name, data in explained],
         missed=missed,
     )
-
-
-def _scene_page(
-    detector: SceneDetector,
-    inliers: Any,
-    outliers: Any,
-    image_root: PathLike,
-    top: int | None,
-    alpha: float,
-    title: str,
-) -> str:
-    from mlnood.report import scenes
-
-    if not Path(image_root).is_dir():
-        raise FileError(f"there is no folder {image_root} of pictures")
-    sets = scenes.named_scenes(outliers)
-    top = _rows_to_explain(top, len(sets))
-    context = scenes.context(detector, inliers, sets, alpha)
-    explained = [*context["sets"].items(), (None, context["inliers"])] if top else []
-    groups = [(name, data.highest(top, image_root)) for name, data in explained]
-    return _render("scenes.html", title=title, groups=groups, **context)
 
 
 def _rows_to_explain(top: int | None, outlier_sets: int) -> int:
@@ -151,14 +113,6 @@ def _rows_to_explain(top: int | None, outlier_sets: int) -> int:
     if outlier_sets == 0:
         return 12
     return 6 if outlier_sets == 1 else 3
-
-
-def _check_images(column: str | None, tables: list[Table]) -> None:
-    if column is not None and not isinstance(column, str):
-        raise SettingError("images is the name of a column: put the pixels or paths in the data")
-    if column is not None and not any(column in table for table in tables):
-        found = f"the inliers have {listing(tables[0])}{did_you_mean(column, tables[0])}"
-        raise DataError(f"no data set has a column '{column}' of images; {found}")
 
 
 def _metrics(inliers: DataSet, sets: Mapping[str, DataSet]) -> dict[str, Any]:
@@ -200,43 +154,6 @@ def _plots(inliers: DataSet, sets: Mapping[str, DataSet], alpha: float) -> dict[
     }
 
 
-class _Card(NamedTuple):
-    """One explained row."""
-
-    row: int
-    why: Explanation
-    flagged: bool
-    picture: Markup | None = None
-    file: str = ""  # from which the picture came
-
-
-def _highest(data: DataSet, top: int) -> Tensor:
-    return data.scored.scores.topk(min(top, data.scored.rows)).indices
-
-
-def _lowest_unflagged(data: DataSet, top: int, alpha: float) -> Tensor:
-    rows = data.scored.scores.topk(min(top, data.scored.rows), largest=False).indices
-    return rows[~data.scored.flagged(alpha)[rows]]
-
-
-def _cards(
-    data: DataSet, rows: Tensor, alpha: float, images: str | None, root: PathLike
-) -> list[_Card]:
-    picked = data.table.take(rows)
-    flagged = data.scored.flagged(alpha)[rows].tolist()
-    cards = list(map(_Card, rows.tolist(), data.detector.explain(picked), flagged))
-    if images is None or images not in data.table:
-        return cards
-
-    from mlnood.report.pictures import thumbnails
-
-    for at, thumbnail in enumerate(thumbnails(picked, images, root)):
-        if thumbnail is not None:
-            picture = _data_url(thumbnail.content, thumbnail.format)
-            cards[at] = cards[at]._replace(picture=picture, file=thumbnail.source)
-    return cards
-
-
 def _data_url(image: bytes, kind: str) -> Markup:
     return Markup(f"data:image/{kind};base64,{base64.b64encode(image).decode()}")
 
@@ -274,7 +191,7 @@ def _along(value: float, start: float, end: float) -> str:
     return f"{min(max(0, share), 1):.1%}"
 
 
-def _render(template: str, /, **context: Any) -> str:
+def _render(**context: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mlnood.report", "."),
         autoescape=True,
@@ -293,4 +210,4 @@ def _render(template: str, /, **context: Any) -> str:
         "number": _number,
         "along": _along,
     }
-    return templates.get_template(template).render(FUSION=FUSION, **context)
+    return templates.get_template("page.html").render(FUSION=FUSION, **context)

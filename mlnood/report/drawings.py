@@ -1,16 +1,17 @@
 """Explained scenes, each with its boxes laid out on its picture or on a blank one."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from mlnood.data import Scenes
-from mlnood.detector import SceneDetector
+from mlnood.data import Scenes, carried
+from mlnood.detector import ImageExplanation
 from mlnood.files import PathLike
-from mlnood.mln.scenes.facts import Facts
-from mlnood.mln.scenes.results import SceneExplanation
+from mlnood.logic import Rules
+from mlnood.mln.scenes.compiled import SceneRules
 from mlnood.mln.scenes.wording import Wording
 from mlnood.nn import read_image
 from mlnood.nn.decoding import SUFFIXES
@@ -30,36 +31,47 @@ class Box(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    why: SceneExplanation
     picture: Thumbnail | None
     aspect: float  # its width over its height
     boxes: list[Box]  # the most blamed come last, so that they lie on top
     left_out: int
 
 
-def drawing(detector: SceneDetector, scenes: Scenes, row: int, root: PathLike) -> Drawing:
-    scene = scenes.take(row)
-    [why] = detector.explain(scene)
-    why.row = row
-    path = _picture_file(str(why.image), root)
+def drawings(
+    rules: Rules,
+    scenes: Scenes,
+    explanations: Sequence[ImageExplanation],
+    column: str | None,
+    root: PathLike,
+) -> list[Drawing]:
+    """Pictures are looked for under the images' names, unless a `column` holds their paths."""
+    names = scenes.images if column is None else carried(scenes, [column])[column]
+    return [
+        _drawing(rules, scenes.take([row]), why, _picture_file(str(name), root))
+        for row, (why, name) in enumerate(zip(explanations, names, strict=True))
+    ]
+
+
+def _drawing(rules: Rules, scene: Scenes, why: ImageExplanation, path: Path | None) -> Drawing:
+    corners, score = scene.boxes.corners, scene.boxes.score
     picture = None if path is None else read_image(path)
     frame = _frame(scene, None if picture is None else picture.size)
-    edges = (scene.boxes.corners - np.tile(frame[0], 2)) / np.tile(frame[1], 2)
+    edges = (corners - np.tile(frame[0], 2)) / np.tile(frame[1], 2)
 
-    blame = np.zeros(len(scene.boxes.score))
-    for term in why.terms:
+    blame = np.zeros(len(score))
+    for term in why.rules.terms:
         np.add.at(blame, term.boxes, term.contribution / max(len(term.boxes), 1))
     is_blamed = blame > _MARKED * blame.max(initial=0)
-    drawn = np.lexsort([scene.boxes.score, blame * is_blamed])[-_MOST_DRAWN:].tolist()
-    words, boxes = Wording(Facts(detector.rules, scene)), []
+    drawn = np.lexsort([score, blame * is_blamed])[-_MOST_DRAWN:].tolist()
+    words, boxes = Wording(SceneRules(rules).read(scene)), []
     for box in drawn:
         label = " ".join([str(box), *words.values(box)])
-        is_doubtful = scene.boxes.score[box] <= 0.5
+        is_doubtful = score[box] <= 0.5
         boxes.append(Box(label, words.box(box), edges[box].tolist(), is_blamed[box], is_doubtful))
 
     width, height = frame[1] if picture is None else picture.size
     small = None if picture is None else thumbnail(picture, side=_SIDE)
-    return Drawing(why, small, float(width / height), boxes, len(blame) - len(drawn))
+    return Drawing(small, float(width / height), boxes, len(blame) - len(drawn))
 
 
 def _picture_file(name: str, root: PathLike) -> Path | None:

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.data import Table, as_table
+from mlnood.data import Table
 from mlnood.data.evidence import sample_rows
-from mlnood.detector import Detector, SceneDetector, ScoredRows
+from mlnood.detector import Detector, ScoredRows
 from mlnood.detector.comparison import FUSION, contenders
+from mlnood.detector.door import Door
+from mlnood.detector.scene_door import door_for
 from mlnood.detector.tails import Scaled
 from mlnood.errors import Error, SettingError
 from mlnood.logic import Rules
@@ -23,6 +25,12 @@ from mlnood.mln import MLN
 
 MAX_COUNTED_ROWS = 50_000  # rows of each set, at most, in which broken rules are counted
 MAX_TOP = 200  # rows or rules that a page or a plot can be asked to show
+
+
+def door_of(detector: Detector) -> type[Door]:
+    if not isinstance(detector, Detector):
+        raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
+    return door_for(detector.rules)
 
 
 @dataclass(frozen=True)
@@ -35,11 +43,7 @@ class DataSet:
 
     @classmethod
     def of(cls, detector: Detector, data: Any) -> Self:
-        if isinstance(detector, SceneDetector):
-            raise SettingError("this plot is not for scenes; report.write shows what is")
-        if not isinstance(detector, Detector):
-            raise SettingError(f"expected a fitted Detector, not {type(detector).__name__}")
-        table = as_table(data)
+        table = door_of(detector).open(data)
         return cls(detector, table, detector.scored(table))
 
     @cached_property
@@ -100,7 +104,7 @@ class Accuracy(NamedTuple):
 
 def concept_accuracy(rules: Rules | None, inliers: Table) -> Accuracy | None:
     """None if the inliers have no labels."""
-    if rules is None or not any("_labels" in name for name in inliers):
+    if rules is None or rules.detections or not any("_labels" in name for name in inliers):
         return None
     from mlnood.nn import accuracy
 
@@ -125,7 +129,7 @@ class BrokenShares:
     sampled_rows: int | None  # if some set was too large to count in full
 
     @classmethod
-    def of(cls, mln: MLN, missing: str, inliers: Any, outliers: Mapping[str, Table]) -> Self:
+    def of(cls, mln: MLN, missing: str, inliers: Table, outliers: Mapping[str, Table]) -> Self:
         def count(chunk: Table) -> Tensor:
             # With a concept missing, a rule is broken with some probability.
             return (mln.violations(chunk, "hard", missing) > 0.5).sum(0).cpu()
@@ -137,7 +141,6 @@ class BrokenShares:
             return torch.stack(list(counts)).sum(0).numpy() / table.rows
 
         sets = {name: shares(table) for name, table in outliers.items()}
-        inliers = as_table(inliers)
         is_sampled = any(table.rows > MAX_COUNTED_ROWS for table in (inliers, *outliers.values()))
         sampled_rows = MAX_COUNTED_ROWS if is_sampled else None
         return cls(shares(inliers), sets, mln.weights.numpy(), sampled_rows)

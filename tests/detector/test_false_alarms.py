@@ -93,3 +93,16 @@ def test_more_logits_than_a_covariance_could_hold_still_find_outliers(sweep):
     noise = case.draw(random, 100) | {"class_logits": random.standard_normal((100, 1500), "f4")}
     assert detector.predict(case.draw(random, 500)).double().mean() < 0.1
     assert detector.predict(noise).all()
+
+
+def test_rows_of_observed_values_are_recognised_when_they_are_given_again():
+    def table(seed, rows):
+        x, y = np.random.default_rng(seed).normal(size=(2, rows))
+        return {"big": y > 1, "x": x, "y": y}
+
+    rules = Rules.parse("concept big\nnumber x\nnumber y\nbig -> x < 1")
+    detector = Detector(rules, "neighbours").fit(table(0, 100))
+    with pytest.warns(UserWarning, match="left out 100 of 100 rows"):
+        detector.calibrate(table(0, 100))
+    five_times = {name: np.tile(column, 5) for name, column in table(1, 19).items()}
+    assert detector.calibrate(five_times).scorer.ranks.least_p_value == pytest.approx(1 / 20)

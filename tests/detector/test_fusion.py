@@ -79,6 +79,15 @@ def test_an_explanation_says_which_kind_of_outlier_a_row_is():
     assert sum(each.kind is None for each in detector.explain(TEST)[:100]) > 85
 
 
+def test_features_that_see_the_odd_value_do_not_explain_a_clear_conflict_away():
+    detector = Detector(rules, ["energy", "mahalanobis"]).fit(VAL)
+    sure = rows(PAINTED, slice(50)) | {"color_logits": 3 * PAINTED["color_logits"][:50]}
+    tinted = sure | {"features": sure["features"] + 3}
+    assert sum(each.kind == "combination" for each in detector.explain(tinted)) > 40
+    only_features = Detector(rules, "mahalanobis").fit(VAL).explain(tinted)
+    assert sum(each.kind == "new" and "also breaks" in each.reason for each in only_features) > 40
+
+
 # State that must stay with its owner
 
 

@@ -179,8 +179,6 @@ def test_a_detector_is_saved_and_refuses_what_it_cannot_do():
     scenes = detections(TABLE)
     for call in [
         detector.module,
-        lambda: detector.monitor(),
-        lambda: detector.drift(scenes),
         lambda: Detector(RULES, "msp"),
         lambda: WEIGHTED.score(scenes, "map"),
         lambda: WEIGHTED.infer(scenes),
@@ -212,9 +210,6 @@ def test_the_commands(tmp_path, capsys):
     assert "Drop box 0" in output("explain site.mlnood new.csv --top 1")
     assert json.loads(output("explain site.mlnood new.csv --json"))["rows"][0]["image"] == "009"
     for command in [
-        "monitor site.mlnood new.csv",
-        "calibrate site.mlnood new.csv",
-        "eval site.mlnood --id usual.csv --ood new.csv",
         "infer site.mlnood new.csv",
     ]:
         assert main(command.split()) == 1, command

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mlnood.data import named_sets
-from mlnood.detector import Detector, SceneDetector
+from mlnood.detector import Detector
+from mlnood.detector.scene_door import door_for
 from mlnood.errors import SettingError
 from mlnood.mln import MLN
 from mlnood.report.measures import BrokenShares
@@ -49,7 +49,8 @@ def broken(model: Detector | MLN, inliers: Any, outliers: Any = None, top: int =
     """The share of rows that break each rule, where inliers and outliers differ most."""
     mln = _mln(model)
     missing = model.missing if isinstance(model, Detector) else "error"
-    found = BrokenShares.of(mln, missing, inliers, named_sets(outliers))
+    door = door_for(mln.rules)
+    found = BrokenShares.of(mln, missing, door.open(inliers), door.open_sets(outliers))
     shown = largest(found.gap, top)
     labels = [rule.label for rule in mln.rules]
     figure, axes = rule_axes(labels, shown, "How often rules are broken", "most telling")
@@ -180,7 +181,7 @@ def search(found: "Discovery | Trace") -> Figure:
 
 
 def _mln(model: Detector | MLN) -> MLN:
-    mln = model.mln if isinstance(model, Detector | SceneDetector) else model
+    mln = model.mln if isinstance(model, Detector) else model
     if not isinstance(mln, MLN) or not len(mln.rules):
         raise SettingError("this plot needs an MLN, or a fitted detector that has rules")
     return mln

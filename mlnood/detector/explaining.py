@@ -1,0 +1,123 @@
+"""Explaining many rows at once. Tensors are worked out by chunks, and words only on demand."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from mlnood.data import Scenes, Table
+from mlnood.detector.explanation import NOTABLE, Explanation, ImageExplanation, Part
+from mlnood.detector.fitted import Fitted
+from mlnood.detector.scored import RULES, ScoredRows
+from mlnood.display import Records, Tabular
+
+_PRINTED = 5  # rows, when many are explained at once
+
+
+class _Chunk(NamedTuple):
+    scored: ScoredRows
+    conflict: Tensor  # to set against the bases, also where the fusion has no use for it
+    rules: list[tuple[Any, Any]]  # their explanation as read, and as seen
+
+
+def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
+    evidence, parts = fitted.door.read(chunk), fitted.scorer.parts
+    scored = fitted.score_evidence(evidence, chunk).cpu()
+    conflict = scored.raw.conflict
+    if parts.compiled is None or parts.weights is None:
+        return _Chunk(scored, conflict, [(None, None)] * chunk.rows)
+    weights, spreads = parts.weights.numpy(), parts.layout.spreads
+    if parts.bases and not fitted.scorer.fusion.reads_conflict:
+        with torch.no_grad():
+            conflict = parts.compiled.score_with_conflict(evidence, weights, "expected", spreads)[1]
+    as_read = parts.compiled.explain(evidence, weights, parts.reading)
+    as_seen = as_read
+    if parts.reading != "hard":
+        as_seen = parts.compiled.explain(evidence, weights, "hard")
+    return _Chunk(scored, conflict.cpu(), list(zip(as_read, as_seen, strict=True)))
+
+
+def _unfamiliar(fitted: Fitted, scored: ScoredRows, conflict: Tensor) -> Tensor:
+    """Rows that stand out to the bases, and by more than the networks contradict the rules."""
+    parts, notable = fitted.scorer.parts, -math.log(NOTABLE)
+    in_use = (fitted.scorer.fusion.weights != 0).any(0)
+    judges = torch.tensor(parts.judges_familiarity) & in_use
+    if judges.any():
+        surprisals = scored.surprisals[judges]
+        # Where concepts share a backbone, its features find an odd combination odd too. So against
+        # a clear conflict all of these bases must agree.
+        unfamiliarity = torch.where(conflict >= notable, surprisals.amin(0), surprisals.mean(0))
+    else:
+        # The other bases find any odd combination odd, so a clear conflict overrules them.
+        bases = torch.tensor([name != RULES for name in parts.names]) & in_use
+        unfamiliarity = scored.surprisals[bases].mean(0).nan_to_num(0).clamp(max=notable)
+    return (unfamiliarity >= notable) & (unfamiliarity > conflict)
+
+
+class Explanations(Tabular, Sequence[Explanation]):
+    """An `Explanation` for each row that was asked for. Words are composed on demand."""
+
+    def __init__(self, fitted: Fitted, data: Table, rows: Sequence[int]) -> None:
+        size = fitted.door.layout.chunk_rows
+        chunks = list(data.map(lambda chunk: _explain_chunk(fitted, chunk), size, "explaining"))
+        self._of_row = ImageExplanation if isinstance(data, Scenes) else Explanation
+        self._rows, self._fusion = rows, fitted.scorer.fusion
+        self._scored = ScoredRows.concat([chunk.scored for chunk in chunks])
+        self._rules = [pair for chunk in chunks for pair in chunk.rules]
+        conflict = torch.cat([chunk.conflict for chunk in chunks])
+        self._unfamiliar = _unfamiliar(fitted, self._scored, conflict)
+        self.scores, self.p_values = self._scored.scores, self._scored.p_values
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, at: int) -> Explanation: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Explanation]: ...
+    def __getitem__(self, at: int | slice) -> Explanation | list[Explanation]:
+        if isinstance(at, slice):
+            return [self[index] for index in range(len(self))[at]]
+        row, scored, fusion = self._rows[at], self._scored, self._fusion
+        raw, surprisals = scored.raw.take(torch.tensor([at])), scored.surprisals[:, [at]]
+        best = int(fusion.by_hypothesis(surprisals, raw.conflict).argmax())
+        hypothesis = fusion.hypotheses[best]
+        contributions = fusion.weights[best] * surprisals[:, 0] + 0.0  # or else -0 might be printed
+        # The conflict and the veto come from the rules, which are the last part.
+        contributions[-1] += hypothesis.conflict * raw.conflict[0] + fusion.veto * raw.forbidden[0]
+        columns = raw.parts[:, 0].tolist(), surprisals[:, 0].tolist(), contributions.tolist()
+        score = float(self.scores[at])
+        has_rest = len(fusion.hypotheses) > 1
+        return self._of_row(
+            row,
+            score,
+            float(self.p_values[at]),
+            list(map(Part, scored.names, *columns)),
+            hypothesis.name,
+            score - float(contributions.sum()) if has_rest else 0.0,
+            bool(self._unfamiliar[at]),
+            *self._rules[at],
+        )
+
+    def records(self) -> Records:
+        return [{"row": each.row, **line} for each in self for line in each.records()]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": [each.to_dict() for each in self]}
+
+    def _shown(self) -> tuple[list[Explanation], str]:
+        """All of a few rows; of many, the highest scores and a line that says so."""
+        if len(self) <= 10 * _PRINTED:
+            return list(self), ""
+        rest = f"These are the {_PRINTED} highest scores of {len(self):,}; index for any other."
+        return [self[at] for at in self.scores.topk(_PRINTED).indices.tolist()], rest
+
+    def __repr__(self) -> str:
+        shown, rest = self._shown()
+        return "\n\n".join([*map(repr, shown), rest]).strip()
+
+    def _repr_html_(self) -> str:
+        shown, rest = self._shown()
+        return "".join(each._repr_html_() for each in shown) + rest
