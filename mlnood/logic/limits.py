@@ -25,6 +25,8 @@ ERRORS = 50  # reported in one run
 SOLVER_CONFLICTS = 50_000  # dead ends that the SAT solver may meet
 CONFLICT_SIZE = 1_000  # rules of one conflict that are tested for being spare
 SMALL_ATOMS, SMALL_WORLDS = 6, 50_000  # of a grounding that is compared with every other
+FEW_BREACHES = 100  # smallest ways to break one such grounding
+MANY_BREACHES = 30_000  # of all the rules that have more; past this they all count as larger
 NEIGHBOURS = 16  # earlier rules over the same atoms that a larger one is compared with
 
 

@@ -28,10 +28,28 @@ class Redundancy(NamedTuple):
 
 def redundant(rules: Grounded) -> dict[int, Redundancy]:
     """The rules that add nothing to some other one. None of the groundings may be constant."""
-    small = {index: groundings for index, groundings in rules.items() if _is_small(groundings)}
+    small = _with_few_breaches(rules)
     large = {index: groundings for index, groundings in rules.items() if index not in small}
     duplicates, breaches = _duplicates(small)
     return duplicates | _subsumed(breaches) | _among_large(large)
+
+
+def _with_few_breaches(rules: Grounded) -> Grounded:
+    """The rules whose breaches can all be listed in good time."""
+    diagrams = {grounding.diagram for groundings in rules.values() for grounding in groundings}
+    counts = {diagram: _count_breaches(diagram) for diagram in diagrams}
+    few, many, total_of_many = {}, {}, 0.0
+    for index, groundings in rules.items():
+        own = [counts[grounding.diagram] for grounding in groundings]
+        if max(own) <= limits.FEW_BREACHES:
+            few[index] = groundings
+        elif max(own) < math.inf:
+            many[index] = groundings
+            total_of_many += sum(own)
+    # Every further threshold on a number adds breaches to all of the rules that read it.
+    if total_of_many > limits.MANY_BREACHES:
+        return few
+    return dict(sorted((few | many).items()))
 
 
 def _duplicates(rules: Grounded) -> tuple[dict[int, Redundancy], dict[int, set[Breach]]]:
@@ -111,12 +129,12 @@ def _outcomes(first: Diagram, second: Diagram) -> set[tuple[int, int]]:
     return set(zip(mine.tolist(), theirs.tolist(), strict=True))
 
 
-def _is_small(groundings: list[Grounding]) -> bool:
-    return all(
-        len(diagram.layers) <= limits.SMALL_ATOMS
-        and math.prod(layer.shape[1] for layer in diagram.layers) <= limits.SMALL_WORLDS
-        for diagram in {grounding.diagram for grounding in groundings}
-    )
+def _count_breaches(diagram: Diagram) -> float:
+    """Infinity if there are too many worlds to tell."""
+    worlds = math.prod(layer.shape[1] for layer in diagram.layers)
+    if len(diagram.layers) > limits.SMALL_ATOMS or worlds > limits.SMALL_WORLDS:
+        return math.inf
+    return sum(np.count_nonzero(table) for table in _breach_tables(diagram).values())
 
 
 def _breaches(grounding: Grounding) -> frozenset[Breach]:
@@ -128,21 +146,32 @@ def _breaches(grounding: Grounding) -> frozenset[Breach]:
 
 @lru_cache(maxsize=1024)
 def _layer_breaches(diagram: Diagram) -> list[Breach]:
+    return [
+        tuple(zip(layers, values, strict=True))
+        for layers, table in _breach_tables(diagram).items()
+        for values in np.argwhere(table).tolist()
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _breach_tables(diagram: Diagram) -> dict[tuple[int, ...], np.ndarray]:
+    """For each set of layers that has breaches, which combinations of their values those are."""
     truth = np.array(0)
     for layer in diagram.layers:
         truth = layer[truth]  # adds an axis for this layer's atom
     axes = range(truth.ndim)
-    found = []
+    tables = {}
     for size in range(1, truth.ndim + 1):
         for fixed in combinations(axes, size):
             others = tuple(axis for axis in axes if axis not in fixed)
             always_false = ~np.asarray(truth.any(others))
+            if not always_false.any():
+                continue
             smallest = always_false.copy()
             for axis in range(size):  # where this atom's value makes no difference, fewer will do
                 smallest &= ~always_false.all(axis, keepdims=True)
-            for values in np.argwhere(smallest).tolist():
-                found.append(tuple(zip(fixed, values, strict=True)))
-    return found
+            tables[fixed] = smallest
+    return tables
 
 
 def _parts(breach: Breach) -> Iterator[Breach]:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from reference import Reference, propositional_rules, rule_texts
 
 from mlnood.files import shipped
-from mlnood.logic import Rules
+from mlnood.logic import Rules, redundancy
 from mlnood.logic.layout import tidy
 from mlnood.logic.lint import lint
 from mlnood.logic.source import Source
@@ -179,3 +179,12 @@ def test_init_declares_what_the_columns_hold(cli, folder):
 def test_init_takes_names_from_a_table(cli, folder):
     Path("rows.csv").write_text("sign_probs_stop,sign_probs_in\n0.25,0.75\n")
     assert 'concept sign: {stop, "in"}' in cli("init", "rows.csv").out
+
+
+def test_many_thresholds_are_compared_without_listing_their_breaches():
+    lines = [f"x > {step} -> y > {step}" for step in range(100)]
+    rules = Rules.parse("\n".join(["number x", "number y", *lines, "x > 99 -> y > 98"]))
+    listed_before = redundancy._layer_breaches.cache_info().misses
+    [finding] = lint(rules)
+    assert finding.message.startswith("'x > 99 -> y > 98' follows from")
+    assert redundancy._layer_breaches.cache_info().misses - listed_before < 10
