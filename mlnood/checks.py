@@ -56,4 +56,4 @@ def _in_words(at_least: float, above: float, at_most: float, below: float) -> st
         return f" from {at_least} to {at_most}"
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     stated = [f"{words} {bound}" for words, bound in bounds.items() if math.isfinite(bound)]
-    return ", " + " and ".join(stated)
+    return ", " + " and ".join(stated) if stated else ""

@@ -43,22 +43,17 @@ class Measurement:
 
     @staticmethod
     def concat(parts: Sequence["Measurement"]) -> "Measurement":
-        def joined(tensors: list[Tensor | None], dtype: torch.dtype | None) -> Tensor | None:
-            if all(tensor is None for tensor in tensors):
-                return None
-            return torch.cat(
-                [
-                    torch.zeros_like(part.value, dtype=dtype) if tensor is None else tensor
-                    for part, tensor in zip(parts, tensors, strict=True)
-                ]
-            )
+        stds, missing = None, None
+        if any(part.std is not None for part in parts):
+            stds = torch.cat([_or_zeros(part.std, part.value) for part in parts])
+        if any(part.missing is not None for part in parts):
+            missing = torch.cat([_or_zeros(part.missing, part.value).bool() for part in parts])
+        values = torch.cat([part.value for part in parts])
+        return Measurement(parts[0].number, values, stds, missing)
 
-        return Measurement(
-            parts[0].number,
-            torch.cat([part.value for part in parts]),
-            joined([part.std for part in parts], None),
-            joined([part.missing for part in parts], torch.bool),
-        )
+
+def _or_zeros(tensor: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if tensor is None else tensor
 
 
 def read_number(store: ColumnStore, number: Number, missing: bool = False) -> Measurement:

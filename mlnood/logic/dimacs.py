@@ -28,7 +28,9 @@ def convert(source: Source, *, learn: bool = False) -> str:
     if header and len(clauses) != int(header[3]):
         message = f"this promises {header[3]} clauses, but the file has {len(clauses)}"
         raise Mistake(source, header.start(3), message)
-    variables = variables or max((abs(x) for _, literals in clauses for x in literals), default=1)
+    if not variables and not clauses:
+        raise RuleError(f"{source.name} holds no clause")
+    variables = variables or max(abs(x) for _, literals in clauses for x in literals)
     lines = [f"domain variable: 1..{variables}", "concept x(variable)", ""]
     for weight, literals in clauses:
         text = " or ".join(f"x({x})" if x > 0 else f"not x({-x})" for x in literals)

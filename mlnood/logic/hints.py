@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import takewhile
 
 from lark import Token
 
@@ -14,6 +15,7 @@ CLOSERS = set(OPENERS.values())
 _WORDS = {"NAME", "STRING", "NUMBER"}
 _STATEMENTS = ["concept", "domain", "define", "include", "each", "forall", "exists", "not"]
 _STATEMENTS += ["number", "given", "flags", "example"]
+AFTER_AT = "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
 _EXAMPLE = "an example reads 'example keeps RULE: FACTS' or 'example breaks RULE: FACTS'"
 _OTHER_SPELLINGS = {"implies": "->", "then": "->", "iff": "<->", "v": "or", "is": "=", "mod": "%"}
 _OTHER_SIGNS = {
@@ -33,13 +35,17 @@ _STRAYS = dict.fromkeys("\"'“”„‘’", "this quote is never closed") | {
 
 def diagnose(words: list[Token], culprit: Token, expected: Collection[str]) -> tuple[int, str]:
     """Where to point and what to say, when the parser stops at `culprit` among `words`."""
-    ended = culprit.type == "$END"
-    index = len(words) if ended else next(i for i, word in enumerate(words) if word is culprit)
-    if found := bracket(words[:index], culprit) or _opening(words, index):
+    before = words_before(words, culprit)
+    if found := bracket(before, culprit) or _opening(words, len(before)):
         return found[0].start_pos or 0, found[1]
-    if ended:
+    if culprit.type == "$END":
         return words[-1].end_pos or 0, _unfinished(words)
-    return culprit.start_pos or 0, _unexpected(words, index, expected)
+    return culprit.start_pos or 0, _unexpected(words, len(before), expected)
+
+
+def words_before(words: list[Token], culprit: Token) -> list[Token]:
+    """All of them, if the parser stopped at the end."""
+    return list(takewhile(lambda word: word is not culprit, words))
 
 
 def bracket(before: list[Token], culprit: Token) -> tuple[Token, str] | None:
@@ -82,7 +88,7 @@ def _opening(words: list[Token], index: int) -> tuple[Token, str] | None:
 def _unfinished(words: list[Token]) -> str:
     kinds = [word.type for word in words]
     if kinds[-1] == "AT":
-        return "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
+        return AFTER_AT
     if kinds[0] == "_EXAMPLE" and "COLON" not in kinds:
         return _EXAMPLE
     if kinds[0] == "_DOMAIN":

@@ -23,7 +23,7 @@ from mlnood.schema import Concept, Value
 MAX_BINDINGS = 20_000_000  # of one rule, that the facts leave possible
 
 # For each variable, the positions among its values that it takes. The arrays broadcast together.
-Scope = dict[f.Variable, np.ndarray]
+Positions = dict[f.Variable, np.ndarray]
 
 
 class _Relation(NamedTuple):
@@ -74,10 +74,13 @@ class Joiner:
             return [each.without(operands[1:]) for each in self._conditions(operands[0], truth)]
         if kind not in (f.And, f.Or, f.Implies):
             return self._test(term, truth)
-        parts = [self._conditions(operand, truth) for operand in operands[kind is f.Implies :]]
-        if kind is f.Implies:
-            parts.append(self._conditions(operands[0], not truth))
-        if truth == (kind is f.And):
+        if kind is f.Implies:  # the conclusion, or else the premise's opposite
+            premise, conclusion = operands
+            parts = [self._conditions(conclusion, truth), self._conditions(premise, not truth)]
+        else:
+            parts = [self._conditions(operand, truth) for operand in operands]
+        needs_every_part = truth if kind is f.And else not truth
+        if needs_every_part:
             return [relation for part in parts for relation in part]
         return _either(parts)
 
@@ -106,12 +109,14 @@ class Joiner:
         atoms = self._atoms(mask, (variable,), {variable: every})
         return _Relation((variable,), self._facts[atoms] != 0)
 
-    def _atoms(self, concept: Concept, arguments: tuple[f.Term, ...], scope: Scope) -> np.ndarray:
+    def _atoms(
+        self, concept: Concept, arguments: tuple[f.Term, ...], bound: Positions
+    ) -> np.ndarray:
         atoms = np.zeros((), np.int64)
         for domain, argument in zip(concept.domains, arguments, strict=True):
             positions = self._vocabulary.positions[domain.name]
             if type(argument) is f.Variable:
-                place = np.array([positions[item] for item in argument.values])[scope[argument]]
+                place = np.array([positions[item] for item in argument.values])[bound[argument]]
             else:
                 place = np.array(positions[cast(Value, f.value_in(argument))])
             atoms = atoms * len(positions) + place
@@ -145,33 +150,33 @@ class Joiner:
                 rules = np.full(len(first), index, np.int32)
                 yield Bundle(grounding.diagram, atoms[first], rules, np.bincount(number))
 
-    def _seen(self, term: f.Term, scope: Scope) -> Iterator[tuple[bool, np.ndarray]]:
+    def _seen(self, term: f.Term, bound: Positions) -> Iterator[tuple[bool, np.ndarray]]:
         """All that a grounding depends on: the atoms that it reads, and other uses of variables.
 
         Each array has the bindings on its last axis, after one for each quantified variable.
         """
         kind, operands = type(term), term.args
         if concept := self._vocabulary.concept_of(term):
-            yield True, self._atoms(concept, operands[1:], scope)
+            yield True, self._atoms(concept, operands[1:], bound)
         elif kind is f.Variable:
-            yield False, scope.get(term, np.zeros((), int))
-        elif kind in (f.Eq, f.Ne) and all(operand in scope for operand in operands):
+            yield False, bound.get(term, np.zeros((), int))
+        elif kind in (f.Eq, f.Ne) and all(operand in bound for operand in operands):
             left, right = operands
             place_of = {value: place for place, value in enumerate(right.values)}
             as_right = np.array([place_of.get(value, -1) for value in left.values])
-            yield False, as_right[scope[left]] == scope[right]
+            yield False, as_right[bound[left]] == bound[right]
         elif kind in (f.ForAll, f.Exists, f.Total):
-            inner = dict(scope)
+            inner = dict(bound)
             for variable in (each for each in operands[1:] if each.values):
                 axes = max((places.ndim for places in inner.values()), default=1)
                 inner[variable] = np.arange(len(variable.values)).reshape(-1, *[1] * axes)
             yield from self._seen(operands[0], inner)
         else:
             for operand in operands:
-                yield from self._seen(operand, scope)
+                yield from self._seen(operand, bound)
 
 
-def _one_binding(variables: tuple[f.Variable, ...]) -> Scope:
+def _one_binding(variables: tuple[f.Variable, ...]) -> Positions:
     return {variable: np.zeros(1, int) for variable in variables}
 
 
@@ -209,7 +214,7 @@ def _absorbed(relations: list[_Relation]) -> list[_Relation]:
 
 def _join(relations: list[_Relation], variables: tuple[f.Variable, ...], rule: Rule) -> np.ndarray:
     """The bindings that all relations allow, (bindings, variables), by the smallest join first."""
-    waiting, bound, count = _absorbed(relations), Scope(), 1
+    waiting, bound, count = _absorbed(relations), Positions(), 1
     while waiting and count:
         matches = [_Match(relation, bound, count) for relation in waiting]
         best = min(range(len(waiting)), key=lambda place: matches[place].size)
@@ -229,7 +234,7 @@ def _join(relations: list[_Relation], variables: tuple[f.Variable, ...], rule: R
 class _Match:
     """A relation's entries, lined up with each of the bindings so far."""
 
-    def __init__(self, relation: _Relation, bound: Scope, count: int) -> None:
+    def __init__(self, relation: _Relation, bound: Positions, count: int) -> None:
         self._bound = bound
         shared = tuple(each for each in relation.variables if each in bound)
         self._new = tuple(each for each in relation.variables if each not in bound)
@@ -241,14 +246,14 @@ class _Match:
         self._entries_per_key = self._allowed.sum(1)
         self.size = int(self._entries_per_key[self._keys].sum())
 
-    def extended(self) -> Scope:
+    def extended(self) -> Positions:
         """Each binding, once for each entry that agrees with it."""
         copies = self._entries_per_key[self._keys]
         first_entry = (self._entries_per_key.cumsum() - self._entries_per_key)[self._keys]
         entries = np.arange(self.size) + (first_entry - (copies.cumsum() - copies)).repeat(copies)
         cells = np.nonzero(self._allowed)[1][entries]
-        scope = {variable: places.repeat(copies) for variable, places in self._bound.items()}
+        bound = {variable: places.repeat(copies) for variable, places in self._bound.items()}
         for variable in reversed(self._new):
             cells, places = np.divmod(cells, len(variable.values))
-            scope[variable] = places.astype(np.int32)
-        return scope
+            bound[variable] = places.astype(np.int32)
+        return bound

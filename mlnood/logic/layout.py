@@ -77,7 +77,7 @@ def _spell(words: list[Token]) -> list[tuple[str, str]]:
             text = ":"
         is_call = kind in ("LPAR", "LSQB") and after_operand
         tight = hugs or is_call or kind in CLOSERS or text in (",", ":", "..")
-        hugs = kind in OPENERS or text == ".." or (text in "+-" and not after_operand)
+        hugs = kind in OPENERS or text == ".." or (kind in ("PLUS", "MINUS") and not after_operand)
         if index in heads and kinds[index + 1] not in ("COLON", "DOT"):
             text += ":"
         spelt.append(("" if tight else " ", text))

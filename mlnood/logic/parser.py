@@ -15,7 +15,7 @@ from mlnood.errors import did_you_mean
 from mlnood.files import shipped
 from mlnood.logic import limits
 from mlnood.logic import syntax as s
-from mlnood.logic.hints import CLOSERS, OPENERS, diagnose
+from mlnood.logic.hints import AFTER_AT, CLOSERS, OPENERS, diagnose
 from mlnood.logic.source import Mistake, Mistakes, Source
 
 Diagnose = Callable[[list[Token], Token, Collection[str]], tuple[int, str]]
@@ -106,7 +106,7 @@ class Builder(Transformer):
     def listing(self, children: list[Any]) -> s.Listing:
         is_open = isinstance(children[-1], Token)
         items = children[:-1] if is_open else children
-        for dots in items or children:
+        for dots in items or children:  # the latter, if there is nothing but dots
             if isinstance(dots, Token):
                 message = "'...' comes last, after at least one value; a range is written 1..7"
                 raise Invalid(dots.start_pos, message)
@@ -139,9 +139,8 @@ class Builder(Transformer):
                 raise Invalid(scale.at, "the scale of a prior must be above 0")
             prior = s.Prior(first.text, float(loc.value), float(scale.value))
             return _Weight(None, prior, first.at)
-        message = "after '@' comes a number, hard, normal(mean, scale) or laplace(mean, scale)"
         others = {"hard", "normal", "laplace"} - {first.text}
-        raise Invalid(first.at, message + did_you_mean(first.text, others))
+        raise Invalid(first.at, AFTER_AT + did_you_mean(first.text, others))
 
     def rule(self, children: list[Any]) -> s.RuleLine:
         weights = [child for child in children if isinstance(child, _Weight)]

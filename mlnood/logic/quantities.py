@@ -256,6 +256,6 @@ def show(total: Sum, name_of: Callable[[Leaf], str]) -> str:
 
 def _show_operation(operation: Operation, name_of: Callable[[Leaf], str]) -> str:
     texts = [show(operand, name_of) for operand in operation.operands]
-    if operation.kind not in "*/":
+    if operation.kind not in ("*", "/"):
         return f"{operation.kind}({', '.join(texts)})"
     return f" {operation.kind} ".join(f"({text})" if " " in text else text for text in texts)

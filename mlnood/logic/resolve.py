@@ -318,7 +318,7 @@ class Resolver:
             terms = [f.Mod(f.Mul(*terms) if len(terms) > 1 else terms[0], term)]
         if len(terms) == 1:
             return terms[0]
-        return f.Add(*terms) if operators[0] in "+-" else f.Mul(*terms)
+        return f.Add(*terms) if operators[0] in ("+", "-") else f.Mul(*terms)
 
     def _compare(self, operator: str, left: s.Node, right: s.Node, scope: Scope) -> Formula:
         if operator in ("=", "!="):

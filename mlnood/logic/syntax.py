@@ -202,7 +202,7 @@ def fold(word: str) -> str:
 
 def instance_name(template: Name, values: tuple[Name | Number, ...]) -> str:
     """Such as `by_person[anna, 1]`; without values, the name itself."""
-    suffix = ", ".join(str(value[0]) for value in values)
+    suffix = ", ".join(each.text if isinstance(each, Name) else show(each) for each in values)
     return f"{template.text}[{suffix}]" if values else template.text
 
 

@@ -540,11 +540,6 @@ def test_a_chunk_is_freed_without_waiting_for_the_garbage_collector(name, tmp_pa
 
 
 def test_a_word_processors_punctuation_names_the_same_value():
-    rules = mlnood.Rules.parse(
-        """concept town: {"o'fallon", "saint-denis", ...}\ntown = other @ 1"""
-    )
-    assert mlnood.MLN(rules).score({"town": ["O’Fallon", "Saint–Denis", "Bonn"]}).tolist() == [
-        1,
-        1,
-        0,
-    ]
+    text = """concept town: {"o'fallon", "saint-denis", ...}\ntown = other @ 1"""
+    mln = mlnood.MLN(mlnood.Rules.parse(text))
+    assert mln.score({"town": ["O’Fallon", "Saint–Denis", "Bonn"]}).tolist() == [1, 1, 0]

@@ -121,6 +121,11 @@ def test_evidence_becomes_rows_with_masks(cli, tmp_path, monkeypatch, suffix):
     assert table.output(rules.concept("hat")).values()[:, 1].tolist() == [1, 0]
 
 
+def test_an_empty_file_is_no_model():
+    with pytest.raises(Error, match="declares no predicate"):
+        imported("// nothing yet", "")
+
+
 def test_each_object_of_a_type_can_be_a_row():
     evidence = "Color(I1, Blue)\nRound(I1)\nColor(I2, Red)\n?Round(I3)"
     _, rules, data = imported(COLORS + "Color(x, Red) => Round(x)", evidence, rows="img")
@@ -211,6 +216,7 @@ def test_dimacs(cli, tmp_path, name, text, rules):
     ("text", "message"),
     [
         ("1 2 0", "not DIMACS"),
+        ("p cnf 0 0", "holds no clause"),
         ("p cnf 2 2\n1 2 0", "promises 2 clauses, but the file has 1"),
         ("p cnf 2 1\n1 2", "cut short"),
         ("p cnf 2 1\n1 3 0", "a.cnf:2:3: the header declares only 2"),

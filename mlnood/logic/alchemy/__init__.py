@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlnood.errors import SettingError
+from mlnood.errors import RuleError, SettingError
 from mlnood.logic import syntax as s
 from mlnood.logic.alchemy.evidence import Fact, data_set, facts_in
 from mlnood.logic.alchemy.model import Model
@@ -39,14 +39,8 @@ def convert(
     """
     if labels and len(labels) != len(evidence):
         raise SettingError("give one file of labels for each file of evidence, in the same order")
-    model, mistakes = Model(), Mistakes()
-    formulas = []
-    for statement in parse(mln, mistakes):
-        with mistakes:
-            if line := model.statement(mln, statement):
-                formulas.append((line, statement.fixed or line.weight == math.inf))
-    mistakes.report()
-    model.declared = {kind: set(constants) for kind, constants in model.types.items()}
+    model = Model()
+    formulas = _read_model(model, mln)
     worlds, answers = _facts(model, evidence), _facts(model, labels)
     known = [fact for facts in worlds for fact in facts]
     asked = {fact.predicate.name for facts in answers for fact in facts}
@@ -64,6 +58,7 @@ def convert(
         for text, name in model.renamed().items()
     ]
     lines += [*model.declarations(), ""]
+    mistakes = Mistakes()
     for line, is_fixed in formulas:
         with mistakes:
             weight = None if learn and not is_fixed else line.weight
@@ -73,6 +68,20 @@ def convert(
     text = "\n".join(lines).strip() + "\n"
     rules = Rules.of(Source(text, f"{Path(mln.name).name} (converted)"), None)
     return Imported(text, rules, data_set(model, worlds) if worlds else {})
+
+
+def _read_model(model: Model, mln: Source) -> list[tuple[s.RuleLine, bool]]:
+    """Declare all to `model`. Each formula comes back, with whether its weight is never learned."""
+    mistakes, formulas = Mistakes(), []
+    for statement in parse(mln, mistakes):
+        with mistakes:
+            if line := model.statement(mln, statement):
+                formulas.append((line, statement.fixed or line.weight == math.inf))
+    mistakes.report()
+    if not model.predicates:
+        raise RuleError(f"{mln.name} declares no predicate, so it is no Markov logic model")
+    model.declared = {kind: set(constants) for kind, constants in model.types.items()}
+    return formulas
 
 
 def _facts(model: Model, sources: Sequence[Source]) -> list[list[Fact]]:

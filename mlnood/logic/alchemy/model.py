@@ -1,6 +1,6 @@
 """The types and predicates of an Alchemy model, and the declarations that they become."""
 
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from mlnood.checks import check_choice
@@ -29,6 +29,7 @@ def is_variable(node: s.Node) -> bool:
 
 
 def bare(node: s.Node) -> s.Node:
+    """Without its mark: the `!` of a negation or of a declaration, or the `+` of a template."""
     return node.operand if isinstance(node, s.Unary) else node
 
 
@@ -39,16 +40,16 @@ class Model:
         self.types: dict[str, dict[Value, None]] = {}
         self.declared: dict[str, set[Value]] = {}  # the constants in the .mln file
         self.predicates: dict[str, Predicate] = {}
-        self.spellings: dict[tuple[str, str], str] = {}
+        self._spellings: dict[tuple[str, str], str] = {}
         self.constant_names: dict[str, dict[str, str]] = {}  # by type, and then as written
-        self.listed = 0  # constants in ranges
+        self._in_ranges = 0  # how many constants the ranges have held
         self.input: str | None = None  # the type whose objects are the rows
         self.closed: set[str] = set()  # concepts that are always observed, and so become `given`
         self.open: set[str] = set()  # concepts whose unlisted atoms are unknown, and not false
 
-    def fold(self, source: Source, kind: str, name: s.Name) -> str:
+    def _folded(self, source: Source, kind: str, name: s.Name) -> str:
         key = name.text.casefold()
-        if (other := self.spellings.setdefault((kind, key), name.text)) != name.text:
+        if (other := self._spellings.setdefault((kind, key), name.text)) != name.text:
             message = f"'{name.text}' and '{other}' differ only in case, which rules ignore"
             raise Mistake(source, name.at, message)
         return key
@@ -58,7 +59,8 @@ class Model:
             node = node._replace(text=self._constant_name(kind, node.text))
         if not isinstance(node, s.Name | s.Number):
             raise Mistake(source, node.at, "a constant must stand here")
-        self.types[kind][value := value_of(source, node)] = None
+        value = value_of(source, node)
+        self.types[kind][value] = None
         return value
 
     def _constant_name(self, kind: str, text: str) -> str:
@@ -91,30 +93,30 @@ class Model:
         if statement.closed:
             message = "the importer does not support the * operator in a formula"
             raise Mistake(source, line.at, message)
-        for node in (
-            node for level in s.levels(atom) for node in level if isinstance(node, s.Call)
-        ):
-            for kind, argument in zip(
-                self.predicate(source, node).types, node.arguments, strict=True
-            ):
-                if not is_variable(bare(argument)):
-                    self.constant(source, kind, argument)
+        for node in chain.from_iterable(s.levels(atom)):
+            if isinstance(node, s.Call):
+                self._add_constants_of(source, node)
         return line
+
+    def _add_constants_of(self, source: Source, atom: s.Call) -> None:
+        for kind, argument in zip(self.predicate(source, atom).types, atom.arguments, strict=True):
+            if not is_variable(bare(argument)):
+                self.constant(source, kind, argument)
 
     def add_constants(self, source: Source, line: s.DomainLine) -> tuple[str, list[Value]]:
         """Take in a list of constants, and return its type and its members."""
         members: list[Value] = []
-        kind = self.fold(source, "type", line.name)
+        kind = self._folded(source, "type", line.name)
         constants = self.types.setdefault(kind, {})
         for item in line.objects.items if isinstance(line.objects, s.Listing) else ():
             if isinstance(item, s.Span):
                 numbers = Vocabulary().choices(source, s.Listing((item,), 0))
                 constants.update(dict.fromkeys(numbers))
                 members += numbers
-                self.listed += len(numbers)
+                self._in_ranges += len(numbers)
             else:
                 members.append(self.constant(source, kind, item))
-            if self.listed > limits.ALL_VALUES:
+            if self._in_ranges > limits.ALL_VALUES:
                 message = f"the ranges hold more constants than the limit of {limits.ALL_VALUES:,}"
                 raise Mistake(source, line.name.at, message)
         return kind, members
@@ -123,15 +125,16 @@ class Model:
         marked = [i for i, node in enumerate(arguments) if isinstance(node, s.Unary)]
         types = []
         for node in arguments:
-            if not isinstance(kind := bare(node), s.Name) or node[0] == "+":
+            kind, is_template = bare(node), isinstance(node, s.Unary) and node.operator == "+"
+            if not isinstance(kind, s.Name) or is_template:
                 message = f"'{name.text}' is not declared yet, so its arguments must be types"
                 raise Mistake(source, node.at, message)
-            types.append(self.fold(source, "type", kind))
+            types.append(self._folded(source, "type", kind))
             self.types.setdefault(types[-1], {})
         if marked[1:]:
             message = "the importer does not support more than one '!' in a predicate"
             raise Mistake(source, arguments[marked[1]].at, message)
-        concept = self.fold(source, "predicate", name)
+        concept = self._folded(source, "predicate", name)
         self.predicates[name.text] = Predicate(concept, tuple(types), marked[0] if marked else None)
 
     def predicate(self, source: Source, atom: s.Call | s.Name) -> Predicate:
@@ -165,10 +168,12 @@ class Model:
 
     def choose_input(self, rows: str | None) -> None:
         """Without `rows`, a type that has no constants at all can only be the input."""
+        empty = [kind for kind, constants in self.types.items() if not constants]
         if rows is not None:
             check_choice("type", rows.casefold(), self.types)
-        empty = [kind for kind, constants in self.types.items() if not constants]
-        self.input = rows.casefold() if rows else empty[0] if len(empty) == 1 else None
+            self.input = rows.casefold()
+        elif len(empty) == 1:
+            self.input = empty[0]
         for name, types, value in self.predicates.values():
             for index, kind in enumerate(types):
                 is_row = kind == self.input and types.count(kind) == 1 and index != value
@@ -192,7 +197,8 @@ class Model:
         for predicate in self.predicates.values():
             name, types, value = predicate
             domains = ", ".join(s.quote(types[i]) for i in self.axes(predicate))
+            arguments = f"({domains})" if domains else ""
             values = "" if value is None else f": {s.quote(types[value])}"
             keyword = "given" if name in self.closed else "concept"
-            lines.append(f"{keyword} {s.quote(name)}{domains and f'({domains})'}{values}")
+            lines.append(f"{keyword} {s.quote(name)}{arguments}{values}")
         return lines

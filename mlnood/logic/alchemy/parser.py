@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lark import Token
 
 from mlnood.logic import syntax as s
-from mlnood.logic.hints import bracket
+from mlnood.logic.hints import bracket, words_before
 from mlnood.logic.parser import Builder, Grammar, Invalid, split
 from mlnood.logic.source import Mistake, Mistakes, Source
 
@@ -86,7 +86,9 @@ class _Builder(Builder):
         number, formula, stop = children
         if number and stop:
             raise Invalid(stop.start_pos, "a formula has a weight or a full stop, not both")
-        weight = math.inf if stop else float(number.value) if number else None
+        weight = float(number.value) if number else None
+        if stop:
+            weight = math.inf
         return s.RuleLine(None, (), formula, weight, None, (number or formula).at)
 
     def unknown(self, children: list[Any]) -> s.RuleLine:
@@ -94,22 +96,29 @@ class _Builder(Builder):
 
 
 def _diagnose(words: list[Token], culprit: Token, expected: Collection[str]) -> tuple[int, str]:
-    before = words if culprit.type == "$END" else words[: [*map(id, words)].index(id(culprit))]
-    kinds = [word.type for word in (*before, culprit)]
+    before = words_before(words, culprit)
     if found := bracket(before, culprit):
         return found[0].start_pos or 0, found[1]
-    if kinds[-1] == "$END":
+    if culprit.type == "$END":
         return words[-1].end_pos or 0, f"something must follow '{words[-1]}'"
-    what = _UNSUPPORTED.get(culprit[0]) if before or kinds[-1] == "STRAY" else None
-    is_function = kinds == ["NAME", "NAME"] and [word.type for word in words[2:3]] == ["LPAR"]
-    if is_function or kinds[-2:] in (["NAME", "LPAR"], ["RPAR", "EQ"], ["RPAR", "NE"]):
-        what = "functions"
-    if [*words[:2]] == ["P", "("] and [word.type for word in words[-2:]] == ["EQ", "NUMBER"]:
-        what = "probability constraints"
-    if culprit.type == "COMMA" and "IMPLIES" in [word.type for word in words]:
-        what = "commas between atoms; write ^"
+    what = _unsupported(words, before, culprit)
     message = f"the importer does not support {what}" if what else f"unexpected '{culprit}'"
     return culprit.start_pos or 0, message
+
+
+def _unsupported(words: list[Token], before: list[Token], culprit: Token) -> str | None:
+    """The feature of another tool's language that the parser seems to have stopped at."""
+    kinds = [word.type for word in words]
+    read = kinds[: len(before) + 1]
+    if culprit.type == "COMMA" and "IMPLIES" in kinds:
+        return "commas between atoms; write ^"
+    if words[:2] == ["P", "("] and kinds[-2:] == ["EQ", "NUMBER"]:
+        return "probability constraints"
+    declares_function = len(before) == 1 and kinds[:3] == ["NAME", "NAME", "LPAR"]
+    calls_function = read[-2:] in (["NAME", "LPAR"], ["RPAR", "EQ"], ["RPAR", "NE"])
+    if declares_function or calls_function:
+        return "functions"
+    return _UNSUPPORTED.get(culprit[0]) if before or culprit.type == "STRAY" else None
 
 
 _ALCHEMY = Grammar("alchemy", _Builder(), _diagnose)

@@ -1,6 +1,6 @@
 """Alchemy's formulas in the rule language."""
 
-from itertools import count
+from itertools import chain, count
 
 from mlnood.logic import syntax as s
 from mlnood.logic.alchemy.model import Model, bare, is_variable
@@ -20,11 +20,17 @@ class Translation:
         body = self._node(formula, self.free, set())
         each = self._binders({name: self.free[name] for name in self.templates})
         rest = self._binders({k: v for k, v in self.free.items() if k not in self.templates})
-        # A free variable must be one letter and an argument; any other needs its forall.
-        values = {p.types[p.value] for p in self.model.predicates.values() if p.value is not None}
-        if any(not s.VARIABLE.fullmatch(n.text) or (c and c[0] in values) for n, c in rest):
+        if not all(map(self._may_stay_free, rest)):
             body = s.Quantified("forall", rest, body, None, 0)
-        return (f"each {s.show_binders(each)}: " if each else "") + s.show(body)
+        return f"each {s.show_binders(each)}: {s.show(body)}" if each else s.show(body)
+
+    def _may_stay_free(self, binder: s.Binder) -> bool:
+        """A free variable must be one letter, and an argument; any other needs its forall."""
+        name, kind = binder
+        predicates = self.model.predicates.values()
+        value_types = {each.types[each.value] for each in predicates if each.value is not None}
+        is_value = isinstance(kind, s.Name) and kind.text in value_types
+        return bool(s.VARIABLE.fullmatch(name.text)) and not is_value
 
     def _binders(self, types: dict[str, str | None]) -> tuple[s.Binder, ...]:
         return tuple(
@@ -39,11 +45,13 @@ class Translation:
             stem = "".join(c for c in name.casefold() if c.isascii() and (c.isalnum() or c == "_"))
             taken = {*s.KEYWORDS, *self.names.values(), "true", "false"}
             taken |= {predicate.name for predicate in self.model.predicates.values()}
-            options = (f"{stem if stem[:1].isalpha() else 'x'}{n or ''}" for n in count())
-            constants = self.model.types.values()
-            self.names[name] = next(
-                x for x in options if x not in taken and not any(x in known for known in constants)
-            )
+            if not stem[:1].isalpha():
+                stem = "x"
+            for option in chain([stem], (f"{stem}{number}" for number in count(1))):
+                is_constant = any(option in constants for constants in self.model.types.values())
+                if option not in taken and not is_constant:
+                    self.names[name] = option
+                    break
         return self.names[name]
 
     def _node(self, node: s.Node, types: dict[str, str | None], bound: set[str]) -> s.Node:
@@ -71,10 +79,12 @@ class Translation:
         for kind, argument in zip(predicate.types, s.children(atom), strict=True):
             term = bare(argument)
             if isinstance(argument, s.Unary):
-                if argument.operator == "!" or term[0] in bound or kind == self.model.input:
+                variable = term.text if isinstance(term, s.Name) and is_variable(term) else None
+                is_free = variable not in bound and kind != self.model.input
+                if argument.operator == "!" or variable is None or not is_free:
                     message = "'!' belongs in a declaration, and '+' on a free variable of a domain"
                     raise Mistake(self.source, argument.at, message)
-                self.templates[str(term[0])] = None
+                self.templates[variable] = None
             terms.append(self._term(term, kind, types))
             inputs = [name for name, known in types.items() if known and known == self.model.input]
             if kind == self.model.input and (inputs[1:] or not is_variable(term)):
@@ -95,7 +105,8 @@ class Translation:
             known_names = [by_type[kind]] if kind in by_type else by_type.values()
             found = (names[node.text] for names in known_names if node.text in names)
             return s.Name(next(found, node.text.casefold()), 0)
-        known = types[node.text] = types.get(node.text) or kind
+        known = types.get(node.text) or kind
+        types[node.text] = known
         if kind and known != kind:
             raise Mistake(self.source, node.at, f"'{node.text}' is both a {known} and a {kind}")
         return s.Name(self._variable(node.text), 0)
