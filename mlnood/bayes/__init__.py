@@ -16,9 +16,9 @@ summary, contrast       a table of the rules; and of those that differ between g
 intervals               credible intervals on scores and explanations
 predictive              whether rules are broken as often as predicted
 rows, comparison, loo   each row's likelihood, and by that which rule set predicts better
-export                  all of it for ArviZ
+fitted, export          the fitted rows, read again; all of it for ArviZ
 result                  `Posterior`, which offers those to the user
-shift/                  RTL++'s shifts as a Bayesian regression
+shift/                  RTL++'s shifts as a Bayesian regression, which has no rules in it
 isolation               keeping Pyro's global state from the caller
 """
 

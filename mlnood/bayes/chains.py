@@ -52,7 +52,7 @@ class Chain:
         self._rng = rng
         self._warmup_left = warmup
         # Where the scales set the pace, a longer trajectory would gain little.
-        one_step_from = 1.42 if geometry.prior.horseshoes else 1.54
+        one_step_from = 1.42 if geometry.prior.horseshoes else 1.54  # a quarter turn is 1.57
         self._nuts = Nuts(rng, 0.5, target_accept, geometry.is_normal, one_step_from)
         self._scales = geometry.prior.initial_scales()
         self._take_up_scales()
@@ -124,15 +124,10 @@ class Chain:
 
 def sample(geometry: Geometry, settings: Settings) -> FreeDraws:
     """Run the chains. Without a number of draws, they go on until they have mixed."""
-    chains, draws, warmup, workers = (
-        settings.chains,
-        settings.draws,
-        settings.warmup,
-        settings.workers,
-    )
+    chains, warmup, workers = settings.chains, settings.warmup, settings.workers
     generators = np.random.default_rng(settings.seed).spawn(chains)
     states = [Chain(geometry, rng, warmup, settings.target_accept) for rng in generators]
-    length = draws or DRAWS
+    length = settings.draws or DRAWS
     progress = tqdm(
         total=chains * length, desc="sampling", unit=" draws", leave=False, disable=None
     )
@@ -146,7 +141,7 @@ def sample(geometry: Geometry, settings: Settings) -> FreeDraws:
         parallel = Parallel(min(workers, chains), return_as="generator", max_nbytes=None)
 
         drawn = _advance(states, length, parallel, progress)
-        while draws is None and _needs_more(geometry.observed, drawn):
+        while settings.draws is None and _needs_more(geometry.observed, drawn):
             length += DRAWS
             progress.total = chains * length
             more = _advance(states, DRAWS, parallel, progress)

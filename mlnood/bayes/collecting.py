@@ -20,7 +20,7 @@ from mlnood.bayes.support import surely_matter
 from mlnood.mln import Likelihood
 
 
-def collect(
+def as_posterior(
     model: RuleModel,
     geometry: Geometry,
     drawn: FreeDraws,
@@ -53,6 +53,7 @@ def collect(
         """The population's posterior, or a group's."""
         weights = torch.from_numpy(observed.all_weights(reported[..., own].copy()))
         outputs = enumerate(observed.rules[written:], written)
+        broken = np.sum([each.counts.false for each in likelihoods], 0)
         return Posterior(
             rules=model.rules,
             samples=weights[..., :written],
@@ -68,9 +69,7 @@ def collect(
             excluded=sum(each.counts.excluded for each in likelihoods),
             threshold=float(settings.threshold),
             problems=problems,
-            broken=torch.from_numpy(np.sum([each.counts.false for each in likelihoods], 0))[
-                :written
-            ],
+            broken=torch.from_numpy(broken[:written]),
             energy=torch.from_numpy(drawn.energy) if settings.method == "nuts" else None,
             run=run,
             objective=model.objective,
@@ -98,6 +97,6 @@ def collect(
 
 
 def _labels(model: RuleModel) -> list[str]:
-    """Of the reported weights."""
-    labels = [rule.label for rule in model.prior.rules]
-    return labels + [f"{label}' in '{name}" for name in model.observed.groups for label in labels]
+    """How messages name each weight: the population's, and then each group's."""
+    labels = [f"'{rule.label}'" for rule in model.prior.rules]
+    return labels + [f"{label} in '{name}'" for name in model.observed.groups for label in labels]

@@ -35,10 +35,8 @@ class Contrast(Tabular):
         return self.samples.mean((0, 1))
 
     def interval(self, level: float | None = None) -> tuple[Tensor, Tensor]:
-        ends = np.quantile(
-            self.samples.numpy(), central_quantiles(level or self.level), axis=(0, 1)
-        )
-        low, high = torch.from_numpy(ends)
+        quantiles = central_quantiles(self.level if level is None else level)
+        low, high = torch.from_numpy(np.quantile(self.samples.numpy(), quantiles, axis=(0, 1)))
         return low, high
 
     @cached_property
@@ -142,8 +140,7 @@ def differences(posterior: WeightDraws, level: float) -> Differences:
     With an even number, the median is of the other groups. So two groups are compared with each
     other, and one odd group never makes the rest look odd.
     """
-    if not posterior.groups:
-        raise SettingError("this posterior has no groups: pass group= to mlnood.posterior")
+    posterior.groups.check_any()
     free = posterior.free
     labels = [label for label, is_free in zip(posterior.labels, free, strict=True) if is_free]
     weights = np.stack([each.samples[..., free].numpy() for each in posterior.groups.values()], -1)

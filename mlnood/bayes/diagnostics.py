@@ -48,18 +48,18 @@ class Diagnostics(NamedTuple):
         return bool(self.r_hat.max() < MAX_R_HAT and self.ess.min() >= MIN_ESS)
 
     def problems(self, labels: list[str], diverged: np.ndarray) -> list[str]:
-        """Each reason not to trust the run, with its remedy. `labels` names the variables."""
+        """Each reason not to trust the run, with its remedy. `labels` name the variables."""
         problems = []
         worst = int(self.r_hat.argmax())
         if self.r_hat[worst] >= MAX_R_HAT:
             problems.append(
-                f"the chains disagree (R-hat {self.r_hat[worst]:.3f} for '{labels[worst]}'; "
+                f"the chains disagree (R-hat {self.r_hat[worst]:.3f} for {labels[worst]}; "
                 f"it should be under {MAX_R_HAT}), so take more draws"
             )
         slowest = int(self.ess.argmin())
         if self.ess[slowest] < MIN_ESS:
             problems.append(
-                f"'{labels[slowest]}' has only {self.ess[slowest]:.0f} effective draws of the "
+                f"{labels[slowest]} has only {self.ess[slowest]:.0f} effective draws of the "
                 f"{MIN_ESS} needed, so take more draws"
             )
         if diverged.mean() >= MAX_DIVERGENT:
@@ -84,7 +84,10 @@ def _correlation_time(draws: Tensor) -> Tensor:
 
 
 def _normal_scores(draws: np.ndarray) -> Tensor:
-    """Each draw's rank among all chains, as a normal quantile. Ties share their mean rank."""
+    """Each draw's rank among all chains, as a normal quantile. Ties share their mean rank.
+
+    SciPy's `rankdata` takes twice as long, and importing it half as long as a small posterior.
+    """
     pooled = np.ascontiguousarray(draws.reshape(-1, draws.shape[2]).T)  # (variables, all draws)
     order, count = pooled.argsort(), pooled.shape[1]
     ordered, places = np.take_along_axis(pooled, order, 1), np.arange(count)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.bayes.grouping import group_name
 from mlnood.bayes.support import surely_matter
 from mlnood.checks import check_rate
 from mlnood.display import listing
@@ -31,13 +32,20 @@ def central_quantiles(level: float) -> list[float]:
 class Groups(dict[str, Any]):
     """Each group's posterior. Names are text, but a number finds its group too."""
 
-    def __missing__(self, name: object) -> Any:
-        if str(name) in self:
-            return self[str(name)]
+    def __missing__(self, given: object) -> Any:
+        return self[self.name_of(given)]
+
+    def name_of(self, given: object) -> str:
+        self.check_any()
+        name = group_name(given)
+        if name not in self:
+            hint = did_you_mean(name, self)
+            raise SettingError(f"there is no group '{name}' among {listing(self)}{hint}")
+        return name
+
+    def check_any(self) -> None:
         if not self:
             raise SettingError("this posterior has no groups: pass group= to mlnood.posterior")
-        hint = did_you_mean(str(name), self)
-        raise SettingError(f"there is no group '{name}' among {listing(self)}{hint}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlnood.bayes import rows as by_row
 from mlnood.bayes.draws import WeightDraws
+from mlnood.bayes.fitted import check_has_row_likelihoods, read_fitted
+from mlnood.bayes.rows import log_likelihoods, worlds_of
 from mlnood.bayes.settings import MAX_NUMBERS
 from mlnood.checks import check_seed
-from mlnood.data import Evidence, Table
+from mlnood.data import Evidence
 from mlnood.errors import SettingError, import_extra
 from mlnood.mln import CompiledRules
 from mlnood.mln.arrays import constant
@@ -60,7 +61,7 @@ def _of_rows(
     posterior: WeightDraws, data: Any, missing: str, seed: int
 ) -> tuple[np.ndarray, Arrays]:
     """The places of the fitted rows; and their log-likelihoods, false groundings and replicas."""
-    by_row.check_has_row_likelihoods(posterior)
+    check_has_row_likelihoods(posterior)
     chains, draws = posterior.diverged.shape
     if chains * draws * posterior.rows > MAX_NUMBERS:
         raise SettingError(
@@ -68,16 +69,16 @@ def _of_rows(
             f"{posterior.rows:,} rows are more than {MAX_NUMBERS:,}; `loo` has no such limit"
         )
     compiled = CompiledRules(posterior.rules)
-    groups = _read(posterior, compiled, data, missing)
-    places = np.sort(np.concatenate([own for _, own in groups.values()]))
+    groups = read_fitted(posterior, compiled, data, missing, distinct=False)
+    places = np.sort(np.concatenate([rows.places for rows in groups.values()]))
 
     log_likelihood = np.empty((chains * draws, len(places)))
     observed = np.empty(len(places), np.int64)
     replicators, generator = {}, torch.Generator().manual_seed(seed)
-    for name, (evidence, own) in groups.items():
+    for name, (evidence, own, _) in groups.items():
         columns = np.searchsorted(places, own)
         weights = posterior.of(name).samples.flatten(0, 1).numpy()
-        log_likelihood[:, columns] = by_row.log_likelihoods(compiled, evidence, weights).T.numpy()
+        log_likelihood[:, columns] = log_likelihoods(compiled, evidence, weights).T.numpy()
         observed[columns] = compiled.violations(evidence, "hard").sum(1).numpy()
         replicators[name] = columns, _Replicator(compiled, evidence)
 
@@ -94,41 +95,13 @@ def _of_rows(
     }
 
 
-def _read(
-    posterior: WeightDraws, compiled: CompiledRules, data: Any, missing: str
-) -> dict[str, tuple[Evidence, np.ndarray]]:
-    """Each group's fitted rows, and their places."""
-
-    def read(_: str, rows: Table) -> tuple[Evidence, np.ndarray]:
-        return by_row.read_fitted(compiled, rows, missing)
-
-    parts: dict[str, list[tuple[Evidence, np.ndarray]]] = {}
-    total, broken = 0, np.zeros(len(posterior.rules))
-    for name, rows, found in by_row.map_parts(
-        posterior, data, read, compiled.chunk_rows, "reading"
-    ):
-        by_row.check_in_groups(posterior, name)
-        evidence, places = found
-        total += evidence.rows
-        if total > posterior.rows:  # other data, which may be too large to hold
-            break
-        if evidence.rows:
-            broken += compiled.violations(evidence, "hard").sum(0).numpy()
-            parts.setdefault(name, []).append((evidence, rows[places]))
-    by_row.check_same_rows(posterior, total, broken)
-    return {
-        name: (Evidence.concat([each for each, _ in own]), np.concatenate([at for _, at in own]))
-        for name, own in parts.items()
-    }
-
-
 class _Replicator:
     """Draws a world for each of some rows, with that row's given facts and objects."""
 
     def __init__(self, compiled: CompiledRules, evidence: Evidence) -> None:
         self._network = network = compiled.network(evidence.masked)
         self._rows = evidence.rows
-        conditions = by_row.worlds_of(compiled, evidence)[0][:, network.conditions]
+        conditions = worlds_of(compiled, evidence)[0][:, network.conditions]
         patterns, pattern_of = np.unique(conditions, axis=0, return_inverse=True)
         worlds = constant(with_conditions(network, patterns.T))
         self.patterns = [

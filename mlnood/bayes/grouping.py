@@ -1,24 +1,25 @@
 """Rows in groups: by the values of a column, or as several data sets under their names."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlnood.data import Table, as_table
 from mlnood.data.array_checks import ArrayError
-from mlnood.data.arrays import as_array
+from mlnood.data.arrays import as_array, text
 from mlnood.data.layout import column_name
-from mlnood.data.scenes import Scenes
 from mlnood.data.sets import by_name
 from mlnood.errors import DataError, SettingError
 from mlnood.mln import Counts
 
-T = TypeVar("T")
-
 MAX_GROUPS = 500
 WHOLE = ""  # the name under which data with no groups goes
+
+_NEEDLESS_ENDING = re.compile(r"([T ]00:00:00)?(\.0+)?$")  # of a day, or of a whole number
 
 
 class Part(NamedTuple):
@@ -33,9 +34,15 @@ def data_sets(data: Any) -> dict[str, Any]:
     """The members of a dictionary of data sets or of counts; or else `data` under `WHOLE`."""
     if not isinstance(data, Mapping) or isinstance(data, Table) or not data:
         return {WHOLE: data}
-    if all(isinstance(each, Counts | Scenes) for each in data.values()):
-        return {str(name): each for name, each in data.items()}
-    return by_name(data, WHOLE)
+    are_counts = [isinstance(each, Counts) for each in data.values()]
+    if any(are_counts) and not all(are_counts):
+        raise DataError("give every group as rows, or every group as counts")
+    if not all(are_counts) and by_name(data, WHOLE).get(WHOLE) is data:  # its entries are columns
+        return {WHOLE: data}
+    sets = {group_name(name): each for name, each in data.items()}
+    if WHOLE in sets or len(sets) < len(data):
+        raise DataError(f"each group needs a name of its own, but they are {list(data)}")
+    return sets
 
 
 def map_groups(
@@ -47,10 +54,7 @@ def map_groups(
 ) -> Iterator[Part]:
     """`job(group, rows)`, streamed. Without a `column`, each data set is one group."""
     rows_done, seen = 0, set[str]()
-    for name, each in data_sets(data).items():
-        if isinstance(each, Counts):
-            raise SettingError("this needs the rows themselves, not their counts")
-        table = as_table(each)
+    for name, table in _tables(data).items():
 
         def split_chunk(chunk: Table, name: str = name) -> list[Part]:
             if column is None or name != WHOLE:
@@ -67,17 +71,21 @@ def map_groups(
 
 def tables_by_group(data: Any, column: str | None) -> dict[str, Table]:
     """All of each group's rows, for a likelihood that has to keep them."""
-    sets = data_sets(data)
-    if any(isinstance(each, Counts) for each in sets.values()):
-        raise SettingError("this needs the rows themselves, not their counts")
-    tables = {name: as_table(each) for name, each in sets.items()}
+    tables = _tables(data)
     if column is None or WHOLE not in tables:
         return tables
     rows_of = _rows_by_group(tables[WHOLE], column)
     return {name: tables[WHOLE].take(rows_of[name]) for name in in_order(rows_of)}
 
 
-def in_order(names: Any) -> list[str]:
+def _tables(data: Any) -> dict[str, Table]:
+    sets = data_sets(data)
+    if any(isinstance(each, Counts) for each in sets.values()):
+        raise SettingError("this needs the rows themselves, not their counts")
+    return {name: as_table(each) for name, each in sets.items()}
+
+
+def in_order(names: Collection[str]) -> list[str]:
     """By value if all are whole numbers, and otherwise as text."""
     if all(name.removeprefix("-").isdecimal() for name in names):
         return sorted(names, key=int)
@@ -87,37 +95,45 @@ def in_order(names: Any) -> list[str]:
 def _rows_by_group(chunk: Table, column: str) -> dict[str, np.ndarray]:
     if not isinstance(column, str):
         raise SettingError(f"group must be the name of a column, not a {type(column).__name__}")
-    labels = chunk.read_named(column_name(column), _as_labels)
-    names, group_of, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    of_rows = chunk.read_named(column_name(column), _as_group_names)
+    names, group_of, sizes = np.unique(of_rows, return_inverse=True, return_counts=True)
     _check_few(len(names))
     rows = np.split(np.argsort(group_of, kind="stable"), sizes.cumsum()[:-1])
     return dict(zip(names.tolist(), rows, strict=True))
 
 
-def _as_labels(column: Any) -> np.ndarray:
-    """Each row's group as text, so that every file format gives the same names."""
-    is_dates = isinstance(column, np.ndarray) and column.dtype.kind == "M"
-    cells = column if is_dates else as_array(column)
-    if isinstance(cells, Tensor):
-        cells = cells.double() if cells.is_floating_point() else cells
-        cells = cells.numpy(force=True)
+def _as_group_names(column: Any) -> np.ndarray:
+    cells = _cells(column)
     if cells.shape[1:] not in ((), (1,)):
         raise ArrayError(f"its shape is {cells.shape}, but a group is one value for each row")
-    if cells.dtype.kind == "O":
-        cells = np.array([_label(cell) for cell in cells.ravel()])
+    if cells.dtype.kind == "O":  # which NumPy may be unable to sort
+        cells = np.array([group_name(cell) for cell in cells.ravel()])
     distinct, index = np.unique(cells.ravel(), return_inverse=True)
-    labels = np.array([_label(cell) for cell in distinct])[index]
-    if (labels == "").any():
-        raise ArrayError("the cell is empty, but each row needs a group", (int(labels.argmin()),))
-    return labels
+    names = np.array([group_name(cell) for cell in distinct])[index]
+    if (names == "").any():
+        raise ArrayError("the cell is empty, but each row needs a group", (int(names.argmin()),))
+    return names
 
 
-def _label(cell: Any) -> str:
-    if cell is None or cell != cell:  # NaN
+def _cells(column: Any) -> np.ndarray:
+    """Dates are among them here, although no concept or number may hold one."""
+    is_series = hasattr(column, "to_numpy") or isinstance(column, np.ndarray)
+    if is_series and np.asarray(column[:1]).dtype.kind == "M":
+        return np.asarray(column)
+    cells = as_array(column)
+    if not isinstance(cells, Tensor):
+        return cells
+    return (cells.float() if cells.dtype == torch.bfloat16 else cells).numpy(force=True)
+
+
+def group_name(cell: Any) -> str:
+    """As text, so that every file format gives the same names. That of a gap is empty."""
+    name = text(cell)
+    if isinstance(cell, str | bytes):  # in which "NA" may well be a place
+        return name
+    if name in ("None", "nan", "NaT", "<NA>"):
         return ""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return (cell.decode() if isinstance(cell, bytes) else str(cell)).strip()
+    return _NEEDLESS_ENDING.sub("", name)
 
 
 def _check_few(groups: int) -> None:

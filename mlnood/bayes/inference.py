@@ -7,12 +7,12 @@ import numpy as np
 
 from mlnood.bayes.approximate import laplace, svi
 from mlnood.bayes.chains import sample
-from mlnood.bayes.collecting import collect
+from mlnood.bayes.collecting import as_posterior
 from mlnood.bayes.geometry import Geometry
 from mlnood.bayes.isolation import isolated
 from mlnood.bayes.model import RuleModel
 from mlnood.bayes.own import sample_model
-from mlnood.bayes.priors import OwnPrior
+from mlnood.bayes.priors import OwnPrior, takes_arguments
 from mlnood.bayes.result import Posterior
 from mlnood.bayes.scales import ConditionalPrior
 from mlnood.bayes.sensitivity import rival_prior
@@ -114,7 +114,7 @@ def model_posterior(
     Each is under the RuleModel's name, or under "weights" if it has none, and its `sites` hold the
     draws of the whole model. The settings are those of `posterior`.
     """
-    if not callable(model):
+    if not takes_arguments(model, 0):
         raise SettingError("the model must be a Pyro function that takes no arguments")
     settings = Settings(seed, method, chains, draws, warmup, target_accept, 1, steps, threshold)
     with isolated(seed):
@@ -138,14 +138,14 @@ def _reopened(found: Discovered, data: Any) -> tuple[Rules, Any]:
 def _built_in(model: RuleModel, settings: Settings) -> Posterior:
     geometry = Geometry(model.observed, ConditionalPrior.read(model.prior))
     if settings.method == "nuts":
-        return collect(model, geometry, sample(geometry, settings), settings, [])
+        return as_posterior(model, geometry, sample(geometry, settings), settings, [])
     rng = np.random.default_rng(settings.seed)
     if settings.method == "svi":
         approximation = svi(model, geometry, rng, settings.steps)
     else:
         approximation = laplace(geometry, rng)
     drawn = approximation.sample(settings.chains, settings.draws or DRAWS)
-    return collect(model, geometry, drawn, settings, approximation.problems())
+    return as_posterior(model, geometry, drawn, settings, approximation.problems())
 
 
 def _own(model: Callable[[], Any], settings: Settings, prior: str) -> dict[str, Posterior]:
@@ -153,5 +153,5 @@ def _own(model: Callable[[], Any], settings: Settings, prior: str) -> dict[str, 
     posteriors = {}
     for name, (each, drawn) in models.items():
         geometry = Geometry(each.observed, rival_prior(each.observed, "normal"))
-        posteriors[name] = collect(each, geometry, drawn, settings, problems, prior, sites)
+        posteriors[name] = as_posterior(each, geometry, drawn, settings, problems, prior, sites)
     return posteriors

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlnood.bayes.draws import WeightDraws, central_quantiles, check_level
+from mlnood.bayes.rows import refuse_scenes
 from mlnood.checks import check_choice
 from mlnood.data import Table, as_table
 from mlnood.display import Records, Tabular
@@ -32,6 +33,7 @@ class Interval(NamedTuple):
 
 def score(posterior: WeightDraws, data: Any, reading: str, level: float, missing: str) -> Interval:
     """Score each row under many draws of the weights, and keep the mean and two quantiles."""
+    refuse_scenes(posterior)
     check_choice("reading", reading, _WEIGHTED_READINGS)
     quantiles = central_quantiles(level)
     compiled = CompiledRules(posterior.rules)
@@ -127,6 +129,7 @@ class IntervalExplanation(Tabular):
 def explain(
     posterior: WeightDraws, data: Any, reading: str, level: float, missing: str
 ) -> list[IntervalExplanation]:
+    refuse_scenes(posterior)
     check_choice("reading", reading, _WEIGHTED_READINGS)
     check_level(level)
     draws = _finite_draws(posterior)

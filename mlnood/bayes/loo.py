@@ -6,19 +6,19 @@ Rows with the same world have the same figures, so each is worked on once and th
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlnood.bayes import rows as by_row
 from mlnood.bayes.comparison import check_comparable, verdict
 from mlnood.bayes.contrast import untrusted_notes
 from mlnood.bayes.draws import WeightDraws
 from mlnood.bayes.export import from_groups
+from mlnood.bayes.fitted import FittedRows, check_has_row_likelihoods, read_fitted
+from mlnood.bayes.rows import log_likelihoods
 from mlnood.bayes.summary import excluded_note
-from mlnood.data import Evidence, Table
 from mlnood.display import Records, Tabular, counted
 from mlnood.errors import SettingError, import_extra
 from mlnood.logic import Rules
@@ -137,56 +137,25 @@ class LooComparison(Tabular):
         return overall | super().to_dict()
 
 
-class _Distinct(NamedTuple):
-    """Rows with different worlds."""
-
-    evidence: Evidence
-    first_row: np.ndarray
-    times: np.ndarray
-
-    def keys(self, compiled: CompiledRules) -> np.ndarray:
-        """Each row's world, as one string of bytes."""
-        worlds = np.ascontiguousarray(by_row.worlds_of(compiled, self.evidence)[0], np.int32)
-        return worlds.view(f"V{worlds.strides[0]}")[:, 0]
-
-    def merged(self, compiled: CompiledRules) -> "_Distinct":
-        keys = self.keys(compiled)
-        _, kept, same_as = np.unique(keys, return_index=True, return_inverse=True)
-        return _Distinct(
-            self.evidence.take(kept), self.first_row[kept], np.bincount(same_as, self.times)
-        )
-
-    @staticmethod
-    def concat(parts: list["_Distinct"]) -> "_Distinct":
-        evidence, first_row, times = zip(*parts, strict=True)
-        return _Distinct(
-            Evidence.concat(evidence), np.concatenate(first_row), np.concatenate(times)
-        )
-
-
 def loo(posterior: WeightDraws, data: Any, missing: str) -> LeaveOneOut:
     arviz = import_extra("arviz", "arviz")
-    by_row.check_has_row_likelihoods(posterior)
+    check_has_row_likelihoods(posterior)
     compiled = CompiledRules(posterior.rules)
-    groups = _distinct_rows(posterior, compiled, data, missing)
-    broken = np.zeros(len(posterior.rules))
-    for evidence, _, times in groups.values():
-        broken += times @ compiled.violations(evidence, "hard").numpy()
-    by_row.check_same_rows(posterior, sum(each.times.sum() for each in groups.values()), broken)
+    groups = read_fitted(posterior, compiled, data, missing, distinct=True)
 
     figures = []
     for name, (evidence, _, _) in groups.items():
         draws = posterior.of(name).thinned(_DRAWS)
         for block in blocks(evidence.rows, rows_at_once(len(draws), CHUNK)):
-            log_likelihoods = by_row.log_likelihoods(compiled, evidence.take(block), draws)
-            figures.append(_smoothed(arviz, log_likelihoods))
-    distinct = _Distinct.concat(list(groups.values()))
-    order = np.argsort(distinct.first_row)
+            by_draw = log_likelihoods(compiled, evidence.take(block), draws)
+            figures.append(_smoothed(arviz, by_draw))
+    distinct = FittedRows.concat(list(groups.values()))
+    order = np.argsort(distinct.places)
     pointwise, in_sample, pareto_k = torch.cat(figures, 1)[:, order]
     return LeaveOneOut(
         rules=posterior.rules,
-        worlds=distinct.keys(compiled)[order].tolist(),
-        first_row=torch.from_numpy(distinct.first_row[order]),
+        worlds=distinct.worlds(compiled)[order].tolist(),
+        first_row=torch.from_numpy(distinct.places[order]),
         times=torch.from_numpy(distinct.times[order]),
         pointwise=pointwise,
         in_sample=in_sample,
@@ -196,34 +165,15 @@ def loo(posterior: WeightDraws, data: Any, missing: str) -> LeaveOneOut:
     )
 
 
-def _distinct_rows(
-    posterior: WeightDraws, compiled: CompiledRules, data: Any, missing: str
-) -> dict[str, _Distinct]:
-    def read(_: str, rows: Table) -> _Distinct | None:
-        evidence, places = by_row.read_fitted(compiled, rows, missing)
-        if not evidence.rows:
-            return None
-        return _Distinct(evidence, places, np.ones(len(places))).merged(compiled)
-
-    groups: dict[str, list[_Distinct]] = {}
-    for name, rows, found in by_row.map_parts(
-        posterior, data, read, compiled.chunk_rows, "reading"
-    ):
-        by_row.check_in_groups(posterior, name)
-        if found is not None:
-            groups.setdefault(name, []).append(found._replace(first_row=rows[found.first_row]))
-    return {name: _Distinct.concat(parts).merged(compiled) for name, parts in groups.items()}
-
-
-def _smoothed(arviz: Any, log_likelihoods: Tensor) -> Tensor:
-    """From (rows, draws), each row's `pointwise`, `in_sample` and `pareto_k`, (3, rows)."""
-    by_draw = {"rows": log_likelihoods.T[None].numpy()}
+def _smoothed(arviz: Any, by_draw: Tensor) -> Tensor:
+    """From log-likelihoods (rows, draws): `pointwise`, `in_sample` and `pareto_k`, (3, rows)."""
+    one_chain = {"log_likelihood": {"rows": by_draw.T[None].numpy()}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of a high k, which the result reports in its own words
-        found = arviz.loo(from_groups(arviz, {"log_likelihood": by_draw}), pointwise=True, reff=1.0)
+        found = arviz.loo(from_groups(arviz, one_chain), pointwise=True, reff=1.0)
     pointwise = found.loo_i if arviz.__version__.startswith("0.") else found.elpd_i
-    in_sample = log_likelihoods.logsumexp(1) - math.log(log_likelihoods.shape[1])
+    in_sample = by_draw.logsumexp(1) - math.log(by_draw.shape[1])
     # A row whose likelihood is the same under every draw has no tail to fit.
-    is_constant = log_likelihoods.std(1).numpy() < 1e-9
+    is_constant = by_draw.std(1).numpy() < 1e-9
     pareto_k = np.where(is_constant, 0, found.pareto_k)
     return torch.from_numpy(np.stack([np.asarray(pointwise), in_sample.numpy(), pareto_k]))

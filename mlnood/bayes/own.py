@@ -78,6 +78,8 @@ class _Kernel(NUTS):
 
 
 class _Chain:
+    """Pyro's `MCMC` can neither lengthen a chain that is slow to mix, nor report its energy."""
+
     def __init__(self, whitened: Whitened, settings: Settings) -> None:
         self._whitened = whitened
         self._potentials: dict[bytes, float] = {}  # at the points of the present trajectory
@@ -167,7 +169,7 @@ def _values_at(whitened: Whitened, z: Tensor, model_sites: list[str]) -> dict[st
 
 def _problems_of_sites(sites: dict[str, Tensor], diverged: np.ndarray) -> list[str]:
     columns = {name: draws.reshape(*diverged.shape, -1).double() for name, draws in sites.items()}
-    labels = [name for name, draws in columns.items() for _ in range(draws.shape[2])]
+    labels = [f"'{name}'" for name, draws in columns.items() for _ in range(draws.shape[2])]
     return Diagnostics.of(torch.cat(list(columns.values()), 2).numpy()).problems(labels, diverged)
 
 

@@ -7,6 +7,7 @@ broken would only push a learned one towards infinity.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from inspect import signature
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,8 +46,7 @@ class WeightPrior:
         self, rules: Sequence[Rule], default: str | OwnPrior, scale: float, groups: int = 0
     ) -> None:
         """`default` and `scale` give the prior of the free rules that state none of their own."""
-        if not (callable(default) or isinstance(default, torch.distributions.Distribution)):
-            check_choice("prior", default, PRIORS)
+        _check_prior(default)
         check_number("the prior's scale", scale, at_least=1e-6, at_most=100)
         self.rules = [rule for rule in rules if rule.weight is None]
         self.name = default if isinstance(default, str) else "own"
@@ -86,6 +86,28 @@ class WeightPrior:
         return drawn.reshape(-1)
 
 
+def _check_prior(prior: Any) -> None:
+    if isinstance(prior, dist.Distribution):
+        return
+    if isinstance(prior, torch.distributions.Distribution):
+        raise SettingError("take the prior from pyro.distributions, not from torch.distributions")
+    if not callable(prior):
+        check_choice("prior", prior, PRIORS)
+    elif isinstance(prior, type) or not takes_arguments(prior, 1):
+        raise SettingError(
+            "your own prior is a distribution, such as Normal(0.0, 1.0), or a function whose one "
+            "argument is the list of free rules"
+        )
+
+
+def takes_arguments(function: Any, count: int) -> bool:
+    try:
+        signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
 def _horseshoe(
     site: str, scales: tuple[str, str], places: list[int], global_width: float, slab: float
 ) -> Tensor:
@@ -104,8 +126,6 @@ def _sample_own(site: str, prior: Any, rules: list[Rule]) -> Tensor:
         if not law.event_shape and law.batch_shape in ((), (1,), (count,)):
             law = law.expand([count]).to_event(1)
         weights = pyro.sample(site, law)
-    elif isinstance(prior, torch.distributions.Distribution):
-        raise SettingError("take the prior from pyro.distributions, not from torch.distributions")
     else:
         weights = prior(rules)
     if not isinstance(weights, Tensor) or weights.numel() != count:

@@ -99,10 +99,11 @@ class Posterior(WeightDraws, Tabular):
             return contrast.between(self, first, ("the first", "the second"), level)
         if isinstance(first, Posterior) or isinstance(second, Posterior):
             raise SettingError("contrast takes the names of groups, or else one other posterior")
-        own = self.groups[first]
+        first = self.groups.name_of(first)
         if second is None:
-            return self.differences(level).contrasts[str(first)]
-        return contrast.between(own, self.groups[second], (str(first), str(second)), level)
+            return self.differences(level).contrasts[first]
+        second = self.groups.name_of(second)
+        return contrast.between(self.groups[first], self.groups[second], (first, second), level)
 
     def differences(self, level: float = 0.9) -> Differences:
         """Each rule that weighs differently in some group than in the typical group."""

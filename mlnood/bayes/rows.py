@@ -11,9 +11,8 @@ from torch import Tensor
 from mlnood.bayes.draws import WeightDraws
 from mlnood.bayes.grouping import WHOLE, Part, data_sets, map_groups
 from mlnood.data import Evidence, Table, as_table
-from mlnood.errors import DataError, SettingError
+from mlnood.errors import SettingError
 from mlnood.mln import CompiledRules, Counts, atoms
-from mlnood.mln.model import accepts_gaps
 
 
 def map_parts(
@@ -55,45 +54,18 @@ def worlds_of(compiled: CompiledRules, evidence: Evidence) -> tuple[np.ndarray, 
     return np.concatenate(worlds), np.concatenate(complete)
 
 
-@torch.no_grad()
-def read_fitted(compiled: CompiledRules, rows: Table, missing: str) -> tuple[Evidence, np.ndarray]:
-    """Those of the rows that a fit would count, and their places."""
-    evidence = compiled.read(rows, accepts_gaps(missing)).cpu().most_probable()
-    places = np.flatnonzero(worlds_of(compiled, evidence)[1])
-    if len(places) and compiled.hard.any():
-        violations = compiled.violations(evidence.take(places), "hard").numpy()
-        places = places[~violations[:, compiled.hard].any(1)]
-    return evidence.take(places), places
+def refuse_scenes(posterior: WeightDraws) -> None:
+    if posterior.rules.detections:
+        raise SettingError(
+            "a posterior of rules about detections has no checks, and no intervals on scores; "
+            "`post.mln()` and `post.detector` score and explain with its mean weights"
+        )
 
 
 def check_models_rows(posterior: WeightDraws) -> None:
+    refuse_scenes(posterior)
     if posterior.objective == "labels":
         raise SettingError(
             "this needs a model of the rows, and a posterior with objective='labels' has only one "
             "of their labels; try `post.mln().infer` on labelled rows that it has not seen"
         )
-
-
-def check_has_row_likelihoods(posterior: WeightDraws) -> None:
-    check_models_rows(posterior)
-    if not posterior.exact:
-        raise SettingError(
-            "leaving rows out needs the exact likelihood, and this posterior is by "
-            "pseudo-likelihood; run it again with likelihood='exact' if the rules allow"
-        )
-
-
-def check_same_rows(posterior: WeightDraws, rows: int, broken: np.ndarray) -> None:
-    """Importance sampling can only leave out a row that the posterior has seen."""
-    has_same_counts = posterior.broken is None or np.array_equal(posterior.broken, broken)
-    if rows != posterior.rows or not has_same_counts:
-        raise DataError(
-            f"these are not the {posterior.rows:,} rows that the posterior was fitted to; "
-            "for other rows, use `check` or `compare`"
-        )
-
-
-def check_in_groups(posterior: WeightDraws, group: str) -> None:
-    if posterior.groups and group == WHOLE:
-        how = f"the column '{posterior.group}', or " if posterior.group else ""
-        raise DataError(f"each row needs its group: pass {how}a dictionary of the groups' rows")

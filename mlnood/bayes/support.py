@@ -24,9 +24,8 @@ def surely_matter(draws: np.ndarray, threshold: float, sure: float = SURE) -> np
             break
         kept[weakest] = False
         squares = products.diagonal().clip(min=0)
-        correlated = abs(products[weakest]) > _LEAST_CORRELATION * np.sqrt(
-            squares * squares[weakest]
-        )
+        least_product = _LEAST_CORRELATION * np.sqrt(squares * squares[weakest])
+        correlated = abs(products[weakest]) > least_product
         moved = np.flatnonzero(kept & correlated & (squares[weakest] > 0))
         slopes = products[moved, weakest, None] / squares[weakest]
         weights[moved] -= slopes * weights[weakest]

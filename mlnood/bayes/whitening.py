@@ -6,7 +6,9 @@ from typing import Any
 import pyro
 import torch
 from pyro.infer.autoguide import init_to_median
+from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.mcmc.util import initialize_model
+from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 from torch.autograd.functional import hessian, jacobian
 
@@ -22,7 +24,9 @@ class Whitened:
 
     def __init__(self, model: Callable[[], Any]) -> None:
         self.model = model
-        start, self._potential, self._transforms, trace = _initialise(model)
+        _check_sites(model)
+        initial = initialize_model(model, init_strategy=init_to_median)
+        start, self._potential, self._transforms, trace = initial
         self.nodes: dict[str, Any] = dict(trace.nodes)
         self._templates: dict[str, Tensor] = start
         self._centre = torch.cat([value.reshape(-1).double() for value in start.values()])
@@ -91,17 +95,19 @@ class Whitened:
         return torch.stack(gradients).mean(0), torch.stack(hessians).mean(0) + floor
 
 
-def _initialise(model: Callable[[], Any]) -> tuple[Any, Any, Any, Any]:
+def _check_sites(model: Callable[[], Any]) -> None:
+    """Where Pyro's own messages would not say what to change."""
+    at_medians = InitMessenger(init_to_median)(model)
     try:
-        found = initialize_model(model, init_strategy=init_to_median)
+        with torch.random.fork_rng(devices=[]):
+            trace = pyro.poutine.trace(at_medians).get_trace()
     except RuntimeError as error:
         if "Multiple sample sites named" not in str(error):
             raise
         raise SettingError(f"{error}: give each RuleModel a `name` of its own") from None
-    start, _, _, trace = found
-    for name, node in trace.iter_stochastic_nodes():
-        if node["fn"].has_enumerate_support:
-            raise SettingError(f"the site '{name}' is discrete; sum it out, as in a mixture law")
-    if not start:
+    latent: dict[str, Any] = dict(prune_subsample_sites(trace).iter_stochastic_nodes())
+    if not latent:
         raise SettingError("the model samples nothing: draw its weights with pyro.sample")
-    return found
+    for name, node in latent.items():
+        if node["fn"].support.is_discrete:
+            raise SettingError(f"the site '{name}' is discrete; sum it out, as in a mixture law")

@@ -93,16 +93,18 @@ def run(args: argparse.Namespace) -> None:
         _write(post, args)
         if args.detector:
             post.detector(data, missing=args.missing).save(args.detector)
+        summary = post.summary(args.level)
+        if not args.json:  # now, so that a long run is not lost if what follows is refused
+            print(printable(str(summary)))
         other = None if rival is None else posterior(rival, rows, **settings)
         analyses = _analyses(post, other, rows, test, args)
 
-    summary = post.summary(args.level)
     if args.json:
-        print(
-            to_json(summary.to_dict() | {name: each.to_dict() for name, each in analyses.items()})
-        )
+        by_name = {name: each.to_dict() for name, each in analyses.items()}
+        print(to_json(summary.to_dict() | by_name))
     else:
-        print(printable("\n\n".join(map(str, (summary, *analyses.values())))))
+        for each in analyses.values():
+            print(printable(f"\n{each}"))
     for path in filter(None, (args.output, args.prune, args.detector, args.plots)):
         say(f"Saved {path}.")
 

@@ -83,13 +83,11 @@ class Findings(Tabular):
         return cls(target, judged_by, accuracy(rules, outputs), shares, measured_on)
 
     def records(self) -> Records:
+        figures = {"accuracy": self.accuracy, "own evidence": self.own_evidence}
+        measured = {heading: by_name for heading, by_name in figures.items() if by_name}
         return [
-            {
-                "concept": name,
-                "judged by": judge,
-                "accuracy": self.accuracy.get(name),
-                "own evidence": self.own_evidence.get(name),
-            }
+            {"concept": name, "judged by": judge}
+            | {heading: by_name.get(name) for heading, by_name in measured.items()}
             for name, judge in self.judged_by.items()
         ]
 

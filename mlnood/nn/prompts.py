@@ -13,7 +13,7 @@ from mlnood.checks import check_choice
 from mlnood.data.layout import index_of
 from mlnood.display import listing
 from mlnood.errors import FileError, SettingError, did_you_mean
-from mlnood.files import PathLike
+from mlnood.files import PathLike, read_text
 from mlnood.logic import Rules
 from mlnood.nn.heads import predicted_by
 from mlnood.nn.views import WHOLE, Region, View
@@ -67,11 +67,7 @@ def read_prompts(rules: Rules, prompts: Prompts) -> dict[str, Question]:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise FileError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise FileError(f"{path} is not valid TOML: {error}") from error
 

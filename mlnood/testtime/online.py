@@ -146,6 +146,8 @@ class OnlineRTL:
 
     def merge(self, other: "OnlineRTL") -> "OnlineRTL":
         """A new state that has seen the rows of both, which stay as they are. Also `a + b`."""
+        if not isinstance(other, OnlineRTL):
+            raise SettingError(f"only another OnlineRTL can be merged, not {type(other).__name__}")
         if other.half_life != self.half_life:
             raise SettingError(
                 f"cannot merge states with half-lives {self.half_life} and {other.half_life}"

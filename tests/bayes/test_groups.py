@@ -45,6 +45,40 @@ def test_the_rule_that_differs_is_named(post):
     assert json.loads(post.to_json())["groups"] == dict.fromkeys(SETS, 400)
 
 
+@pytest.mark.parametrize(
+    ("values", "names"),
+    [
+        (np.array(["2024-01-01", "2024-02-01"], "M8[us]"), ["2024-01-01", "2024-02-01"]),
+        (np.array([0.1, 20], "float32"), ["0.1", "20"]),
+        (np.array(["EU", "NA"]), ["EU", "NA"]),
+    ],
+)
+def test_groups_are_named_as_their_values_are_written(values, names):
+    rows = polars.DataFrame(DATA | {"site": values.repeat(600)})
+    post = posterior(RULES, rows, group="site", method="laplace", **SHORT)
+    assert list(post.groups) == names and post.contrast(*values).names == tuple(names)
+
+
+def test_a_gap_in_a_pandas_column_is_no_group():
+    pandas = pytest.importorskip("pandas")
+    sites = pandas.array([*DATA["site"][1:], pandas.NA], "string")
+    with pytest.raises(DataError, match="each row needs a group"):
+        posterior(RULES, pandas.DataFrame(DATA | {"site": sites}), group="site")
+
+
+@pytest.mark.parametrize("names", [("", "a", "b"), (1, "1", 2)])
+def test_each_data_set_needs_its_own_name(names):
+    with pytest.raises(DataError, match="a name of its own"):
+        posterior(RULES, dict(zip(names, SETS.values(), strict=True)))
+
+
+def test_rows_are_left_out_only_in_the_groups_in_which_they_were_fitted(post):
+    pytest.importorskip("arviz")
+    for sites in DATA["site"][::-1], np.repeat(["x", "y", "z"], 400):
+        with pytest.raises(DataError, match="in the same groups"):
+            post.loo(DATA | {"site": sites})
+
+
 def test_pooling_narrows_a_weight_that_groups_share():
     settings = {"method": "laplace", "draws": 500}
     pooled = posterior(RULES, dict.fromkeys("pqrs", SETS["north"]), **settings).groups["p"]

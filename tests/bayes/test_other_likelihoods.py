@@ -214,5 +214,6 @@ def test_scenes_in_groups():
     post = posterior(SCENE_RULES, sets | {"day": detections(sets["day"])}, chains=1, draws=200)
     assert post.contrast("day", "night").differs.tolist() == [True]
     assert len(post.groups["day"].mln().score(sets["day"])) == 300
-    with pytest.raises(Error, match="detections"):
-        post.score(sets["day"])
+    for call in post.score, post.explain, post.check, post.loo:
+        with pytest.raises(Error, match="rules about detections has no checks"):
+            call(sets["day"])

@@ -105,3 +105,16 @@ def test_mistakes_are_named():
         posterior(RULES, DATA, lambda rules: None)
     with pytest.raises(SettingError, match=r"pyro\.distributions"):
         posterior(RULES, DATA, torch.distributions.Normal(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        (dist.Normal, "your own prior is a distribution"),
+        (lambda: 1, "a function whose one argument"),
+        (dist.Bernoulli(0.5), "is discrete"),
+    ],
+)
+def test_a_prior_of_the_wrong_kind_is_named(prior, message):
+    with pytest.raises(SettingError, match=message):
+        posterior(Rules.parse("concept a\na"), {"a": [0, 1, 1]}, prior)

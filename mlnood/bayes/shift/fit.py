@@ -30,7 +30,7 @@ def least_squares(whitened: Tensor, values: Tensor) -> Tensor:
     return values.mean() + whitened @ (values @ whitened) / len(values)
 
 
-class ShiftFit:
+class LaplaceFit:
     """The most probable coefficients and hyperparameters, which are found when it is made.
 
     The optimiser moves a point: one unconstrained vector of the coefficients and then the

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlnood.bayes.isolation import isolated
-from mlnood.bayes.shift.fit import ShiftFit, least_squares
+from mlnood.bayes.shift.fit import LaplaceFit, least_squares
 from mlnood.bayes.shift.priors import PRIORS, ShiftPrior
 from mlnood.bayes.shift.result import ShiftPosterior
 from mlnood.checks import check_choice, check_number
@@ -75,13 +75,13 @@ def _infer(
         unit_length = bool(unit_length) or _fits_nearly_as_well(scaled, original, standardised)
         design = scaled if unit_length else original
 
-    fit = ShiftFit(design, standardised, prior.in_units_of(unit))
+    fit = LaplaceFit(design, standardised, prior.in_units_of(unit))
     shift, probability = fit.shifts()
     converged = fit.converged
     if prior.kind != "spike_slab":
         # A continuous prior gives γ = 0 no mass, so a spike and slab is fitted to its residuals.
         no_features = design[:, :0]
-        spike_fit = ShiftFit(no_features, fit.residuals(), ShiftPrior("spike_slab"))
+        spike_fit = LaplaceFit(no_features, fit.residuals(), ShiftPrior("spike_slab"))
         _, probability = spike_fit.shifts()
         converged &= spike_fit.converged
     mode = None
