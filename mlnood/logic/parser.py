@@ -349,6 +349,7 @@ def parse(source: Source, mistakes: Mistakes) -> list[s.Statement]:
                 # A misspelt keyword leaves a name undeclared too.
                 if words[0].type in {*_ALL_DECLARATIONS, "NAME"} and words[1:]:
                     name = words[2] if words[1].type == "_REAL" else words[1]
-                    statements.append(s.BrokenLine(s.Name(s.fold(name.strip('"')), 0)))
+                    folded = s.fold(name.strip('"'))
+                    statements.append(s.BrokenLine(s.Name(folded, name.start_pos or 0)))
                 raise
     return statements

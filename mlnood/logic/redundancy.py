@@ -134,7 +134,7 @@ def _count_breaches(diagram: Diagram) -> float:
     worlds = math.prod(layer.shape[1] for layer in diagram.layers)
     if len(diagram.layers) > limits.SMALL_ATOMS or worlds > limits.SMALL_WORLDS:
         return math.inf
-    return sum(np.count_nonzero(table) for table in _breach_tables(diagram).values())
+    return sum(int(table.sum()) for table in _breach_tables(diagram).values())
 
 
 def _breaches(grounding: Grounding) -> frozenset[Breach]:

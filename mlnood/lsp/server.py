@@ -14,7 +14,7 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from mlnood.errors import Error
-from mlnood.logic import limits
+from mlnood.logic import Rules, limits
 from mlnood.logic.layout import tidy
 from mlnood.lsp.completion import complete
 from mlnood.lsp.diagnostics import Problem, problems
@@ -92,6 +92,7 @@ server = Server()
 
 def serve(figures: Figures) -> None:
     """Speak over standard input and output until the editor leaves."""
+    Rules.parse("")  # builds the parser while the editor is still starting
     gc.freeze()
     gc.set_threshold(_NEW_OBJECTS)
     server.figures = figures
