@@ -7,6 +7,7 @@ import sys
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from zlib import crc32
 
 from lsprotocol import types as t
 from pygls.exceptions import JsonRpcException
@@ -42,7 +43,11 @@ class Server(LanguageServer):
         return Project(self.workspace.position_codec)
 
     def path(self, uri: str) -> Path:
-        return Path(self.workspace.get_text_document(uri).path)
+        path = Path(self.workspace.get_text_document(uri).path)
+        if uri.startswith("file:"):
+            return path
+        # Such as a diff view's old version, which has the path of the file and must not replace it.
+        return path.parent / f"{path.name}~{crc32(uri.encode()):08x}"
 
     def document(self, uri: str) -> Document:
         path = self.path(uri).resolve()

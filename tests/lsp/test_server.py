@@ -114,6 +114,14 @@ async def test_formatting_is_that_of_the_command(editor):
     assert await editor.formatted() == "concept  a\na ->"
 
 
+async def test_an_old_version_in_a_diff_view_does_not_replace_the_file(editor):
+    await editor.type("concept  new")
+    old = t.TextDocumentItem(editor.file.uri.replace("file:", "git:"), "mlnood", 0, "concept  old")
+    editor.client.text_document_did_open(t.DidOpenTextDocumentParams(old))
+    editor.texts[old.uri] = old.text
+    assert await editor.formatted() == "concept new\n"
+
+
 COLORS = ["red", "blue", '"dark 🌑"']
 READ = ["color", "stop", "wears", "speed", "warm"]
 
