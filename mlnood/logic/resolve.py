@@ -14,7 +14,7 @@ from mlnood.logic.scope import Scope, Variables, outside
 from mlnood.logic.source import Mistake, Source
 from mlnood.logic.templates import over_flags
 from mlnood.logic.vocabulary import Vocabulary, check_variables, value_of
-from mlnood.schema import Concept, Domain, Value
+from mlnood.schema import Concept, Domain, Number, Value
 
 _QUANTIFIERS = {"forall": f.ForAll, "exists": f.Exists}
 _MISSING_FUNCTIONS = {"sqrt", "log", "ln", "exp", "pow", "round", "floor", "ceil", "sin", "cos"}
@@ -160,42 +160,53 @@ class Resolver:
 
     def _call(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
         known = self.vocabulary
-        concept = known.concepts.get(name.text)
-        if concept and not concept.domains and not arguments:  # by far the commonest case
-            self._count(concept.values, name, scope)
-            return f.atom(concept)
-        declared = concept or known.numbers.get(name.text)
-        if declared:
-            wanted = [domain.name for domain in declared.domains]
-        elif name.text in known.lookups:
+        if declared := known.concepts.get(name.text) or known.numbers.get(name.text):
+            return self._atom(declared, name, arguments, scope)
+        if name.text in known.lookups:
             return self._lookup(name, arguments, scope)
-        elif name.text in known.defines and name.text not in known.broken:
-            source, line = known.defines[name.text]
-            wanted = [parameter.text for parameter in line.parameters]
-        elif name.text in f.FUNCTIONS and name.text not in known.broken:
+        if name.text in known.defines and name.text not in known.broken:
+            return self._defined(name, arguments, scope)
+        if name.text in f.FUNCTIONS and name.text not in known.broken:
             return self._function(name, arguments, scope)
-        elif name.text in geometry.BUILT_IN and (boxes := known.detections):
+        if name.text in geometry.BUILT_IN and (boxes := known.detections):
             return self._geometry(name, arguments, scope, boxes)
-        elif name.text in ("count", "sum"):
+        if name.text in ("count", "sum"):
             raise scope.error(name, f"write {name.text}(... for p in DOMAIN), or add with '+'")
-        else:
-            raise self._not_a_concept(name, scope)
+        raise self._not_a_concept(name, scope)
+
+    def _arguments(
+        self, name: s.Name, arguments: tuple[s.Node, ...], wanted: list[str], scope: Scope
+    ) -> list[tuple[s.Node, Scope]]:
+        """One for each of `wanted`, with the scope that it was written in."""
         given = [scope.follow(argument) for argument in arguments]
         if len(given) == 1 and not wanted:
             self.variables.input(*given.pop(), name)
         elif len(given) != len(wanted):
             takes = f"the arguments ({listing(wanted)})" if wanted else "no arguments"
             raise scope.error(name, f"'{name.text}' takes {takes}, but is given {len(given)}")
-        if concept:
-            self._count(concept.values, name, scope)
-        if declared:
-            pairs = zip(given, declared.domains, strict=True)
-            objects = [self.variables.argument(*item, domain) for item, domain in pairs]
-            return f.atom(declared, *objects)
+        return given
+
+    def _atom(
+        self, declared: Concept | Number, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope
+    ) -> Term:
+        if isinstance(declared, Concept):
+            self._count(declared.values, name, scope)
+        if not declared.domains and not arguments:  # by far the commonest case
+            return f.atom(declared)
+        given = self._arguments(name, arguments, [each.name for each in declared.domains], scope)
+        pairs = zip(given, declared.domains, strict=True)
+        return f.atom(declared, *[self.variables.argument(*item, domain) for item, domain in pairs])
+
+    def _defined(self, name: s.Name, arguments: tuple[s.Node, ...], scope: Scope) -> Term:
+        source, line = self.vocabulary.defines[name.text]
+        parameters = [parameter.text for parameter in line.parameters]
+        given = self._arguments(name, arguments, parameters, scope)
         if name.text in scope.defines:
             cycle = " -> ".join([*scope.defines, name.text])
             raise scope.error(name, f"'{name.text}' is defined in terms of itself: {cycle}")
-        inner = Scope(source, dict(zip(wanted, given, strict=True)), (*scope.defines, name.text))
+        inner = Scope(
+            source, dict(zip(parameters, given, strict=True)), (*scope.defines, name.text)
+        )
         body = self._term(line.body, inner)
         if scope.defines:  # only the outermost definition's name is the rule's own word
             return body

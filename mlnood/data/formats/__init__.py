@@ -67,9 +67,10 @@ _SIDE_FILES = (".json", ".xlsx")
 
 def _format_of(path: Path) -> str | None:
     """The suffix that names it, if it is a known one: ".csv" for both a.csv and a.csv.gz."""
-    is_compressed = path.suffix.lower() in DECOMPRESSORS
-    suffix = (path.with_suffix("") if is_compressed else path).suffix.lower()
-    return suffix if suffix in (_TEXT_OPENERS if is_compressed else _OPENERS) else None
+    suffix, known = path.suffix.lower(), _OPENERS
+    if suffix in DECOMPRESSORS:
+        suffix, known = path.with_suffix("").suffix.lower(), _TEXT_OPENERS
+    return suffix if suffix in known else None
 
 
 def open_file(path: Path, shown_path: str) -> DataFile:
