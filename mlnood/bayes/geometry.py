@@ -86,6 +86,8 @@ class Geometry:
 
 
 class _Totals(NamedTuple):
+    """As much of `Counts` as every kind of likelihood has."""
+
     rows: int
     excluded: int
     false: np.ndarray
@@ -95,8 +97,12 @@ class _Pooled(Likelihood):
     """The likelihood of all groups, if they had the same weights."""
 
     def __init__(self, parts: list[Likelihood]) -> None:
-        totals = (sum(getattr(part.counts, name) for part in parts) for name in _Totals._fields)
-        super().__init__(_Totals(*totals), parts[0].hard)  # type: ignore[arg-type]
+        totals = _Totals(
+            rows=sum(part.counts.rows for part in parts),
+            excluded=sum(part.counts.excluded for part in parts),
+            false=np.sum([part.counts.false for part in parts], 0),
+        )
+        super().__init__(totals, parts[0].hard)  # type: ignore[arg-type]
         self.hessian_cost = sum(part.hessian_cost for part in parts)
         self._parts = parts
 

@@ -37,7 +37,8 @@ def data_sets(data: Any) -> dict[str, Any]:
     are_counts = [isinstance(each, Counts) for each in data.values()]
     if any(are_counts) and not all(are_counts):
         raise DataError("give every group as rows, or every group as counts")
-    if not all(are_counts) and by_name(data, WHOLE).get(WHOLE) is data:  # its entries are columns
+    holds_columns = not any(are_counts) and by_name(data, WHOLE).get(WHOLE) is data
+    if holds_columns:
         return {WHOLE: data}
     sets = {group_name(name): each for name, each in data.items()}
     if WHOLE in sets or len(sets) < len(data):
