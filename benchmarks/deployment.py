@@ -98,17 +98,19 @@ def beside_release(job, release):
 
 def floor(data):
     """The default's softmaxes and matrix products, and nothing else."""
+    from mlnood.linalg import linear  # which 0.1.0 lacks, and it runs this file too
+
     tensors = {name: torch.from_numpy(array) for name, array in data.items()}
-    shapes = [(52, 52), (52, 43), (128, 64), (180, 180), (180, 43)]
-    matrices = [torch.randn(shape) for shape in shapes]
-    block = torch.randn(min(len(data["features"]), 5000), 180)
+    shapes = [(52, 52), (43, 52), (64, 128), (180, 180), (43, 180)]
+    rows = min(len(data["features"]), 5000)
+    products = [(torch.randn(rows, width), torch.randn(height, width)) for height, width in shapes]
 
     def work():
         for start in range(0, len(data["features"]), 5000):
             for name in ("class_logits", "color_logits", "shape_logits"):
                 tensors[name][start : start + 5000].T.softmax(0)
-            for matrix in matrices:
-                block[:, : len(matrix)] @ matrix
+            for block, matrix in products:
+                linear(block, matrix)
 
     return work
 

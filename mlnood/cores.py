@@ -19,30 +19,31 @@ _SHARING = Lock()
 
 
 @contextmanager
-def one_core() -> Iterator[None]:
-    """Torch's operations stay in the calling thread. Other threads are not affected."""
-    if torch.get_num_threads() == 1:
-        yield
-        return
-    libraries = _libraries("openmp").lib_controllers
+def one_core() -> Iterator[int]:
+    """Torch's operations stay in the calling thread. Yields how many cores they might have used.
+
+    Other threads are not affected.
+    """
+    cores = torch.get_num_threads()
+    libraries = _libraries("openmp").lib_controllers if cores > 1 else []
     before = [library.get_num_threads() for library in libraries]
     for library in libraries:
         library.set_num_threads(1)
     try:
-        yield
+        yield cores
     finally:
         for library, threads in zip(libraries, before, strict=True):
             library.set_num_threads(threads)
 
 
-def in_threads(job: Callable[[Any], T], parts: Sequence[Any]) -> list[T]:
-    """The job on each part, on as many cores as torch may use."""
+def in_threads(job: Callable[[Any], T], parts: Sequence[Any], cores: int | None = None) -> list[T]:
+    """The job on each part, on so many cores; by default, as many as torch may use."""
 
     def on_one_core(part: Any) -> T:
         with one_core():
             return job(part)
 
-    threads = min(torch.get_num_threads(), len(parts))
+    threads = min(cores or torch.get_num_threads(), len(parts))
     # The limit on BLAS is for the whole process, so one caller at a time may set and restore it.
     if threads < 2 or not _SHARING.acquire(blocking=False):
         return [on_one_core(part) for part in parts]

@@ -12,6 +12,7 @@ from mlnood.recording import is_recording
 
 _BAND = 256  # columns; narrower products run below full speed
 _LARGE_PRODUCT = 2**23  # multiplications
+_FEWEST_ROWS = 32  # on each side of a product, or copying the other side would cost most
 
 
 def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
@@ -73,7 +74,9 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
-    if is_recording() or rows.shape[0] * weight.numel() < _LARGE_PRODUCT:
+    if is_recording() or min(rows.shape[0], weight.shape[0]) < _FEWEST_ROWS:
+        return False
+    if rows.numel() * weight.shape[0] < _LARGE_PRODUCT:
         return False
     return rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 

@@ -87,8 +87,9 @@ class Mahalanobis(Base):
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         white = triangular_product(self._points(views, fitted) - fitted["origin"], fitted["whiten"])
         # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2), with the classes down the rows for a fast maximum
-        nearest = linear(white, fitted["means"]).T.sub_(fitted["halves"]).amax(0)
-        return vector_norm(white, dim=1).square_().sub_(nearest, alpha=2)
+        nearest = linear(fitted["means"], white).sub_(fitted["halves"]).amax(0)
+        length = vector_norm(white, dim=1)
+        return length.mul_(length).sub_(nearest, alpha=2)
 
 
 @dataclass(eq=False)

@@ -82,13 +82,13 @@ class Layout:
         Rules read every concept, their `numbers` and the masks of their `domains`: give those two
         if there are rules.
         """
-        if Needs.OBSERVED in needs and domains is None:
+        if domains is None and Needs.OBSERVED in needs:
             numbers = self.plain_numbers
         features = self._features(table) if Needs.FEATURES in needs else None
         concepts = self._needed_concepts(table, needs) if domains is None else self.concepts
         if domains is None:
             domains = [domain for concept in concepts for domain in concept.domains]
-        from_head = not missing and self.target in concepts and self._only_from_head(table)
+        from_head = not missing and self._only_from_head(table) and self.target in concepts
         stored = [concept for concept in concepts if not from_head or concept != self.target]
         evidence = Evidence.read(table, stored, domains, missing, numbers)
         if from_head:
@@ -153,26 +153,33 @@ class Layout:
         return {self.target.name: Output(self.target, "logits", logits)}
 
     def _check_kinds(self, evidence: Evidence, needs: Needs) -> None:
-        with_confidence: list[Concept] = []
-        if needs & (Needs.CONFIDENCE | Needs.LOGITS):
-            target = self._required_target()
-            with_confidence.append(target)
-            if Needs.LOGITS in needs and evidence.outputs[target.name].kind == "probs":
+        for concept in self._with_confidence(needs):
+            output = evidence.outputs[concept.name]
+            if output.kind == "logits":
+                continue
+            if output.kind == "probs" and Needs.LOGITS in needs and concept == self.target:
                 raise DataError(
-                    f"this detector needs '{target.name}_logits', whose size probabilities "
+                    f"this detector needs '{concept.name}_logits', whose size probabilities "
                     "have lost; 'msp' and 'entropy' work on probabilities"
                 )
-        for need, concepts in (Needs.PREDICTED, self.predicted), (Needs.PLAIN, self.plain):
-            if need in needs and not concepts:
-                raise DataError("this detector needs a concept with a '_logits' or '_probs' column")
-            with_confidence += concepts if need in needs else ()
-        for concept in with_confidence:
-            output = evidence.outputs[concept.name]
             if output.kind == "values" and (output.missing is None or not output.missing.all()):
                 raise DataError(
                     f"this detector needs '{concept.name}_logits' or '{concept.name}_probs'; "
                     "observed values carry no confidence"
                 )
+
+    def _with_confidence(self, needs: Needs) -> list[Concept]:
+        """The concepts that have to come as logits or probabilities."""
+        found = []
+        if Needs.LOGITS in needs or Needs.CONFIDENCE in needs:
+            found.append(self._required_target())
+        for need, concepts in (Needs.PREDICTED, self.predicted), (Needs.PLAIN, self.plain):
+            if need not in needs:
+                continue
+            if not concepts:
+                raise DataError("this detector needs a concept with a '_logits' or '_probs' column")
+            found += concepts
+        return found
 
     def _required_target(self) -> Concept:
         if self.target is not None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mlnood.baselines import Base, Layout, Needs
 from mlnood.baselines.base import to_learn, to_score
 from mlnood.data import Evidence, Output, Table, as_table, named_sets
+from mlnood.data.array_checks import surely_finite
 from mlnood.data.evidence import sample_rows
 from mlnood.data.numbers import Measurement
 from mlnood.detector.copies import fingerprints
@@ -108,7 +109,7 @@ class Door:
 
     def check_scores(self, raw: RawScores, table: Table) -> None:
         """Without gaps in the rows, only a fault in a user's own detector can give NaN."""
-        if not self.gaps and raw.parts.isnan().any():
+        if not (self.gaps or surely_finite(raw.parts)) and raw.parts.isnan().any():
             part, row = raw.parts.isnan().nonzero()[0].tolist()
             raise DataError(f"{table.place(row)}: the score of '{self.names[part]}' is NaN")
 

@@ -24,7 +24,7 @@ class _Chunk(NamedTuple):
 
 def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
     evidence, parts = fitted.door.read(chunk), fitted.scorer.parts
-    scored = fitted.score_evidence(evidence, chunk).cpu()
+    scored = fitted.score_chunk(chunk, evidence).cpu()
     conflict = scored.raw.conflict
     if parts.compiled is None or parts.weights is None:
         return _Chunk(scored, conflict, [(None, None)] * chunk.rows)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -59,14 +60,14 @@ class Fitted:
     def levels(self) -> Levels:
         return Levels.of(self.calibration, self.scorer.parts.names)
 
-    def score_chunk(self, chunk: Table) -> ScoredRows:
-        return self.score_evidence(self._read(chunk), chunk)
-
-    def score_evidence(self, evidence: Evidence, chunk: Table) -> ScoredRows:
-        """`chunk` is where the evidence was read, so that a message can name the row."""
-        pieces = self._on_each_core(placed(self.scorer, chunk.device), evidence)
-        scored = pieces[0] if len(pieces) == 1 else ScoredRows.concat(pieces)
-        self.door.check_scores(scored.raw, chunk)
+    def score_chunk(self, chunk: Table, evidence: Evidence | None = None) -> ScoredRows:
+        """`evidence` is the chunk's, if it has been read already."""
+        with self._sharing_out(chunk) as cores:
+            if evidence is None:
+                evidence = self.door.read(chunk)
+            pieces = self._in_pieces(placed(self.scorer, chunk.device), evidence, cores)
+            scored = pieces[0] if len(pieces) == 1 else ScoredRows.concat(pieces)
+            self.door.check_scores(scored.raw, chunk)
         return scored
 
     def scored(self, table: Table) -> ScoredRows:
@@ -79,12 +80,13 @@ class Fitted:
 
         def of_chunk(chunk: Table) -> Tensor:
             scorer = placed(self.scorer, chunk.device)
-            pieces = self._on_each_core(scorer.unranked, self._read(chunk))
-            raw, scores = pieces[0]
-            if len(pieces) > 1:
-                raw = RawScores.concat([raw for raw, _ in pieces])
-                scores = torch.cat([scores for _, scores in pieces])
-            self.door.check_scores(raw, chunk)
+            with self._sharing_out(chunk) as cores:
+                pieces = self._in_pieces(scorer.unranked, self.door.read(chunk), cores)
+                raw, scores = pieces[0]
+                if len(pieces) > 1:
+                    raw = RawScores.concat([raw for raw, _ in pieces])
+                    scores = torch.cat([scores for _, scores in pieces])
+                self.door.check_scores(raw, chunk)
             return scores
 
         return table.join(of_chunk, self.chunk_rows, "scoring")
@@ -105,18 +107,24 @@ class Fitted:
         layout = self.door.layout
         return max(layout.chunk_rows, min(4 * len(layout.concepts), 2048))
 
-    def _read(self, chunk: Table) -> Evidence:
-        with one_core():
-            return self.door.read(chunk)
+    def _sharing_out(self, chunk: Table) -> AbstractContextManager[int | None]:
+        """Yields the number of cores among which to share out the rows.
 
-    def _on_each_core(self, job: Callable[[Evidence], T], evidence: Evidence) -> list[T]:
-        """The job on pieces of the rows. A user's own base may not bear being run in threads."""
-        if evidence.device.type != "cpu" or self.scorer.parts.runs_own_code:
-            return [job(evidence)]
+        It is None on another device, and for a user's own base, which may not bear our threads.
+        """
+        if chunk.device.type != "cpu" or self.scorer.parts.runs_own_code:
+            return nullcontext()
+        return one_core()
+
+    def _in_pieces(
+        self, job: Callable[[Evidence], T], evidence: Evidence, cores: int | None
+    ) -> list[T]:
         largest = self._piece_rows
-        even_share = math.ceil(evidence.rows / torch.get_num_threads())
-        size = min(largest, max(even_share, largest // 8))
-        return in_threads(job, [evidence.take(rows) for rows in blocks(evidence.rows, size)])
+        smallest = largest // 8
+        if cores is None or evidence.rows <= smallest:
+            return [job(evidence)]
+        size = min(largest, max(math.ceil(evidence.rows / cores), smallest))
+        return in_threads(job, [evidence.take(rows) for rows in blocks(evidence.rows, size)], cores)
 
     def state(self) -> dict[str, Any]:
         parts = self.scorer.parts

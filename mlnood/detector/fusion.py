@@ -58,7 +58,7 @@ class Fusion(nn.Module):
     def surprisals(self, parts: Tensor) -> Tensor:
         """A part with nothing to read gives 1, the mean surprisal of an in-distribution row."""
         if self.stacked is not None:
-            return self.stacked(parts).nan_to_num_(nan=1.0)
+            return self.stacked.forward(parts).nan_to_num_(nan=1.0)
         found = torch.stack([tail(part) for tail, part in zip(self.tails, parts, strict=True)])
         return found.nan_to_num_(nan=1.0)
 

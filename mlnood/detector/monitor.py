@@ -66,7 +66,7 @@ class Monitor(Tabular):
 
         def observe(chunk: Table) -> tuple[np.ndarray, Tensor]:
             evidence = fitted.door.read(chunk)
-            scored = fitted.score_evidence(evidence, chunk).cpu()
+            scored = fitted.score_chunk(chunk, evidence).cpu()
             return levels.crossed(scored), runs.sketch(evidence, fitted.door)
 
         chunks = fitted.door.open(data).map(observe, fitted.door.layout.chunk_rows, "monitoring")

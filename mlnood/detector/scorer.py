@@ -1,9 +1,11 @@
 """The scorer: torch modules from checked evidence to parts, scores and p-values.
 
-Nothing here checks its input or changes once it is built, so threads and workers share it.
+Nothing here checks its input or changes once it is built, so threads and workers share it. The
+modules call each other's `forward` directly, since torch's search for hooks would show on one row.
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from mlnood.detector.scene_rules import CompiledScenes
 from mlnood.detector.scored import RULES, RawScores, ScoredRows
 from mlnood.detector.tails import LARGEST_RAW
 from mlnood.mln import MLN, CompiledRules
+from mlnood.recording import is_recording
 
 SURE = 0.9  # the probability from which the networks count as sure that a hard rule is broken
 _SEVERAL = 8  # concepts; fewer may well each have a rule that is meant as a fact
@@ -89,20 +92,35 @@ class Parts(nn.Module):
 
     def forward(self, evidence: Evidence, with_conflict: bool = True) -> RawScores:
         views = Views(evidence, self.layout)
-        conflict = torch.zeros(evidence.rows, dtype=torch.float64, device=evidence.device)
-        forbidden = conflict.bool()
-        with torch.no_grad(), torch.autocast(evidence.device.type, enabled=False):
-            parts = [base(views).double() for base in self.bases]
+        conflict = forbidden = None
+        with self._without_gradients(), _in_full_precision(evidence.device):
+            parts = [base.forward(views).double() for base in self.bases]
             if self.compiled is not None and self._weight_array is not None:
                 arguments = evidence, self._weight_array, self.reading
                 if with_conflict:
                     found = self.compiled.score_with_conflict(*arguments, self.layout.spreads)
-                    reading, conflict, hard_broken = found
+                    reading, conflict, hard_broken = found.unbind()
                     forbidden = hard_broken >= SURE
                 else:
                     reading = self.compiled.score(*arguments)
                 parts.append(reading)
-        return RawScores(torch.stack(parts).clamp_(-LARGEST_RAW, LARGEST_RAW), conflict, forbidden)
+        if conflict is None or forbidden is None:
+            conflict = torch.zeros(evidence.rows, dtype=torch.float64, device=evidence.device)
+            forbidden = conflict.bool()
+        raw = torch.stack(parts).clamp_(-LARGEST_RAW, LARGEST_RAW)
+        return RawScores(raw, conflict, forbidden)
+
+    def _without_gradients(self) -> AbstractContextManager[Any]:
+        """Inference mode is the quicker, but a user's own base may turn gradients on again."""
+        if self.runs_own_code or is_recording():
+            return torch.no_grad()
+        return torch.inference_mode()
+
+
+def _in_full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 class Ranks(nn.Module):
@@ -154,15 +172,15 @@ class Scorer(nn.Module):
         self.reads_conflict = fusion.reads_conflict
 
     def forward(self, evidence: Evidence) -> ScoredRows:
-        return self.fuse(self.parts(evidence, self.reads_conflict))
+        return self.fuse(self.parts.forward(evidence, self.reads_conflict))
 
     def unranked(self, evidence: Evidence) -> tuple[RawScores, Tensor]:
         """The raw and the fused scores."""
-        raw = self.parts(evidence, self.reads_conflict)
-        return raw, self.fusion(raw)[1]
+        raw = self.parts.forward(evidence, self.reads_conflict)
+        return raw, self.fusion.forward(raw)[1]
 
     def fuse(self, raw: RawScores) -> ScoredRows:
-        surprisals, scores = self.fusion(raw)
+        surprisals, scores = self.fusion.forward(raw)
         always_flagged = scores >= self.fusion.always_flag
         p_values = self.ranks(scores)
         return ScoredRows(self.parts.names, raw, surprisals, scores, p_values, always_flagged)
