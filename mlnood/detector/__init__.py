@@ -17,7 +17,8 @@ detector                   the user's door to all of these
 """
 
 from mlnood.detector.comparison import Comparison
-from mlnood.detector.detector import METHODS, Detector, RefinedVerdict, Verdict
+from mlnood.detector.decisions import RefinedVerdict, Verdict
+from mlnood.detector.detector import METHODS, Detector
 from mlnood.detector.drift import Drift
 from mlnood.detector.explaining import Explanations
 from mlnood.detector.explanation import Explanation, ImageExplanation, Part

@@ -1,15 +1,21 @@
 """The parts alone and together, on known inliers and outliers."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from mlnood.data import Table
 from mlnood.detector.drift import Drift
+from mlnood.detector.fitted import Fitted
+from mlnood.detector.refinement import features_of, refine
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.display import Records, Tabular, prose, table
-from mlnood.metrics import Evaluation
+from mlnood.metrics import Evaluation, evaluate
 
 FUSION, REFINED = "fusion", "refined"
 
@@ -33,6 +39,30 @@ class Comparison(Tabular):
 
     results: dict[str, dict[str, Evaluation]]
     drift: Drift  # of the inliers; `.flagged` is the false-alarm rate reached
+
+    @classmethod
+    def of(
+        cls,
+        fitted: Fitted,
+        inliers: Table,
+        outliers: Mapping[str, Table],
+        alpha: float,
+        method: str | None,
+    ) -> Self:
+        """With a `method`, also after refining each set together with the inliers."""
+        usual = fitted.scored(inliers)
+        low = contenders(usual, calibrated=fitted.gaps)
+        results: dict[str, dict[str, Evaluation]] = defaultdict(dict)
+        for kind, odd_table in outliers.items():
+            odd = fitted.scored(odd_table)
+            for name, high in contenders(odd, calibrated=fitted.gaps).items():
+                results[name][kind] = evaluate(low[name], high)
+            if method is not None:
+                features = [features_of(fitted, each).cpu() for each in (inliers, odd_table)]
+                batch = ScoredRows.concat([usual, odd])
+                scores, _ = refine(fitted, method, torch.cat(features), batch)
+                results[REFINED][kind] = evaluate(*scores.split([usual.rows, odd.rows]))
+        return cls(dict(results), Drift.of(fitted, inliers, usual, alpha))
 
     def mean(self, detector: str = FUSION, metric: str = "auroc") -> float:
         return fmean(getattr(result, metric) for result in self.results[detector].values())

@@ -24,6 +24,14 @@ class Verdict(NamedTuple):
     outlier: Tensor
 
 
+class RefinedVerdict(NamedTuple):
+    """The same after refinement. A method that can give no valid p-values gives None."""
+
+    score: Tensor
+    p_value: Tensor | None
+    outlier: Tensor | None
+
+
 @dataclass(frozen=True)
 class Decision:
     """The rate of false alarms that a user accepts: among the inliers, or among the alarms."""

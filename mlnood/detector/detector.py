@@ -1,21 +1,19 @@
 """Rules and base detectors as one score, with p-values, decisions and explanations."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mlnood import storage
-from mlnood.baselines import Base, Column, Layout, Needs, Own, resolve
+from mlnood.baselines import Base, Column, Layout, Own, resolve
 from mlnood.checks import check_choice
-from mlnood.data import Table
 from mlnood.detector import fitting, recalibration, refinement
 from mlnood.detector.columns import columns_of
-from mlnood.detector.comparison import FUSION, REFINED, Comparison, contenders
-from mlnood.detector.decisions import Decision, Verdict
+from mlnood.detector.comparison import FUSION, REFINED, Comparison
+from mlnood.detector.decisions import Decision, RefinedVerdict, Verdict
 from mlnood.detector.drift import Drift
 from mlnood.detector.explaining import Explanations
 from mlnood.detector.fitted import Fitted
@@ -27,23 +25,14 @@ from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.detector.scorer import Scorer
 from mlnood.devices import cpu_by_default, placed
 from mlnood.display import prose
-from mlnood.errors import DataError, SettingError
+from mlnood.errors import SettingError
 from mlnood.files import PathLike
 from mlnood.logic import Rules
-from mlnood.metrics import Evaluation, evaluate
 from mlnood.mln import MLN, READINGS
 from mlnood.mln.model import accepts_gaps
 from mlnood.mln.scenes.results import Objects
 
 METHODS = ("default", "paper")
-
-
-class RefinedVerdict(NamedTuple):
-    """The same after refinement. A method that can give no valid p-values gives None."""
-
-    score: Tensor
-    p_value: Tensor | None
-    outlier: Tensor | None
 
 
 @cpu_by_default
@@ -148,7 +137,9 @@ class Detector:
     def notes(self) -> list[str]:
         """How the fit went, in plain sentences."""
         parts, ranks, mln = self.scorer.parts, self.scorer.ranks, self.mln
-        names = [*parts.named_bases, f"{RULES} ({parts.reading} reading)"][: len(parts.names)]
+        names = list(parts.named_bases)
+        if parts.has_rules:
+            names.append(f"{RULES} ({parts.reading} reading)")
         notes = [f"Parts: {', '.join(names)}.", *self._state.notes]
         if mln is not None and mln.fit_result is not None:
             notes += mln.fit_result.notes()
@@ -204,7 +195,7 @@ class Detector:
         """
         table = self._open(data)
         scored = self.scored(table)
-        features = self._features(table)
+        features = refinement.features_of(self._state, table)
         scores, ranks = refinement.refine(self._state, method, features, scored, **options)
         if ranks is None:
             return RefinedVerdict(scores, None, None)
@@ -223,13 +214,6 @@ class Detector:
     def scored(self, data: Any) -> ScoredRows:
         """The parts, scores and p-values together, from one pass, and on the CPU."""
         return self._state.scored(self._open(data))
-
-    def _features(self, table: Table) -> Tensor:
-        if self._state.calibration.features is None:
-            raise DataError("refinement needs a detector that was calibrated on rows with features")
-        features = self.layout.read(table, Needs.FEATURES).features
-        assert features is not None
-        return features.detach().float()
 
     # Results to read
 
@@ -252,7 +236,7 @@ class Detector:
 
         scored: the result of `scored(data)`, if you have it already.
         """
-        Decision.of(alpha, None, self.scorer.ranks)
+        alpha = Decision.of(alpha, None, self.scorer.ranks).rate
         table = self._open(data)
         return Drift.of(self._state, table, scored or self.scored(table), alpha)
 
@@ -282,21 +266,8 @@ class Detector:
         sets = self._door_type.open_sets(outliers)
         if not sets:
             raise SettingError("a comparison needs outliers: a data set, or a dictionary of them")
-        inlier_table = self._open(inliers)
-        usual = self.scored(inlier_table)
-        gaps = self._state.gaps
-        low = contenders(usual, calibrated=gaps)
-        results: dict[str, dict[str, Evaluation]] = defaultdict(dict)
-        for kind, table in sets.items():
-            odd = self.scored(table)
-            for name, high in contenders(odd, calibrated=gaps).items():
-                results[name][kind] = evaluate(low[name], high)
-            if refine is not None:
-                features = torch.cat([self._features(each).cpu() for each in (inlier_table, table)])
-                batch = ScoredRows.concat([usual, odd])
-                scores, _ = refinement.refine(self._state, refine, features, batch)
-                results[REFINED][kind] = evaluate(*scores.split([usual.rows, odd.rows]))
-        return Comparison(dict(results), self.drift(inlier_table, alpha, scored=usual))
+        alpha = Decision.of(alpha, None, self.scorer.ranks).rate
+        return Comparison.of(self._state, self._open(inliers), sets, alpha, refine)
 
     # Files and export
 

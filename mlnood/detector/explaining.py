@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from mlnood.data import Scenes, Table
+from mlnood.data import Table
 from mlnood.detector.explanation import NOTABLE, Explanation, ImageExplanation, Part
 from mlnood.detector.fitted import Fitted
+from mlnood.detector.scene_door import SceneDoor
 from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.display import Records, Tabular
 
@@ -62,7 +63,7 @@ class Explanations(Tabular, Sequence[Explanation]):
     def __init__(self, fitted: Fitted, data: Table, rows: Sequence[int]) -> None:
         size = fitted.door.layout.chunk_rows
         chunks = list(data.map(lambda chunk: _explain_chunk(fitted, chunk), size, "explaining"))
-        self._of_row = ImageExplanation if isinstance(data, Scenes) else Explanation
+        self._of_row = ImageExplanation if isinstance(fitted.door, SceneDoor) else Explanation
         self._rows, self._fusion = rows, fitted.scorer.fusion
         self._scored = ScoredRows.concat([chunk.scored for chunk in chunks])
         self._rules = [pair for chunk in chunks for pair in chunk.rules]
@@ -80,25 +81,27 @@ class Explanations(Tabular, Sequence[Explanation]):
     def __getitem__(self, at: int | slice) -> Explanation | list[Explanation]:
         if isinstance(at, slice):
             return [self[index] for index in range(len(self))[at]]
-        row, scored, fusion = self._rows[at], self._scored, self._fusion
-        raw, surprisals = scored.raw.take(torch.tensor([at])), scored.surprisals[:, [at]]
-        best = int(fusion.by_hypothesis(surprisals, raw.conflict).argmax())
+        row, fusion = self._rows[at], self._fusion
+        raw, surprisals = self._scored.raw.take(torch.tensor([at])), self._scored.surprisals[:, at]
+        best = int(fusion.by_hypothesis(surprisals[:, None], raw.conflict).argmax())
         hypothesis = fusion.hypotheses[best]
-        contributions = fusion.weights[best] * surprisals[:, 0] + 0.0  # or else -0 might be printed
+        contributions = fusion.weights[best] * surprisals + 0.0  # or else -0 might be printed
         # The conflict and the veto come from the rules, which are the last part.
         contributions[-1] += hypothesis.conflict * raw.conflict[0] + fusion.veto * raw.forbidden[0]
-        columns = raw.parts[:, 0].tolist(), surprisals[:, 0].tolist(), contributions.tolist()
+        columns = raw.parts[:, 0].tolist(), surprisals.tolist(), contributions.tolist()
         score = float(self.scores[at])
         has_rest = len(fusion.hypotheses) > 1
+        as_read, as_seen = self._rules[at]
         return self._of_row(
-            row,
-            score,
-            float(self.p_values[at]),
-            list(map(Part, scored.names, *columns)),
-            hypothesis.name,
-            score - float(contributions.sum()) if has_rest else 0.0,
-            bool(self._unfamiliar[at]),
-            *self._rules[at],
+            row=row,
+            score=score,
+            p_value=float(self.p_values[at]),
+            parts=list(map(Part, self._scored.names, *columns)),
+            hypothesis=hypothesis.name,
+            rest=score - float(contributions.sum()) if has_rest else 0.0,
+            unfamiliar=bool(self._unfamiliar[at]),
+            rules=as_read,
+            seen=as_seen,
         )
 
     def records(self) -> Records:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlnood.detector.scored import RULES
-from mlnood.display import Records, Tabular, printable, prose, table
+from mlnood.display import Records, Tabular, counted, printable, prose, table
 from mlnood.mln import Repair, RuleExplanation, Term
 
 NOTABLE = 0.05  # the share of inliers past which a row, or a base's view of it, stands out
@@ -175,7 +175,9 @@ class ImageExplanation(Explanation):
             return _unfamiliar_to(most)
         if not self.rules.terms:
             return "No rule is broken."
-        return self.repair or f"Its largest term is that of {self.rules.terms[0].rule}."
+        if self.repairs:
+            return self.repairs[0]
+        return f"Its largest term is that of {self.rules.terms[0].rule}."
 
     def _term_records(self, most: int | None = None) -> Records:
         shown = self.rules.terms[:most]
@@ -193,7 +195,10 @@ class ImageExplanation(Explanation):
 
     def notes(self) -> list[str]:
         notes = [self.reason] if self.unfamiliar or not self.rules.terms else []
-        return notes + self.repairs
+        notes += self.repairs[:_PRINTED_TERMS]
+        if others := self.repairs[_PRINTED_TERMS:]:
+            notes.append(f"And {counted(len(others), 'more repair')}.")
+        return notes
 
     def _rules_as_dict(self) -> dict[str, Any]:
         terms = [term._asdict() for term in self.rules.terms]

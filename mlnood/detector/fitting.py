@@ -73,16 +73,18 @@ class Fitting:
         parts = Parts.of(self.layout, bases, mln, self.reading)
         door = self.door_type(parts, self.gaps)
 
+        # Bases learn from `train`, or else from a part of these rows, or else fold by fold.
         trained, seen = self._train_bases(door, bases, table, train)
-        learners = {name: base for name, base in bases.items() if base.learns}
-        untrained = {name: base for name, base in learners.items() if name not in trained}
+        untrained = {
+            name: base for name, base in bases.items() if base.learns and name not in trained
+        }
         if untrained:
             table = self._sample(table)
         if untrained and self._repays_one_split(table):
             table, also_trained, also_seen = self._train_on_part(door, untrained, table)
-            trained, seen, untrained = trained | also_trained, torch.cat([seen, also_seen]), {}
-        elif untrained:
-            self.notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
+            trained |= also_trained
+            seen = torch.cat([seen, also_seen])
+            untrained = {}
         parts = parts.with_bases(trained)
 
         rows = None
@@ -94,6 +96,7 @@ class Fitting:
             door.check_scores(raw, table)
             if untrained:
                 seen = torch.cat([seen, rows.prints])
+                self.notes.append(f"Cross-fitted {', '.join(untrained)} on the calibration rows.")
         else:
             raw = door.raw_scores(parts, table, "calibrating")
 

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from mlnood import testtime
+from mlnood.baselines import Needs
+from mlnood.data import Table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.fitting import ROUNDING
 from mlnood.detector.scored import RawScores, ScoredRows
 from mlnood.detector.scorer import Ranks
 from mlnood.detector.weighing import NEW, fit_fusion
+from mlnood.errors import DataError
 
 CLEAR = 0.01  # an unrefined p-value up to this
 MOST_GROWTH = 5  # is at most so many times as large afterwards
@@ -30,6 +33,14 @@ _TEACHING_SHARE = 1 / 3  # of the calibration rows
 class _Scores(NamedTuple):
     batch: Tensor
     calibration: Tensor
+
+
+def features_of(fitted: Fitted, table: Table) -> Tensor:
+    if fitted.calibration.features is None:
+        raise DataError("refinement needs a detector that was calibrated on rows with features")
+    features = fitted.door.layout.read(table, Needs.FEATURES).features
+    assert features is not None
+    return features.detach().float()
 
 
 def refine(

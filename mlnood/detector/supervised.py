@@ -1,5 +1,6 @@
 """What a few known outliers say about the parts: which to drop, and how to weigh the rest."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class Examples(NamedTuple):
     @property
     def features(self) -> np.ndarray:
         """(parts + 1, rows), from rows that are evenly spread if there are many."""
-        step = -(-len(self.conflict) // _MOST_ROWS)
+        step = math.ceil(len(self.conflict) / _MOST_ROWS)
         return np.vstack([self.surprisals, self.conflict])[:, ::step]
 
 

@@ -114,7 +114,7 @@ def _default_hypotheses(
 
 def _strict_penalty(parts: Parts) -> float:
     """What a broken rule adds under the strict reading: more than the bases ever can."""
-    return _ABOVE_ANY_SURPRISAL * len(parts.bases) or 1.0
+    return _ABOVE_ANY_SURPRISAL * len(parts.bases) if parts.bases else 1.0
 
 
 def _fit_tail(parts: Parts, method: str, name: str, scores: np.ndarray) -> Tail:

@@ -18,7 +18,7 @@ from mlnood.mln.readings import WeightedNetwork
 from mlnood.mln.wording import Numbers, confidence, fact
 from mlnood.schema import Value
 
-_SHOWN = 3  # groundings in a rule's reason
+_SHOWN = 3  # groundings in a rule's reason, and unchanged values in a repair's sentence
 _SPELT = 6  # changes in a repair's sentence
 _NEGLIGIBLE = 1e-3  # of the largest term: smaller ones are summed into one line when printed
 
@@ -203,26 +203,25 @@ class RuleExplanation(Tabular):
     def _reason(self, grounding: Grounding) -> str:
         """The values that break a grounding, each with the networks' probability for it."""
         network, found, atoms = self._weighted.network, self._found, list(grounding.atoms)
-        probs = [found.probs[network.values_of(atom)] for atom in atoms]
         if self.reading == "expected" or found.missing[atoms].any():
             values = _likeliest_failure(grounding.diagram, [self._log_probs(at) for at in atoms])
         else:
             values = found.counted[atoms].tolist()
         layers = _culprits(grounding.diagram, values) if len(atoms) > 4 else range(len(atoms))
-        facts = []
-        for layer in layers:
-            atom, value = atoms[layer], values[layer]
-            if atom >= network.program.unmasked:
-                continue
-            if found.missing[atom]:
-                facts.append(f"{fact(network.program, atom, value)} (missing)")
-            elif atom in network.program.quantity_at:
-                facts.append(self._numbers.breach(self._row, grounding, layer, value, probs[layer]))
-            else:
-                facts.append(fact(network.program, atom, value) + confidence(probs[layer], value))
+        not_masks = [layer for layer in layers if atoms[layer] < network.program.unmasked]
+        facts = [self._fact(grounding, layer, values[layer]) for layer in not_masks]
         reason = ", ".join(facts) or "never true"
         binding = ", ".join(f"{variable} = {each}" for variable, each in grounding.binding)
         return f"for {binding}: {reason}" if binding else reason
+
+    def _fact(self, grounding: Grounding, layer: int, value: int) -> str:
+        network, atom = self._weighted.network, grounding.atoms[layer]
+        if self._found.missing[atom]:
+            return f"{fact(network.program, atom, value)} (missing)"
+        probs = self._found.probs[network.values_of(atom)]
+        if atom in network.program.quantity_at:
+            return self._numbers.breach(self._row, grounding, layer, value, probs)
+        return fact(network.program, atom, value) + confidence(probs, value)
 
     def _log_probs(self, atom: int) -> np.ndarray:
         """Of its values. Many rules read the same atom, so they are kept."""
@@ -236,7 +235,8 @@ class RuleExplanation(Tabular):
     @cached_property
     def repair(self) -> Repair:
         network, found = self._weighted.network, self._found
-        atoms, positive = network.program.atoms, self._weighted.rule_weights[network.rule_of] > 0
+        atoms = network.program.atoms
+        positive = self._weighted.rule_weights[network.rule_of] > 0
         changed = np.flatnonzero(found.repaired != found.seen).tolist()
         satisfies = not found.false_repaired[positive].any()
         if not changed:
@@ -252,14 +252,19 @@ class RuleExplanation(Tabular):
             for atom in changed
         ]
         mended = np.flatnonzero(positive & (found.false_seen > found.false_repaired))
-        read = (atom for index in mended for atom in network.program.groundings[index].atoms)
-        unchanged = (atom for atom in dict.fromkeys(read) if atom not in changed)
-        context = [atom for atom in unchanged if atom < network.program.unmasked]
-        but = f"{self._as_seen(context)}, but " if 0 < len(context) <= 3 else ""
-        instead = _spelt([fact(network.program, atom, found.repaired[atom]) for atom in changed])
+        return Repair(changes, satisfies, self._repair_in_words(changed, mended, satisfies))
+
+    def _repair_in_words(self, changed: list[int], mended: np.ndarray, satisfies: bool) -> str:
+        """Such as "class = stop, but color = blue: color = red would satisfy the rules"."""
+        program, repaired = self._weighted.network.program, self._found.repaired
+        read = dict.fromkeys(atom for index in mended for atom in program.groundings[index].atoms)
+        context = [atom for atom in read if atom not in changed and atom < program.unmasked]
+        seen = self._as_seen(changed)
+        if 0 < len(context) <= _SHOWN:
+            seen = f"{self._as_seen(context)}, but {seen}"
+        instead = _spelt([fact(program, atom, repaired[atom]) for atom in changed])
         outcome = "satisfy the rules" if satisfies and len(mended) else "fit the rules better"
-        sentence = f"{but}{self._as_seen(changed)}: {instead} would {outcome}."
-        return Repair(changes, satisfies, sentence)
+        return f"{seen}: {instead} would {outcome}."
 
     def _as_seen(self, atoms: list[int]) -> str:
         program, found = self._weighted.network.program, self._found
@@ -328,13 +333,13 @@ def _spelt(facts: list[str]) -> str:
 
 def _likeliest_failure(diagram: Diagram, log_probs: list[np.ndarray]) -> list[int]:
     """The most probable values on which the diagram is false (Viterbi)."""
-    best, choices = np.array([0, -np.inf]), []
+    best, by_layer = np.array([0, -np.inf]), []
     for layer, of_values in zip(diagram.layers[::-1], log_probs[::-1], strict=True):
         options = of_values + best[layer]
         best = options.max(1)
-        choices.append(options)
+        by_layer.append(options)
     state, values = diagram.start, []
-    for layer, options in zip(diagram.layers, choices[::-1], strict=True):
+    for layer, options in zip(diagram.layers, by_layer[::-1], strict=True):
         values.append(int(options[state].argmax()))
         state = layer[state, values[-1]]
     return values

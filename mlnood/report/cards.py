@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from mlnood.data import Scenes, Table
+from mlnood.data import Scenes, Table, detections
 from mlnood.detector import Explanation
 from mlnood.display import listing
 from mlnood.errors import DataError, FileError, SettingError, did_you_mean
@@ -56,15 +56,14 @@ class Cards:
             raise FileError(f"there is no folder {self.root} of pictures")
 
     def of(self, data: DataSet, rows: Tensor) -> list[Card]:
-        """Pictures need Pillow and the network's readers, so those load only if there are any."""
         explanations: Any = data.detector.explain(data.table, rows)
         cards = list(map(Card, explanations, data.scored.flagged(self.alpha)[rows].tolist()))
         column = self.images if self.images and self.images in data.table else None
-        if isinstance(data.table, Scenes):
+        if data.is_of_scenes:
             from mlnood.report.drawings import drawings
 
             assert data.detector.rules is not None
-            scenes = data.table.take(rows)
+            scenes = detections(data.table).take(rows)
             found = drawings(data.detector.rules, scenes, explanations, column, self.root)
             return [card._replace(drawing=each) for card, each in zip(cards, found, strict=True)]
         if column is None:

@@ -12,7 +12,6 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from mlnood.checks import check_count
-from mlnood.data import Scenes
 from mlnood.detector import Detector
 from mlnood.detector.comparison import FUSION
 from mlnood.devices import cpu_by_default
@@ -89,7 +88,6 @@ def page(
     ]
     return _render(
         title=title or "Out-of-distribution report",
-        of_scenes=isinstance(inlier_table, Scenes),
         detector=detector,
         alpha=alpha,
         inliers=inliers,

@@ -15,7 +15,7 @@ from mlnood.data.evidence import sample_rows
 from mlnood.detector import Detector, ScoredRows
 from mlnood.detector.comparison import FUSION, contenders
 from mlnood.detector.door import Door
-from mlnood.detector.scene_door import door_for
+from mlnood.detector.scene_door import SceneDoor, door_for
 from mlnood.detector.tails import Scaled
 from mlnood.errors import Error, SettingError
 from mlnood.logic import Rules
@@ -45,6 +45,10 @@ class DataSet:
     def of(cls, detector: Detector, data: Any) -> Self:
         table = door_of(detector).open(data)
         return cls(detector, table, detector.scored(table))
+
+    @property
+    def is_of_scenes(self) -> bool:
+        return door_of(self.detector) is SceneDoor
 
     @cached_property
     def contenders(self) -> dict[str, Tensor]:

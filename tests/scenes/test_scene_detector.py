@@ -201,6 +201,12 @@ def test_a_file_that_held_only_the_readings_ranks_opens():
     assert early.drift(LOOSE)
 
 
+def test_rules_without_detections_may_read_the_images_own_columns():
+    scenes = detections(USUAL.with_columns(blur="blur_score"))
+    [why] = Detector(Rules.parse("number blur\nblur < 1")).fit(scenes).explain(scenes, top=1)
+    assert "above 1" in why.broken[0].reason
+
+
 def test_what_scenes_cannot_have_is_refused_by_name(detector, tmp_path):
     for call in [
         detector.module,
@@ -245,6 +251,9 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "Row 3, image 2-3" in output("explain m.mlnood loose.csv --row 3")
     measured = json.loads(output("eval m.mlnood --id fresh.csv --ood loose.csv --json"))
     assert measured["mean"]["fusion"]["auroc"] > 0.95
+    LOOSE.with_columns(score=0.8, real_labels=pl.col("kind") == "person").write_csv("marked.csv")
+    before, after = json.loads(output("eval m.mlnood --id marked.csv --json"))["accuracy"]["table"]
+    assert (before["AUROC %"], before["errors"], after["AUROC %"]) == (50, 60, 100)
     output("monitor m.mlnood fresh.csv --state watch")
     assert "'rules' moved up" in output("monitor m.mlnood loose.csv --state watch", status=3)
     assert "have drifted" in output("calibrate m.mlnood loose.csv -o new.mlnood")
