@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from mlnood.data.arrays import BLANKS, text
 from mlnood.data.implied import MOST_VALUES, distinct_values, domains_of, is_boolean
 from mlnood.data.layout import PREDICTED_NAME, case_fold, is_layout_name
 from mlnood.data.table import Table
+from mlnood.errors import DataError
 from mlnood.schema import BOOLEAN, OTHER, Concept, Domain, Number
 
 CODES = range(-1, 11)  # whole numbers among these, if they repeat, are ratings or categories
@@ -185,7 +187,10 @@ def _holds_times(column: Any) -> bool:
 def _numbers_and_words(column: np.ndarray) -> tuple[np.ndarray, Counter[str]]:
     """Each cell as a number, or else NaN; and the words among the cells, case-folded."""
     # "None" as text is the name of a value, as in a column of options; Python's None is a gap.
-    cells = ["" if cell is None else case_fold(text(cell)) for cell in column.ravel().tolist()]
+    try:
+        cells = ["" if cell is None else case_fold(text(cell)) for cell in column.ravel().tolist()]
+    except DataError:
+        raise _LeftOut("bytes that are not UTF-8 text, as of an image") from None
     numbers = {}
     words: Counter[str] = Counter()
     for cell, count in Counter(cells).items():
@@ -194,7 +199,7 @@ def _numbers_and_words(column: np.ndarray) -> tuple[np.ndarray, Counter[str]]:
         if _is_number(cell):
             numbers[cell] = float(cell)
         else:
-            words[cell] = count
+            words[normalize("NFC", cell)] += count  # an accent has two encodings
     return np.array([numbers.get(cell, np.nan) for cell in cells]), words
 
 

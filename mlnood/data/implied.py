@@ -118,7 +118,10 @@ def _observed_concept(store: ColumnStore, name: str) -> Concept | None:
     if not isinstance(column, np.ndarray):
         column = column.cpu()
     cells = set(column.ravel().tolist())
-    words = sorted({case_fold(text(cell)) for cell in cells} - BLANKS)
+    try:
+        words = sorted({case_fold(text(cell)) for cell in cells} - BLANKS)
+    except DataError:  # bytes that are no text, as of an image
+        return None
     spellings = set(map(loose_spelling, words))
     domains = domains_of(store, column.shape)
 

@@ -7,6 +7,7 @@ array, and the *ending* `red` names a place in it.
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
@@ -29,8 +30,9 @@ _BOOLEAN_SPELLINGS = {
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], 0),
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], 1),
 }
-# Word processors and spreadsheets replace quotation marks and hyphens as they are typed.
-_PLAIN_PUNCTUATION = str.maketrans("‘’“”‐–—−", "''\"\"----")
+# Word processors and spreadsheets replace quotation marks and hyphens as they are typed, and
+# exports of fixed width pad a cell with NULs.
+_PLAIN_PUNCTUATION = str.maketrans("‘’“”‐–—−", "''\"\"----", "\0")
 
 Axis = Sequence[Value]  # the words by which endings name the places along it
 
@@ -107,9 +109,9 @@ def _spellings(values: tuple[Value, ...]) -> dict[str, int]:
     spellings = {}
     if not any(isinstance(value, int) for value in values):
         spellings = {str(index): index for index in range(len(values))}
-    loose = {loose_spelling(value): index for index, value in enumerate(values)}
-    if len(loose) == len(values):  # otherwise a loose spelling could mean two values
-        spellings |= loose
+    loose = list(map(loose_spelling, values))
+    meanings = Counter(loose)
+    spellings |= {word: index for index, word in enumerate(loose) if meanings[word] == 1}
     return spellings | {case_fold(value): index for index, value in enumerate(values)}
 
 

@@ -540,6 +540,6 @@ def test_a_chunk_is_freed_without_waiting_for_the_garbage_collector(name, tmp_pa
 
 
 def test_a_word_processors_punctuation_names_the_same_value():
-    text = """concept town: {"o'fallon", "saint-denis", ...}\ntown = other @ 1"""
+    text = """concept town: {"o'fallon", "saint-denis", "a b", a_b, ...}\ntown = other @ 1"""
     mln = mlnood.MLN(mlnood.Rules.parse(text))
-    assert mln.score({"town": ["O’Fallon", "Saint–Denis", "Bonn"]}).tolist() == [1, 1, 0]
+    assert mln.score({"town": ["O’Fallon\0", "Saint–Denis", "Bonn"]}).tolist() == [1, 1, 0]

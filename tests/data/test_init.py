@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from mlnood import MLN, Rules, discover
+from mlnood import MLN, Rules, discover, load
 
 ROWS = 60
 random = np.random.default_rng(0)
@@ -120,6 +120,14 @@ def test_dates_and_dressed_numbers_are_no_categories(cli, form, reason):
     pl.DataFrame({"a": cells, "b": [0.5] * 6}).write_csv("a.csv")
     text = cli("init", "a.csv").out
     assert text.startswith("number b\n") and reason in text
+
+
+def test_images_inside_a_table_are_left_out(cli):
+    towns = ["Ko\u0308ln", "Köln", "Bonn"]
+    pl.DataFrame({"image": [b"\x89PNG", b"\xff\xd8", None], "town": towns}).write_parquet("a.pq")
+    text = cli("init", "a.pq").out
+    assert text.startswith("concept town: {bonn, köln, ...}\n") and "image: bytes" in text
+    assert [concept.name for concept in load("a.pq").concepts()] == ["town"]
 
 
 def test_beside_a_networks_outputs(cli):
