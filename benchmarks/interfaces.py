@@ -74,19 +74,25 @@ def few_rules():
     rules = mlnood.Rules.shipped("gtsrb")
     sets, val = {rows: signs(rules, rows) for rows in SIZES}, signs(rules, 5000)
     detector, online = mlnood.Detector(rules).fit(val), mlnood.OnlineRTL()
-    mln = detector.mln
+    mln, module = detector.mln, detector.module().to(DEVICE)
 
     def refining(method):
         return lambda d: method(d["features"], d["class_logits"][:, 0])
 
     jobs = rule_jobs(rules, mln) | {
         "MLN.score, map": (lambda d: mln.score(d, "map"), 1),
+        "MLN.infer": (mln.infer, 1),
+        "MLN.log_prob": (mln.log_prob, 1),
+        "MLN.surprise": (mln.surprise, 1),
         "MLN.fit": (lambda d: mlnood.MLN(rules).fit(d), 1),
         "Detector.fit": (lambda d: mlnood.Detector(rules).fit(d), 1000),
         "Detector.score": (detector.score, 1),
         "Detector.assess": (detector.assess, 1),
+        "Detector.predict, fdr": (lambda d: detector.predict(d, fdr=0.1), 1),
+        "Detector.module()": (module, 1),
         "Detector.explain, top 1": (lambda d: str(detector.explain(d, top=1)), 1),
         "Detector.drift": (detector.drift, 1),
+        "Monitor.update": (lambda d: detector.monitor().update(d), 1),
         "evaluate": (lambda d: mlnood.evaluate(d["features"][:, 0], d["features"][:, 1]), 1),
         "floor: the features' Gram matrix": (lambda d: d["features"].T @ d["features"], 1),
         "rtl": (refining(mlnood.rtl), 1),
@@ -131,6 +137,9 @@ def commands(sets, val):
                     "fit rules/gtsrb.rules val.npz -o model",
                     *(f"score model {rows}.npz -o scores.parquet" for rows in SIZES),
                     "explain model 1000.npz",
+                    *(f"infer model {rows}.npz -o found.parquet" for rows in SIZES),
+                    "monitor model 1000.npz",
+                    "export model -o model.onnx",
                     "eval model --id val.npz --ood 1000.npz",
                     "report model --id val.npz --ood 1000.npz -o report.html",
                     "demo",
