@@ -2,12 +2,12 @@
 
 import argparse
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlnood.cli import inputs
 from mlnood.cli.common import add_json, show
-from mlnood.cli.inputs import add_annotations, opened_scenes
 from mlnood.display import Records, Tabular, counted
 from mlnood.logic import Rule
 from mlnood.logic.counterexample import Counterexample, chosen_rules, counterexample
@@ -17,6 +17,9 @@ from mlnood.logic.reader import Reading, locate, read
 from mlnood.logic.rules import Rules
 from mlnood.logic.source import Source
 from mlnood.logic.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from mlnood.data import Table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RULE",
         help="print a smallest world that breaks the rule with this name, text or line number",
     )
-    add_annotations(parser)
+    inputs.add_annotations(parser)
     add_json(parser)
 
 
@@ -46,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     findings = lint(rules) + failed_examples(reading)
     failed = any(args.strict or finding.kind in ("conflict", "example") for finding in findings)
     data = args.data + args.more
-    usage = _usage(rules, data, args) if data and len(rules) else []
+    usage = _usage(rules, inputs.read(args, data, rules=rules)) if data and len(rules) else []
     show(Checked(rules, findings, usage, len(reading.examples), world), args)
     return int(failed)
 
@@ -84,37 +87,30 @@ class Checked(Tabular):
         }
 
 
-def _tally_rows(rules: Rules, paths: list[str]) -> tuple[int, np.ndarray]:
+def _tally(rules: Rules, table: "Table") -> tuple[int, np.ndarray]:
     """The number of rows, and in how many each rule is broken at their most likely values."""
-    from mlnood.data import Table, load
     from mlnood.memory import LARGE, rows_at_once
-    from mlnood.mln import CompiledRules
+    from mlnood.mln import MLN
 
-    compiled, table = CompiledRules(rules), load(paths)
+    mln = MLN(rules)
 
-    def count(chunk: Table) -> tuple[int, np.ndarray]:
-        is_false = compiled.violations(compiled.read(chunk), "hard") > 0
-        return chunk.rows, is_false.sum(0).numpy()
+    def count(chunk: "Table") -> tuple[int, np.ndarray]:
+        return chunk.rows, (mln.violations(chunk, "hard") > 0).sum(0).numpy()
 
-    chunk_rows = min(rows_at_once(len(rules) / 2, LARGE, at_least=64), compiled.chunk_rows(table))
     rows, tally = 0, np.zeros(len(rules), np.int64)
+    chunk_rows = rows_at_once(len(rules) / 2, LARGE, at_least=64)
+    if not rules.detections:
+        chunk_rows = min(chunk_rows, mln.compiled.chunk_rows(table))
     for more, counts in table.map(count, chunk_rows, "checking"):
         rows += more
         tally += counts
     return rows, tally
 
 
-def _usage(rules: Rules, paths: list[str], args: argparse.Namespace) -> Records:
+def _usage(rules: Rules, table: "Table") -> Records:
     """The rows where each rule applies, and those where it is broken."""
-    from mlnood.mln import MLN
-
     idle = [Rule(does_not_apply(rule.formula)) for rule in rules]
-    both = rules.with_rules([*rules, *idle])
-    if rules.detections:
-        is_false = MLN(both).violations(opened_scenes(args, paths), "hard") > 0
-        rows, tally = len(is_false), is_false.sum(0).numpy()
-    else:
-        rows, tally = _tally_rows(both, paths)
+    rows, tally = _tally(rules.with_rules([*rules, *idle]), table)
     broken, applies = tally.reshape(2, -1).tolist()
     return [
         {

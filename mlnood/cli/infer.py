@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say
-from mlnood.cli.inputs import add_keep, add_scheduler, kept_columns, opened
+from mlnood.cli.inputs import add_annotations, add_keep, add_scheduler, kept_columns, opened, read
 from mlnood.display import table as as_text
 from mlnood.display import to_json
 from mlnood.errors import SettingError
@@ -55,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=int, default=0, help="of the approximate engine")
     add_keep(parser)
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
@@ -65,11 +66,14 @@ def run(args: argparse.Namespace) -> None:
 
     mln = _model(args)
     check_outputs([args.output], [args.model, *mln.rules.files])
+    if mln.rules.detections:
+        _infer_boxes(mln, args)
+        return
     to_columns, written = _layout(mln, args)
     keep = kept_columns(args, written)
     qualities, changes = [], dict[str, Counter[str]]()
 
-    with opened(args, args.data, args.output) as data:
+    with opened(args, args.data, args.output, mln.rules) as data:
         _fit(mln, data, args)
         infer = mln.inferrer(
             method=args.method, best=args.best, error_rate=args.error_rate, seed=args.seed
@@ -96,6 +100,26 @@ def run(args: argparse.Namespace) -> None:
     say("\n".join([as_text(records), *quality.notes()]))
 
 
+def _infer_boxes(mln: "MLN", args: argparse.Namespace) -> None:
+    from mlnood.data import write
+
+    if args.query or args.keep:
+        raise SettingError("on scenes a line is written for each box, with no --query or --keep")
+    with opened(args, args.data, args.output, mln.rules) as data:
+        _fit(mln, data, args)
+        found = mln.infer(data, method=args.method, best=args.best, error_rate=args.error_rate)
+    write(args.output, found.to_columns(flat=_is_flat(args)), json=args.json)
+    if args.output and args.json:
+        print(to_json({"boxes": len(found["real"]), "exact": found.exact, "output": args.output}))
+    say("\n".join(found.notes()))
+
+
+def _is_flat(args: argparse.Namespace) -> bool:
+    if args.output is None:
+        return not args.json
+    return Path(args.output).suffix.lower() in _FLAT
+
+
 def _model(args: argparse.Namespace) -> "MLN":
     from mlnood.logic import Rules
     from mlnood.mln import MLN
@@ -111,16 +135,14 @@ def _model(args: argparse.Namespace) -> "MLN":
 
 
 def _fit(mln: "MLN", data: "Table", args: argparse.Namespace) -> None:
-    from mlnood.data import load
-
     if mln.weighted and not args.fit and args.objective == "likelihood":
         return
     if args.fit:
-        data = load(args.fit, client=data.client)
-        check_outputs([args.output], data.paths)
+        data = read(args, args.fit, args.output, mln.rules, data.client)
     else:
         say("Learning the open weights from DATA itself; --fit names other rows to learn from.")
-    mln.fit(data, missing="marginalise", objective=args.objective)
+    missing = "error" if mln.rules.detections else "marginalise"
+    mln.fit(data, missing=missing, objective=args.objective)
     assert mln.fit_result is not None
     say("\n".join(mln.fit_result.notes()))
 
@@ -133,7 +155,7 @@ def _layout(
 
     modelled = {concept.name: concept for concept in mln.rules.concepts if not concept.given}
     if args.query is None:
-        is_flat = Path(args.output or ("-.json" if args.json else "-.csv")).suffix.lower() in _FLAT
+        is_flat = _is_flat(args)
         names = [name + ending for name in modelled for ending in ("", "_probs", "_wrong")]
         return lambda found, _: found.to_columns(flat=is_flat), names
     if args.keep:

@@ -19,3 +19,11 @@ def runs(costs: np.ndarray, budget: int) -> Iterable[tuple[int, int]]:
     spent_before = np.cumsum(costs) - costs
     starts = np.flatnonzero(np.diff(spent_before // budget, prepend=-1))
     return pairwise([*starts.tolist(), len(costs)])
+
+
+def first_largest(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """Where the largest value of each owner first stands. Owners count from 0, without gaps."""
+    largest = np.full(owner.max(initial=-1) + 1, -np.inf)
+    np.maximum.at(largest, owner, values)
+    places = np.flatnonzero(values == largest[owner])
+    return places[np.unique(owner[places], return_index=True)[1]]

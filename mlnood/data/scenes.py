@@ -41,7 +41,9 @@ class Scenes(Table):
     ) -> None:
         self.lines, self.images, self._row_of_line = lines, images, row_of_line
         self.rows, self.column_names, self.uneven = len(images), lines.column_names, lines.uneven
-        self._classes = classes
+        self._classes, self._chunk_lines = classes, CHUNK_LINES
+        if any("_probs" in name or "_logits" in name for name in lines):
+            self._chunk_lines //= 16  # each box is worked on once for each of its values
 
     @classmethod
     def of(cls, lines: Table, classes: Classes | None = None) -> "Scenes":
@@ -139,7 +141,7 @@ class Scenes(Table):
         return part
 
     def map(self, fn: Callable[[Any], T], rows: int = CHUNK_ROWS, label: str = "") -> Iterator[T]:
-        if len(self._row_of_line) > CHUNK_LINES:  # a few images may hold many boxes
+        if len(self._row_of_line) > self._chunk_lines:  # a few images may hold many boxes
             return self._map_with_progress(fn, rows, label)
         return super().map(fn, rows, label)
 
@@ -149,7 +151,7 @@ class Scenes(Table):
     def _chunks(self, rows: int) -> Iterator["Scenes"]:
         spans = [
             np.arange(start + block.start, start + block.stop)
-            for start, stop in runs(self._line_counts, CHUNK_LINES)
+            for start, stop in runs(self._line_counts, self._chunk_lines)
             for block in blocks(stop - start, rows)
         ]
         if len(spans) <= 1 and self.client is None:  # a chunk never has a client of its own
@@ -180,7 +182,10 @@ class Scenes(Table):
         lines = self._lines_by_image[np.concatenate(places)]
         order = np.argsort(lines, kind="stable")
         images = np.fromiter(self.images, object)[self._row_of_line[lines[order]]]
-        joined = {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+        # A chunk without boxes cannot tell which columns they would have had.
+        parts = [part for part, own in zip(parts, places, strict=True) if len(own)] or parts
+        names = [name for name in parts[0] if all(name in part for part in parts)]
+        joined = {name: np.concatenate([part[name] for part in parts])[order] for name in names}
         return {"image": images} | joined
 
 

@@ -216,8 +216,11 @@ class MLN:
 
     @property
     def map_is_exact(self) -> bool:
-        """False if the rules are too wide, and `map` scores and repairs come from local search."""
-        return self.compiled.map_is_exact
+        """False if the rules are too wide, and `map` scores and repairs come from local search.
+
+        For scenes it is True: the search is exact, and warns if it runs out of time on an image.
+        """
+        return self._scenes is not None or self.compiled.map_is_exact
 
     def _scoring_weights(self, reading: str) -> np.ndarray:
         if reading == "strict" and not self.weighted:
@@ -240,15 +243,19 @@ class MLN:
         best: str = "world",
         error_rate: float = 0.0,
         seed: int = 0,
-    ) -> Inferred:
+    ) -> Inferred | Any:
         """What is probably true of each row: P(z | row) ∝ q(z | row) exp(Σ wᵢ nᵢ(z)).
 
         Absent columns and empty cells are inferred. Observed values are certain, unless
         `error_rate` says how often they are wrong. `method` is "exact", "approximate", or "auto"
         for exact wherever that is within reach. The `best` values are those of the most probable
         "world", or those of the largest "marginal", which are quicker but may break hard rules.
+
+        Scenes give `InferredBoxes`, with an entry for each box.
         """
-        self.rules.refuse_scenes()
+        if scenes := self._scenes:
+            weights = self.weights.numpy()
+            return scenes.infer(data, weights, self.temperatures, method, best, error_rate)
         table = as_table(data)
         infer = self.inferrer(method=method, best=best, error_rate=error_rate, seed=seed)
         found = Inferred.joined(self.inference.map(table, infer, "inferring"), table)

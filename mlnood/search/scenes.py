@@ -13,13 +13,14 @@ import numpy as np
 from scipy.special import pdtr, rel_entr
 
 from mlnood.data import Scenes, detections
+from mlnood.data.ranges import spread
 from mlnood.detector import Detector
 from mlnood.logic import Rule, Rules
 from mlnood.logic import formula as f
 from mlnood.logic.geometry import built_in
 from mlnood.mln import MLN
 from mlnood.mln.scenes.facts import Facts
-from mlnood.mln.scenes.geometry import OF_PAIRS
+from mlnood.mln.scenes.geometry import Pairs
 from mlnood.schema import Concept
 from mlnood.search.clock import Clock
 from mlnood.search.density.quantified import letters_for, variable
@@ -69,14 +70,15 @@ class _Boxes:
         fits = (boxes.cumsum() <= _MOST_BOXES) & (np.square(boxes).cumsum() <= _MOST_PAIRS)
         self.facts = facts = Facts(rules, scenes.take(slice(max(int(fits.sum()), 1))))
         self.images = facts.scenes.rows
-        self.real = np.flatnonzero(facts.score > 0.5)
+        self.real = np.flatnonzero(facts.is_likeliest)
         self.image_of = facts.image_of[self.real]
 
     def has(self, value: _Value) -> np.ndarray:
         return self.facts.indices[value.concept.name][self.real] == value.position
 
     def measure(self, name: str) -> np.ndarray:
-        return (self.facts.measures | self.facts.values)[name][self.real]
+        source = self.facts.values if name in self.facts.values else self.facts.measures
+        return source[name][self.real]
 
     def related(self, clock: Clock) -> list[np.ndarray]:
         """For each of the relations, the pairs of different boxes that are in it."""
@@ -86,13 +88,12 @@ class _Boxes:
             clock.tick()
             own = np.arange(first[images.start], first[images.stop])
             others = np.diff(first)[self.image_of[own]]
-            one = own.repeat(others)
-            offsets = np.arange(len(one)) - (others.cumsum() - others).repeat(others)
-            pairs = np.stack([one, first[self.image_of[one]] + offsets]).astype(np.int32)
+            one, other = spread(first[self.image_of[own]], others)
+            pairs = np.stack([own[one], other]).astype(np.int32)
             pairs = pairs[:, pairs[0] != pairs[1]]
+            geometry = Pairs(self.facts.pixels, *self.real[pairs])
             for parts, (name, own_first) in zip(found, _RELATIONS, strict=True):
-                a, b = self.real[pairs if own_first else pairs[::-1]]
-                parts.append(pairs[:, OF_PAIRS[name](self.facts.pixels, a, b)])
+                parts.append(pairs[:, geometry.measure(name, swapped=not own_first)])
         return [np.hstack(parts) for parts in found]
 
 

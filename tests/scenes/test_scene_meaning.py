@@ -9,7 +9,7 @@ import pytest
 
 import mlnood
 from mlnood import MLN, Rules
-from mlnood.mln.scenes import learning, posterior
+from mlnood.mln.scenes import best, clusters, learning, worlds
 from mlnood.mln.scenes.facts import Facts
 
 HEAD = "domain box: detections\nconcept kind(box): {person, helmet, screw}\n"
@@ -152,6 +152,130 @@ def test_random_scenes_agree_with_enumeration_in_any_order():
     assert scores == pytest.approx(mln.score(scenes).tolist())
 
 
+def with_class_probabilities(rng, lines):
+    """The boxes as a table, with random probabilities in place of their kinds."""
+    lines = [line for line in lines if line[1]]
+    probs = rng.dirichlet([1, 1, 1], len(lines)) * (rng.random((len(lines), 3)) < 0.8)
+    probs[probs.sum(1) == 0, 0] = 1
+    probs /= probs.sum(1, keepdims=True)
+    table = dict(zip(COLUMNS, map(np.array, zip(*lines, strict=True)), strict=True))
+    return {name: table[name] for name in COLUMNS if name != "kind"} | {"kind_probs": probs}
+
+
+def listed_worlds(table, boxes, checks):
+    """Of one image: each world's kinds (-1 if absent), q, greatest q, and violations."""
+    found = []
+    for kinds in product(range(-1, 3), repeat=len(boxes)):
+        chance, greatest, real = 1, 1, []
+        for box, kind in zip(boxes, kinds, strict=True):
+            score, probs = table["score"][box], table["kind_probs"][box]
+            chance *= 1 - score if kind < 0 else score * probs[kind]
+            greatest *= (1 - score) * probs.max() if kind < 0 else score * probs[kind]
+            if kind >= 0:
+                about = {name: table[name][box] for name in COLUMNS[2:]}
+                real.append(SimpleNamespace(kind=("person", "helmet", "screw")[kind], **about))
+        if chance:
+            found.append((kinds, chance, greatest, [check(real) for check in checks]))
+    return [np.array(each, float) for each in zip(*found, strict=True)]
+
+
+@pytest.mark.parametrize("most_listed", [10, 0])
+def test_probabilities_and_the_best_world_agree_with_enumeration(monkeypatch, most_listed):
+    """With nothing listed, propagation, dominance and integer programming have to do it."""
+    monkeypatch.setattr(clusters, "MOST_LISTED", most_listed)
+    rng, mln = np.random.default_rng(6), MLN(ALL)
+    table, weights = with_class_probabilities(rng, random_lines(rng, 16, 4)), mln.weights.numpy()
+    order = rng.permutation(len(table["image"]))
+    table = {name: column[order] for name, column in table.items()}
+    scenes = mlnood.detections(table)
+    expected, least, found = mln.violations(scenes), mln.score(scenes, "map"), mln.infer(scenes)
+    assert found.exact == bool(most_listed)
+    for row, image in enumerate(scenes.images):
+        boxes = np.flatnonzero(table["image"] == image)
+        kinds, chance, greatest, false = listed_worlds(table, boxes, RULES.values())
+        assert expected[row].numpy() == pytest.approx(chance @ false)
+        costs = false @ weights - np.log(greatest)
+        assert float(least[row]) == pytest.approx(costs.min())
+        chosen = np.where(found["real"][boxes], found["kind"][boxes], -1)
+        assert chosen.tolist() == kinds[costs.argmin()].tolist()
+
+        after = chance * np.exp(-false @ weights)
+        real = after @ (kinds >= 0) / after.sum()
+        of_kinds = np.column_stack([after @ (kinds == kind) for kind in range(3)]) / after.sum()
+        of_kinds += (1 - real[:, None]) * table["kind_probs"][boxes]
+        error = 1e-7 if found.is_exact[boxes].all() else 0.15
+        assert found["real_probs"][boxes].numpy() == pytest.approx(real, abs=error)
+        assert found["kind_probs"][boxes].numpy() == pytest.approx(of_kinds, abs=error)
+    for reading in "expected", "map":
+        scores = [each.score for each in mln.explain(scenes, reading)]
+        assert scores == pytest.approx(mln.score(scenes, reading).tolist())
+    blame = np.bincount(scenes.boxes.image_of, MLN(ALL[2:4]).objects(scenes).blame)
+    assert blame == pytest.approx(MLN(ALL[2:4]).score(scenes).numpy())
+
+
+def test_propagation_over_variants_is_exact_on_trees(monkeypatch):
+    rng, mln = np.random.default_rng(7), MLN(ALL[1:2].with_weights([3]))
+    table = with_class_probabilities(rng, random_lines(rng, 20, 5))
+    counts = MLN(ALL[4:5])
+    listed = [each.infer(table)["kind_probs"] for each in (mln, counts)]
+    monkeypatch.setattr(clusters, "MOST_LISTED", 0)
+    for each, probs in zip((mln, counts), listed, strict=True):
+        found = each.infer(table, method="exact")
+        assert found["kind_probs"].numpy() == pytest.approx(probs.numpy(), abs=1e-7)
+
+
+def test_the_best_world_keeps_hard_rules_where_any_does(monkeypatch):
+    rules = ALL[:3].with_weights([math.inf, math.inf, 1])
+    mln, scenes = MLN(rules), scenes_of(random_lines(np.random.default_rng(8), 30, 9))
+    listed, broken = mln.score(scenes, "map"), mln.violations(scenes, "map")[:, :2].sum(1)
+    assert 0 < (broken == 0).sum() < scenes.rows
+    assert (broken <= mln.violations(scenes, "hard")[:, :2].sum(1)).all()
+    monkeypatch.setattr(clusters, "MOST_LISTED", 0)
+    assert mln.score(scenes, "map").numpy() == pytest.approx(listed.numpy())
+
+
+def test_the_best_world_of_a_crowd(monkeypatch):
+    scores = np.random.default_rng(0).uniform(0.3, 0.9, 300)
+    scenes = scenes_of([("crowd", "screw", score, 0, 0, 1, 1) for score in scores])
+    mln = MLN(Rules.parse(f"{HEAD}{TWO_SCREWS} @ hard"))
+    assert mln.infer(scenes)["real"].tolist() == (scores >= np.sort(scores)[-2]).tolist()
+    monkeypatch.setattr(best, "SECONDS", 0.0)
+    with pytest.warns(UserWarning, match="image 'crowd'.*ran out of time"):
+        assert mln.violations(scenes, "map").tolist() == [[0]]
+
+
+OVERLAPS = [
+    "kind(a) = kind(b) and score(a) < score(b) -> iou(a, b) < 0.3",
+    "covered(b, a) <= 0.5 or kind(a) = person or kind(b) = screw",
+    "a != b and kind(b) = helmet -> not (inside(a, b) or iou(b, a) > 0.6)",
+    "exists p: kind(p) = kind(b) and p != b and not overlaps(p, b)",
+    "not exists p: kind(p) = screw and covered(p, b) < 0.2",
+    "kind(b) = person -> forall p: p = b or iou(p, b) < 0.25",
+    "count(inside(p, b) for p in box) < 3",
+    "forall k in kind: kind(b) = k or exists p: kind(p) = k and overlaps(b, p)",
+    "inside(a, b) and inside(b, c) -> kind(a) = kind(c)",
+    "covered(a, b) > 0 -> area(a) > 0",
+]
+
+
+@pytest.mark.parametrize("has_variants", [False, True])
+def test_a_sweep_finds_what_testing_all_pairs_does(monkeypatch, has_variants):
+    rng, mln = np.random.default_rng(9), MLN(Rules.parse(HEAD + "\n".join(OVERLAPS)))
+    corner, size = rng.integers(-12, 12, (2, 150)), rng.integers(0, 9, (2, 150))
+    kinds, scores = rng.choice(["person", "helmet", "screw"], 150), rng.choice([0.1, 0.6, 1], 150)
+    images = rng.integers(4, size=150)
+    lines = list(zip(images, kinds, scores, *corner, *corner + size, strict=True))
+    scenes = with_class_probabilities(rng, lines) if has_variants else scenes_of(lines)
+    found, sweeps, original = [], [], worlds.Touching.where
+    monkeypatch.setattr(worlds.Touching, "where", lambda *x: sweeps.append(0) or original(*x))
+    for fewest in math.inf, -math.inf:
+        monkeypatch.setattr(worlds, "_TOO_FEW_TO_SWEEP", fewest)
+        found.append(np.vstack([mln.violations(scenes, each) for each in ("expected", "hard")]))
+        assert (len(sweeps) >= len(OVERLAPS)) == (fewest < 0)
+    assert found[0].any(0).all()
+    assert found[1] == pytest.approx(found[0], abs=1e-9)
+
+
 def test_a_scene_scores_alone_as_among_others():
     scenes, mln = scenes_of(random_lines(np.random.default_rng(5), 12, 2)), MLN(ALL)
     alone = [mln.explain(scenes.take(row))[0].score for row in range(scenes.rows)]
@@ -161,7 +285,7 @@ def test_a_scene_scores_alone_as_among_others():
 def test_blocks_of_any_size_give_the_same(monkeypatch):
     scenes, mln = scenes_of(random_lines(np.random.default_rng(1), 12, 6)), MLN(ALL)
     scores, real = mln.score(scenes), mln.objects(scenes).real
-    for name in "facts.MEDIUM", "evaluation._BLOCK", "grounding.SMALL", "posterior.CACHED":
+    for name in "facts.SMALL", "worlds._BLOCK", "grounding.SMALL", "clusters.SMALL":
         monkeypatch.setattr(f"mlnood.mln.scenes.{name}", 60)
     assert mln.score(scenes).numpy() == pytest.approx(scores.numpy())
     assert mln.objects(scenes).real == pytest.approx(real)
@@ -170,7 +294,7 @@ def test_blocks_of_any_size_give_the_same(monkeypatch):
 def test_a_limit_is_for_each_image_alone(monkeypatch):
     scenes, mln = scenes_of(random_lines(np.random.default_rng(1), 12, 6)), MLN(ALL[:4])
     scores = mln.score(scenes)
-    monkeypatch.setattr("mlnood.mln.scenes.evaluation.MOST_OPEN", 36)
+    monkeypatch.setattr("mlnood.mln.scenes.worlds.MOST_OPEN", 36)
     assert mln.score(scenes).numpy() == pytest.approx(scores.numpy())
 
 
@@ -178,7 +302,7 @@ def test_propagation_is_exact_where_it_says_so_and_close_elsewhere(monkeypatch):
     scenes = scenes_of(random_lines(np.random.default_rng(2), 60, 9))
     mln = MLN(ALL[:3].with_weights([2, 1, 1]))
     listed = mln.objects(scenes).real
-    monkeypatch.setattr(posterior, "MOST_LISTED", 1)
+    monkeypatch.setattr(clusters, "MOST_LISTED", 1)
     found = mln.objects(scenes)
     assert 0.2 < found.exact.mean() < 0.95
     assert found.real[found.exact] == pytest.approx(listed[found.exact], abs=1e-7)
@@ -212,9 +336,9 @@ def test_the_expected_number_of_groundings():
 def test_labels_give_back_planted_weights_and_temperature():
     rng, n = np.random.default_rng(4), 4000
     log_odds = rng.normal(0, 1.5, (n, 2))  # of a helmet, and of the person who wears it
-    worlds = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
-    noisy = log_odds @ worlds.T - [0, 0, 2, 0] + rng.gumbel(size=(n, 4))
-    labels = worlds[noisy.argmax(1)].ravel().astype(object)
+    pairs = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    noisy = log_odds @ pairs.T - [0, 0, 2, 0] + rng.gumbel(size=(n, 4))
+    labels = pairs[noisy.argmax(1)].ravel().astype(object)
     labels[:50] = None
     corners = np.tile([[2, 1, 4, 3], [0, 0, 6, 20]], (n, 1))
     table = {"image": np.repeat(np.arange(n), 2), "kind": ["helmet", "person"] * n}

@@ -180,8 +180,6 @@ def test_a_detector_is_saved_and_refuses_what_it_cannot_do():
     for call in [
         detector.module,
         lambda: Detector(RULES, "msp"),
-        lambda: WEIGHTED.score(scenes, "map"),
-        lambda: WEIGHTED.infer(scenes),
         lambda: WEIGHTED.log_prob(scenes),
         lambda: WEIGHTED.sample(1),
         lambda: mlnood.discover(RULES, TABLE, TABLE, TABLE),
@@ -209,9 +207,25 @@ def test_the_commands(tmp_path, capsys):
     assert output("score site.mlnood new.csv --objects").startswith("image,box,score,real,blame")
     assert "Drop box 0" in output("explain site.mlnood new.csv --top 1")
     assert json.loads(output("explain site.mlnood new.csv --json"))["rows"][0]["image"] == "009"
-    for command in [
-        "infer site.mlnood new.csv",
-    ]:
-        assert main(command.split()) == 1, command
-        message = capsys.readouterr().err
-        assert "scenes" in message or "detections" in message
+    for model in "site.mlnood", "site.rules --fit usual.csv":
+        name, *options = model.split()
+        lines = output(" ".join(["infer", name, "new.csv", *options])).split()
+        assert lines[0] == "image,box,real,real_probs,exact"
+        assert [line.split(",")[2] for line in lines[1:]] == ["true", "true", "false"]
+
+
+def test_classes_as_probabilities(tmp_path, capsys):
+    table = {name: column for name, column in TABLE.items() if name != "kind"}
+    table["kind_probs_person"], table["kind_probs_helmet"] = [0, 0.4, None, 0], [1, 0.6, None, 1]
+    table["score"] = [1, 1, None, 0.7]
+    rules = RULES.extend("kind(b) = helmet -> area(b) < 1000").with_weights([2, 2])
+    mln = MLN(rules)
+    assert mln.score(table).tolist() == pytest.approx([0.6 * 6, 0, 1.4])
+    assert mln.explain(table, "map")[0].repairs == ["Give box 1 (helmet) kind = person."]
+    assert "kind = person: that has probability 1" in mln.explain(table)[0].repairs[0]
+    assert mln.infer(table).to_frame()["kind"].to_list() == ["helmet", "person", "helmet"]
+    for reading in "expected", "map":
+        detector = Detector(rules, reading=reading).fit(ordinary(np.random.default_rng(0), 50))
+        assert detector.explain(table)[0].repairs[0].startswith("Give box 1")
+    with pytest.raises(mlnood.Error, match="'night' describes a whole image"):
+        MLN(Rules.parse(f"{TEXT}concept night\nnight")).violations(table | {"night_probs": [1] * 4})

@@ -4,9 +4,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from sympy import Symbol
+
 from mlnood.logic import formula as f
 from mlnood.logic.formula import Term, Variable
 from mlnood.logic.geometry import is_box
+from mlnood.mln.scenes.geometry import ZERO_IF_APART
 
 QUANTIFIERS = (f.ForAll, f.Exists, f.Total)
 
@@ -60,6 +63,37 @@ def _is_costly(term: Term) -> bool:
     term = f.written_out(term)
     is_of_pair = type(term) in (f.Measure, f.Relation) and len(term.args) > 2
     return is_of_pair or isinstance(term, QUANTIFIERS) or any(map(_is_costly, term.args))
+
+
+def compared_concept(condition: Condition) -> str | None:
+    """The concept, if it says that two boxes agree in one, as kind(a) = kind(b) does."""
+    formula, truth = condition
+    if type(formula) is not (f.Eq if truth else f.Ne):
+        return None
+    left, right = formula.args
+    if type(left) is f.Call and type(right) is f.Call and left.args[0] == right.args[0]:
+        return left.args[0].name
+    return None
+
+
+@lru_cache(maxsize=4096)
+def overlap_terms(term: Term) -> frozenset[Term] | None:
+    """Its terms that are settled for two boxes that lie apart. None if it reads any others."""
+    term = f.written_out(term)
+    kind, operands = type(term), term.args
+    if kind in (f.Measure, f.Relation):
+        is_of_two = operands[0].name in ZERO_IF_APART and operands[1] != operands[2]
+        return frozenset([term]) if is_of_two else None
+    if kind in (f.Eq, f.Ne) and all(map(is_box, operands)) and operands[0] != operands[1]:
+        return frozenset([term])
+    if kind in (Variable, Symbol, f.Call, *QUANTIFIERS):
+        return None
+    found: frozenset[Term] = frozenset()
+    for inner in map(overlap_terms, operands):
+        if inner is None:
+            return None
+        found |= inner
+    return found
 
 
 def conditions_to_count(quantifier: Term) -> list[Condition]:

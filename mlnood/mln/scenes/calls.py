@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlnood.checks import check_choice
 from mlnood.data import Scenes, detections
 from mlnood.data.scenes import Columns
-from mlnood.errors import SettingError
+from mlnood.errors import SettingError, TooWideError
 from mlnood.logic import Rule, Rules
 from mlnood.mln.fit import FitResult, maximise
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.scenes import learning
-from mlnood.mln.scenes.compiled import SceneRules, check_settings
+from mlnood.mln.scenes.compiled import SceneRules
 from mlnood.mln.scenes.facts import Facts
-from mlnood.mln.scenes.results import Objects, SceneExplanations
+from mlnood.mln.scenes.results import InferredBoxes, Objects, SceneExplanations
 
 
 class SceneCalls:
@@ -59,6 +60,33 @@ class SceneCalls:
         columns = detections(data).join_boxes(find, "inferring")
         return Objects(columns.pop("image").tolist(), **columns)
 
+    def infer(
+        self,
+        data: Any,
+        weights: np.ndarray,
+        temperatures: Mapping[str, float],
+        method: str,
+        best: str,
+        error_rate: float,
+    ) -> InferredBoxes:
+        def infer(chunk: Scenes) -> Columns:
+            return self._compiled.infer(Facts(self.rules, chunk), weights, temperatures, best)
+
+        check_choice("method", method, ("auto", "exact", "approximate"))
+        check_choice("setting for best", best, ("world", "marginal"))
+        if error_rate:
+            raise SettingError("scenes take no error_rate; give a concept probabilities instead")
+        columns = detections(data).join_boxes(infer, "inferring")
+        image, box, is_exact = map(columns.pop, ["image", "box", "exact"])
+        if method == "exact" and not is_exact.all():
+            raise TooWideError(
+                f"image {image[is_exact.argmin()]!r}: the rules link too many of its doubtful "
+                "boxes for exact inference; use method='auto', or drop low scores"
+            )
+        concepts = [each for each in self.rules.concepts if f"{each.name}_probs" in columns]
+        arrays = {name: torch.from_numpy(each) for name, each in columns.items()}
+        return InferredBoxes(image.tolist(), box, is_exact, concepts, arrays)
+
     def _by_image(self, scenes: Scenes, job: Callable[[Facts], np.ndarray]) -> Tensor:
         def of_chunk(chunk: Any) -> Tensor:
             return torch.from_numpy(job(Facts(self.rules, chunk)))
@@ -93,5 +121,6 @@ class SceneCalls:
 
 
 def _scenes(data: Any, missing: str) -> Scenes:
-    check_settings(missing=missing)
+    if missing != "error":
+        raise SettingError("on scenes every box needs its concepts: missing must be 'error'")
     return detections(data)

@@ -1,78 +1,108 @@
 """The built-in numbers and relations of boxes. y grows downwards, as in an image."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-Measures = Mapping[str, np.ndarray]
-
 INSIDE = 0.9  # the share of a box that another must cover; neither is drawn to the pixel
-_AXES = ("left", "right", "width"), ("top", "bottom", "height")
+ZERO_IF_APART = frozenset(["iou", "covered", "inside", "overlaps"])
 
-
-def measures(corners: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
-    """Of each box, as shares of its image's size."""
-    x1, y1, x2, y2 = corners.T
-    across, down = sizes.T
-    return {
-        "left": x1 / across,
-        "right": x2 / across,
-        "top": y1 / down,
-        "bottom": y2 / down,
-        "x": (x1 + x2) / (2 * across),
-        "y": (y1 + y2) / (2 * down),
-        "width": (x2 - x1) / across,
-        "height": (y2 - y1) / down,
-        "area": (x2 - x1) * (y2 - y1) / (across * down),
-    }
-
-
-def in_pixels(corners: np.ndarray) -> dict[str, np.ndarray]:
-    """For pairs, which need no shares. Whole pixels then meet a threshold such as 0.5 exactly."""
-    return measures(corners, np.ones((1, 2)))
-
-
-def _shared(of: Measures, low: str, high: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The length that two boxes share along one axis; below zero if they lie apart."""
-    start, end = of[low].take(a), of[high].take(a)
-    np.maximum(start, of[low].take(b), out=start)
-    np.minimum(end, of[high].take(b), out=end)
-    return np.subtract(end, start, out=end)
-
-
-def _intersection(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    across, down = (_shared(of, low, high, a, b).clip(min=0) for low, high, _ in _AXES)
-    return across * down
-
-
-def _overlaps(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    across, down = (_shared(of, low, high, a, b) > 0 for low, high, _ in _AXES)
-    return across & down
-
-
-def _iou(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    both = _intersection(of, a, b)
-    either = of["area"].take(a) + of["area"].take(b) - both
-    return np.divide(both, either, out=np.zeros_like(both), where=either > 0)
-
-
-def _covered(of: Measures, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The share of `a` that lies in `b`. A side of no length lies in it wholly or not at all."""
-    share = np.ones(len(a))
-    for low, high, side in _AXES:
-        shared, length = _shared(of, low, high, a, b), of[side].take(a)
-        touches = (shared >= 0).astype(float)
-        share *= np.divide(shared.clip(min=0), length, out=touches, where=length > 0)
-    return share
-
-
-OF_PAIRS: dict[str, Callable[[Measures, np.ndarray, np.ndarray], np.ndarray]] = {
-    "iou": _iou,
-    "covered": _covered,
-    "inside": lambda of, a, b: _covered(of, a, b) >= INSIDE,
-    "overlaps": _overlaps,
-    "above": lambda of, a, b: of["y"][a] < of["y"][b],
-    "below": lambda of, a, b: of["y"][a] > of["y"][b],
-    "left_of": lambda of, a, b: of["x"][a] < of["x"][b],
-    "right_of": lambda of, a, b: of["x"][a] > of["x"][b],
+# Each from the corners and from the image's width and height.
+_OF_BOXES: dict[str, Callable[..., np.ndarray]] = {
+    "left": lambda x1, y1, x2, y2, across, down: x1 / across,
+    "right": lambda x1, y1, x2, y2, across, down: x2 / across,
+    "top": lambda x1, y1, x2, y2, across, down: y1 / down,
+    "bottom": lambda x1, y1, x2, y2, across, down: y2 / down,
+    "x": lambda x1, y1, x2, y2, across, down: (x1 + x2) / (2 * across),
+    "y": lambda x1, y1, x2, y2, across, down: (y1 + y2) / (2 * down),
+    "width": lambda x1, y1, x2, y2, across, down: (x2 - x1) / across,
+    "height": lambda x1, y1, x2, y2, across, down: (y2 - y1) / down,
+    "area": lambda x1, y1, x2, y2, across, down: (x2 - x1) * (y2 - y1) / (across * down),
 }
+_BY_CENTRES = {
+    "above": ("y", np.less),
+    "below": ("y", np.greater),
+    "left_of": ("x", np.less),
+    "right_of": ("x", np.greater),
+}
+
+
+class Measures(dict[str, np.ndarray]):
+    """Of each box, as shares of its image's size. Each is worked out when it is first read."""
+
+    def __init__(self, corners: np.ndarray, sizes: np.ndarray | tuple[int, int] = (1, 1)) -> None:
+        """`corners` is (4, boxes), and `sizes` is (2, boxes)."""
+        self._arguments = *corners, *sizes
+
+    def __missing__(self, name: str) -> np.ndarray:
+        self[name] = _OF_BOXES[name](*self._arguments)
+        return self[name]
+
+
+class Pairs:
+    """Each box of `a` with the one of `b`. What several measures need is worked out once."""
+
+    def __init__(self, of: Measures, a: np.ndarray, b: np.ndarray) -> None:
+        self.of, self.a, self.b = of, a, b
+
+    def measure(self, name: str, swapped: bool = False) -> np.ndarray:
+        """Such as `inside(a, b)`, or if `swapped` then `inside(b, a)`."""
+        first, second = (self.b, self.a) if swapped else (self.a, self.b)
+        if name in _BY_CENTRES:
+            axis, compare = _BY_CENTRES[name]
+            return compare(self.of[axis].take(first), self.of[axis].take(second))
+        if name == "overlaps":
+            return (self._across > 0) & (self._down > 0)
+        if name == "iou":
+            return self._iou
+        covered = self._b_covered if swapped else self._a_covered
+        return covered if name == "covered" else covered >= INSIDE
+
+    @cached_property
+    def _across(self) -> np.ndarray:
+        return self._shared("left", "right")
+
+    @cached_property
+    def _down(self) -> np.ndarray:
+        return self._shared("top", "bottom")
+
+    def _shared(self, low: str, high: str) -> np.ndarray:
+        """The length that two boxes share along one axis; below zero if they lie apart."""
+        start, end = self.of[low].take(self.a), self.of[high].take(self.a)
+        np.maximum(start, self.of[low].take(self.b), out=start)
+        np.minimum(end, self.of[high].take(self.b), out=end)
+        return np.subtract(end, start, out=end)
+
+    @cached_property
+    def _intersection(self) -> np.ndarray:
+        return self._across.clip(min=0) * self._down.clip(min=0)
+
+    @cached_property
+    def _areas(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.of["area"].take(self.a), self.of["area"].take(self.b)
+
+    @cached_property
+    def _iou(self) -> np.ndarray:
+        union = np.add(*self._areas) - self._intersection
+        union[union == 0] = 1
+        return self._intersection / union
+
+    @cached_property
+    def _a_covered(self) -> np.ndarray:
+        return self._covered(self.a, self._areas[0])
+
+    @cached_property
+    def _b_covered(self) -> np.ndarray:
+        return self._covered(self.b, self._areas[1])
+
+    def _covered(self, boxes: np.ndarray, areas: np.ndarray) -> np.ndarray:
+        """A side of no length lies in the other box wholly or not at all."""
+        with np.errstate(invalid="ignore"):
+            share = self._intersection / areas
+        flat = np.flatnonzero(areas == 0)
+        share[flat] = 1
+        for shared, side in (self._across[flat], "width"), (self._down[flat], "height"):
+            length, touches = self.of[side][boxes[flat]], (shared >= 0).astype(float)
+            share[flat] *= np.divide(shared.clip(min=0), length, out=touches, where=length > 0)
+        return share

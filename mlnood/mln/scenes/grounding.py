@@ -15,7 +15,8 @@ from mlnood.logic.geometry import is_box
 from mlnood.memory import SMALL
 from mlnood.mln.scenes import analysis
 from mlnood.mln.scenes.diagrams import Builder
-from mlnood.mln.scenes.evaluation import Bindings, TooManyError, Worlds
+from mlnood.mln.scenes.evaluation import Bindings
+from mlnood.mln.scenes.worlds import TooManyError, Worlds
 
 MOST_TRIED = 14  # doubtful boxes of one grounding whose worlds are all tried
 MOST_NODES = 3 * 10**7
@@ -50,7 +51,7 @@ class _Grounder:
         heights = np.zeros(rows.size, np.int64)
         if not self.quantifiers:  # then the conditions have kept just the false groundings
             self.roots[:] = 1
-        elif built.only_false and self.bound and analysis.asks_for_any(self.quantifiers):
+        elif self._has_closed_form():
             self.roots[:] = 1
             self.factors = self._false_by_any()
         else:
@@ -60,18 +61,24 @@ class _Grounder:
             built.add_subjects(np.arange(rows.size), boxes)
         built.add_groundings(rule, self.worlds.images[rows.world], self.roots, self.factors)
 
+    def _has_closed_form(self) -> bool:
+        """A grounding that binds no box needs its members, which take the blame."""
+        if not self.built.only_false or not self.bound or self.worlds.facts.has_variants:
+            return False
+        return analysis.asks_for_any(self.quantifiers)
+
     def _false_by_any(self) -> np.ndarray:
         """P(the body is false), where all that matters is whether any of some boxes is real."""
-        [quantifier], size = self.quantifiers, self.rows.size
-        parent, inner = self.worlds.candidates(quantifier, self.rows)
-        boxes = inner.of[quantifier.args[1]]
-        with np.errstate(divide="ignore"):
-            log_absent = np.log1p(-self.real.take(boxes))
-        for bound in self.bound:
-            log_absent[boxes == bound.take(parent)] = -np.inf
-        any_is_real = -np.expm1(np.bincount(parent, log_absent, size))
-        table = self._false_by_counts(np.arange(size), np.zeros((size, 1)), np.array([[0, 1]]))
-        return table[:, 0] + any_is_real * (table[:, 1] - table[:, 0])
+        [quantifier], rows, worlds = self.quantifiers, self.rows, self.worlds
+        log_of_none = np.minimum(worlds.summed(quantifier, rows, self.built.log_absent), 0.0)
+        for bound in self.bound:  # such a box is real, and may be one of them
+            itself = Bindings(rows.world, rows.of | {quantifier.args[1]: bound})
+            counted, _ = worlds.meeting(analysis.conditions_to_count(quantifier), itself)
+            log_of_none[counted] = -np.inf
+        false_if_none, false_if_any = (
+            ~worlds.values(self.body, rows, {quantifier: np.float64(count)}) for count in (0, 1)
+        )
+        return false_if_none * np.exp(log_of_none) - false_if_any * np.expm1(log_of_none)
 
     def _by_members(self) -> np.ndarray:
         """Each doubtful box gets a link of its own. Gives the heights."""
@@ -140,19 +147,23 @@ class _Grounder:
             table = self._false_by_counts(group, sure[group], states)
             self.roots[group] = table[:, 0]
             varies = table.min(1) != table.max(1)
+            if not varies.any():
+                continue
             group, table = group[varies], table[varies]
 
             owner, member = spread(first[group], doubtful[group])
             height = (first[group] + doubtful[group])[owner] - member
-            # Each member has a node for each state, which leads to those of the next member.
-            numbers = self.built.nodes + np.arange(len(member) * table.shape[1])
-            own = numbers.reshape(-1, table.shape[1])
-            low = np.where(height[:, None] == 1, table[owner], own + table.shape[1])
-            raised = states[:, None, :] + steps[member].T[:, :, None]
+            # Each member has a node for each state, which leads to those of the next member. The
+            # last state can only stay as it is, so it needs none.
+            width = table.shape[1] - 1
+            own = self.built.nodes + np.arange(len(member) * width).reshape(len(member), width)
+            following = table[owner]
+            np.copyto(following[:, :width], own + width, where=height[:, None] > 1)
+            raised = states[:, None, :width] + steps[member].T[:, :, None]
             after = np.ravel_multi_index(tuple(raised), tuple(shape), mode="clip")
-            high = np.take_along_axis(low, after, 1)
+            high = np.take_along_axis(following, after, 1)
             links = self.built.add_links(group[owner], boxes[member])
-            self.built.add_nodes(links[:, None], low, high, height[:, None])
+            self.built.add_nodes(links[:, None], following[:, :width], high, height[:, None])
             self.roots[group] = own[height == doubtful[group][owner], 0]
 
     def _false_by_counts(

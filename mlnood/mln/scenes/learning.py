@@ -90,7 +90,8 @@ def expected_groundings(rules: Rules, facts: Facts) -> np.ndarray:
     heads = [head_and_body(rule.formula)[0] for rule in rules]
     box_variables = [sum(map(is_box, variables)) for variables in heads]
     most, images = max(box_variables, default=0), facts.scenes.rows
-    power_sums = [np.bincount(facts.image_of, facts.score**k, images) for k in range(most + 1)]
+    boxes = facts.scenes.boxes
+    power_sums = [np.bincount(boxes.image_of, boxes.score**k, images) for k in range(most + 1)]
     # The expected number of ways to pick k different real boxes in order, by Newton's identities.
     picks = [np.ones(images)]
     for k in range(1, most + 1):
@@ -122,11 +123,12 @@ class Labelled(NamedTuple):
         cls, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
     ) -> "Labelled":
         """`changes` is (boxes, rules): how many more groundings are false if the box is real."""
-        is_open = (facts.score > 0) & (facts.score < 1) & ~np.isnan(labels)
+        score, image_of = facts.box_score, facts.scenes.boxes.image_of[facts.order]
+        is_open = (score > 0) & (score < 1) & ~np.isnan(labels)
         is_open &= ~changes[:, [rule.hard for rule in facts.rules]].any(1)
-        score = facts.score[is_open]
-        features = np.column_stack([-changes[is_open], np.log(score) - np.log1p(-score)])
-        return cls(features, labels[is_open], facts.image_of[is_open], facts.scenes.rows, false)
+        log_odds = np.log(score[is_open]) - np.log1p(-score[is_open])
+        features = np.column_stack([-changes[is_open], log_odds])
+        return cls(features, labels[is_open], image_of[is_open], facts.scenes.rows, false)
 
 
 def of_labels(rules: Rules, chunks: Iterable[Labelled]) -> tuple[Likelihood, list[Rule]]:

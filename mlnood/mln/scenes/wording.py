@@ -9,8 +9,8 @@ from mlnood.logic import formula as f
 from mlnood.logic.geometry import is_box
 from mlnood.logic.printing import show_formula
 from mlnood.mln.scenes import analysis
-from mlnood.mln.scenes.evaluation import Worlds
 from mlnood.mln.scenes.facts import Facts
+from mlnood.mln.scenes.worlds import Worlds
 
 
 class Wording:
@@ -18,35 +18,61 @@ class Wording:
         self.rules, self.facts = facts.rules, facts
         read = map(self.rules.concept, facts.indices)
         self._concepts = [concept for concept in read if not concept.boolean]
-
-    def number(self, box: int) -> int:
-        return int(box - self.facts.first_box[self.facts.image_of[box]])
+        self._likeliest, self._words = facts.likeliest(), dict[int, str]()
+        self._numbers = facts.places_in_images(np.arange(len(facts.box_of)))
 
     def values(self, box: int) -> list[str]:
-        """Those of its concepts that have a list of values."""
-        return [str(each.values[self.facts.indices[each.name][box]]) for each in self._concepts]
+        """The likeliest of its concepts that have a list of values."""
+        return self._values_of(self._likeliest[box])
 
     def box(self, box: int) -> str:
-        """Such as "box 2 (helmet, score 0.9)"."""
-        facts, words = self.facts, self.values(box)
-        if facts.score[box] < 1:
-            words.append(f"score {facts.score[box]:.2g}")
-        return f"box {self.number(box)}" + (f" ({', '.join(words)})" if words else "")
+        return self.variant(self._likeliest[box])
 
-    def repairs(self, real: np.ndarray, weights: np.ndarray) -> list[list[str]]:
-        """For each image: the boxes that the rules overturn, and those that it then still lacks."""
-        facts, is_real = self.facts, real > 0.5
+    def variant(self, variant: int) -> str:
+        """Such as "box 2 (helmet, score 0.9)"."""
+        if variant not in self._words:
+            words, score = self._values_of(variant), self.facts.score[variant]
+            if score < 1:
+                words.append(f"score {score:.2g}")
+            details = f" ({', '.join(words)})" if words else ""
+            self._words[variant] = f"box {self._numbers[variant]}{details}"
+        return self._words[variant]
+
+    def _values_of(self, variant: int) -> list[str]:
+        return [str(each.values[self.facts.indices[each.name][variant]]) for each in self._concepts]
+
+    def repairs(self, chance: np.ndarray, weights: np.ndarray, with_odds: bool) -> list[list[str]]:
+        """For each image: the boxes that the rules overturn, and those that it then still lacks.
+
+        `chance` is the probability of each variant once the rules have had their say.
+        """
+        facts, is_real = self.facts, np.zeros(len(chance), bool)
+        real, chosen = facts.real(chance), facts.likeliest(chance)
+        is_real[chosen] = real > 0.5
         repairs: list[list[str]] = [[] for _ in range(facts.scenes.rows)]
-        for box in np.flatnonzero(is_real != (facts.score > 0.5)).tolist():
-            verb = "Keep" if is_real[box] else "Drop"
-            advice = f"{verb} {self.box(box)}: it is real with probability {real[box]:.2g}."
-            repairs[facts.image_of[box]].append(advice)
+        for box in np.flatnonzero((real > 0.5) != (facts.box_score > 0.5)).tolist():
+            verb = "Keep" if real[box] > 0.5 else "Drop"
+            odds = f": it is real with probability {real[box]:.2g}" if with_odds else ""
+            repairs[facts.image_of[chosen[box]]].append(f"{verb} {self.box(box)}{odds}.")
+        for box in np.flatnonzero((real > 0.5) & (chosen != self._likeliest)).tolist():
+            changes = self._changes(self._likeliest[box], chosen[box])
+            odds = f": that has probability {chance[chosen[box]]:.2g}" if with_odds else ""
+            repairs[facts.image_of[chosen[box]]].append(f"Give {self.box(box)} {changes}{odds}.")
         for images in facts.chunks():
             worlds = Worlds.of(facts, images, is_real)
             for rule, weight in zip(self.rules, weights, strict=True):
                 for image, advice in self._missing(rule, worlds) if weight > 0 else ():
                     repairs[image].append(advice)
         return [list(dict.fromkeys(own)) for own in repairs]
+
+    def _changes(self, old: int, new: int) -> str:
+        """Such as "kind = person"."""
+        changes = []
+        for name, indices in self.facts.indices.items():
+            if indices[old] != indices[new]:
+                value = show_formula(f.constant(self.rules.concept(name).values[indices[new]]))
+                changes.append(f"{name} = {value}")
+        return " and ".join(changes)
 
     def _missing(self, rule: Rule, worlds: Worlds) -> Iterator[tuple[int, str]]:
         """The false groundings that further boxes of one description would make true."""
@@ -65,7 +91,7 @@ class Wording:
                 lack = "A box is" if needed[row] == 1 else f"{needed[row]} boxes are"
                 advice = f"{lack} missing: {_description(quantifier)}"
                 for variable in filter(is_box, variables):
-                    advice += f", where {variable.name} is {self.box(rows.of[variable][row])}"
+                    advice += f", where {variable.name} is {self.variant(rows.of[variable][row])}"
                 yield worlds.images[rows.world[row]], f"{advice}."
 
 
