@@ -169,15 +169,20 @@ class ImageExplanation(Explanation):
         return [term for term in self.seen.terms if term.contribution > 0]
 
     @property
+    def causes(self) -> list[Any]:
+        """The reading's terms. Under `map`, where the repair may mend all, those that it mends."""
+        return self.rules.terms or self.broken
+
+    @property
     def reason(self) -> str:
         most = max(self.parts, key=lambda part: part.surprisal).name
         if most != RULES:
             return _unfamiliar_to(most)
-        if not self.rules.terms:
-            return "No rule is broken."
         if self.repairs:
             return self.repairs[0]
-        return f"Its largest term is that of {self.rules.terms[0].rule}."
+        if self.causes:
+            return f"Its largest term is that of {self.causes[0].rule}."
+        return "No rule is broken."
 
     def _term_records(self, most: int | None = None) -> Records:
         shown = self.rules.terms[:most]
@@ -188,25 +193,27 @@ class ImageExplanation(Explanation):
         if smaller := self.rules.terms[len(shown) :]:
             total = sum(term.contribution for term in smaller)
             lines.append({"rule": "(other terms)", "contribution": total})
+        if cost := self.rules.repair_cost:
+            lines.append({"rule": "(-log q of the repair)", "contribution": cost})
         return lines
 
     def records(self) -> Records:
         return [{"image": self.image} | dict(line) for line in super().records()]
 
     def notes(self) -> list[str]:
-        notes = [self.reason] if self.unfamiliar or not self.rules.terms else []
+        notes = [self.reason] if self.unfamiliar or not (self.causes or self.repairs) else []
+        if not self.rules.terms:
+            notes += [f"Breaks {term.rule}: {term.about}." for term in self.broken[:_PRINTED_TERMS]]
         notes += self.repairs[:_PRINTED_TERMS]
         if others := self.repairs[_PRINTED_TERMS:]:
             notes.append(f"And {counted(len(others), 'more repair')}.")
         return notes
 
     def _rules_as_dict(self) -> dict[str, Any]:
-        terms = [term._asdict() for term in self.rules.terms]
-        return {
-            "image": self.image,
-            "broken": [term._asdict() for term in self.broken],
-            "rules": {"score": self.rules.score, "terms": terms, "repairs": self.repairs},
-        }
+        rules = self.rules.to_dict()
+        del rules["row"]  # which counts within a chunk
+        broken = [term._asdict() for term in self.broken]
+        return {"image": rules.pop("image"), "broken": broken, "rules": rules}
 
     @property
     def title(self) -> str:

@@ -59,7 +59,7 @@ def _drawing(rules: Rules, scene: Scenes, why: ImageExplanation, path: Path | No
     edges = (corners - np.tile(frame[0], 2)) / np.tile(frame[1], 2)
 
     blame = np.zeros(len(score))
-    for term in why.rules.terms:
+    for term in why.causes:
         np.add.at(blame, term.boxes, term.contribution / max(len(term.boxes), 1))
     is_blamed = blame > _MARKED * blame.max(initial=0)
     drawn = np.lexsort([score, blame * is_blamed])[-_MOST_DRAWN:].tolist()

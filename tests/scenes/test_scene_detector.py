@@ -54,7 +54,7 @@ def detector():
     return Detector(RULES).fit(USUAL)
 
 
-@pytest.mark.parametrize("reading", ["expected", "hard", "strict"])
+@pytest.mark.parametrize("reading", ["expected", "map", "hard", "strict"])
 def test_the_rules_part_is_their_reading(reading):
     fitted = Detector(RULES, reading=reading).fit(USUAL)
     assert fitted.mln.weights.tolist() == MLN(RULES).fit(USUAL).weights.tolist()
@@ -178,6 +178,16 @@ def test_an_explanation_names_the_image_and_its_boxes(detector):
     assert detector.objects(mixed).blame.argmax() == 6
     [named] = detector.explain(mixed[:2].with_columns(image=pl.lit("<b>")))
     assert "<b>" not in named._repr_html_()
+
+
+def test_under_map_an_explanation_names_what_the_repair_mends():
+    explanations = (
+        Detector(RULES, reading="map").fit(USUAL).explain(LOOSE[:2].with_columns(score=0.95))
+    )
+    [why] = explanations
+    assert explanations.to_frame()["term"].sum() == pytest.approx(why.parts[0].raw)
+    assert why.notes()[0] == "Breaks worn: box 0 (helmet, score 0.95)."
+    assert why.reason.startswith("Drop box 0")
 
 
 def test_saved_and_pickled_detectors_score_alike(tmp_path):
