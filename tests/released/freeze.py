@@ -24,6 +24,18 @@ from mlnood import Detector, OnlineRTL, Rules, nn
 from mlnood.baselines import BASES, GMM, IsolationForest
 
 SLOTS = "domain slot: 0..2\nconcept digit(slot): 0..3\ndigit(s) > 0\ndigit(0) <= digit(1) @ 1"
+ROADS = """
+number speed
+given weather: {dry, wet}
+concept country: {de, fr, ...}
+speed > 1 -> weather = dry
+country = fr -> speed < 1.5
+"""
+SCENES = """
+domain box: detections
+concept kind(box): {person, helmet}
+kind(b) = helmet -> exists p: kind(p) = person and overlaps(b, p)
+"""
 
 
 def detectors():
@@ -39,13 +51,51 @@ def detectors():
         "column": {"base": "mine"},
     }
     small = {"isolation_forest": IsolationForest(trees=3), "gmm": GMM(components=2)}
-    for name in BASES:
+    for name in sorted(BASES.keys() - {"neighbours"}):  # which reads observed values
         settings[f"base-{name}"] = {"rules": None, "base": small.get(name, name)}
     val["mine_score"] = val["features"][:, 0]
     for name, given in settings.items():
         yield name, Detector(**{"rules": rules} | given).fit(val, train=train, head=HEAD)
     yield "cross-fitted", Detector(rules).fit(val)
     yield "masks", Detector(Rules.parse(SLOTS)).fit(slots(60, 0))
+    yield "known-outliers", Detector(rules).fit(val, outliers={"painted": signs(9, 2, "painted")})
+    yield "numbers", Detector(Rules.parse(ROADS)).fit(roads(60, 0))
+    yield "neighbours", Detector(Rules.parse(ROADS), "neighbours").fit(roads(60, 0))
+    yield "scenes", Detector(Rules.parse(SCENES)).fit(boxes(40, 0))
+
+
+def roads(rows, seed):
+    random = np.random.default_rng(seed)
+    return {
+        "speed": random.normal(size=rows),
+        "weather": random.integers(2, size=rows),
+        "country": random.integers(3, size=rows),
+    }
+
+
+def boxes(images, seed):
+    random = np.random.default_rng(seed)
+    x1, y1, score = random.random((3, 3 * images))
+    return {
+        "image": np.arange(images).repeat(3),
+        "kind": random.integers(2, size=3 * images),
+        "score": score,
+    } | {"x1": x1, "y1": y1, "x2": x1 + 0.5, "y2": y1 + 0.5}
+
+
+def monitors():
+    """Of the detector that was saved as "default"."""
+    monitor = Detector.load("detector-default.mlnood").monitor(run_length=1)
+    monitor.update(signs(20, 5, "noise"))
+    yield "default", monitor
+
+
+def posteriors():
+    rules, rows = Rules.parse(RULES), signs(200, 0)
+    settings = {"chains": 2, "draws": 20, "warmup": 20}
+    yield "horseshoe", mlnood.posterior(rules, rows, **settings)
+    rows["site"] = ["north", "south"] * 100
+    yield "groups", mlnood.posterior(rules, rows, group="site", **settings)
 
 
 def slots(rows, seed):
@@ -88,17 +138,21 @@ def networks():
 def inputs():
     kinds = [signs(3, 2), signs(2, 3, "painted"), signs(1, 4, "noise")]
     rows = {name: np.concatenate([kind[name] for kind in kinds]) for name in kinds[0]}
-    rows |= slots(6, 1) | {"mine_score": rows["features"][:, 0]}
-    rounded = {name: column.astype(float).round(2).tolist() for name, column in rows.items()}
-    return {"rows": rounded, "picture": np.random.default_rng(0).integers(256, size=300).tolist()}
+    rows |= slots(6, 1) | roads(6, 1) | {"mine_score": rows["features"][:, 0]}
+    picture = np.random.default_rng(0).integers(256, size=300).tolist()
+    return {"rows": rounded(rows), "boxes": rounded(boxes(4, 1)), "picture": picture}
+
+
+def rounded(columns):
+    return {name: column.astype(float).round(2).tolist() for name, column in columns.items()}
 
 
 def freeze():
     torch.manual_seed(0)
-    posterior = mlnood.posterior(Rules.parse(RULES), signs(200, 0), chains=2, draws=20, warmup=20)
     kinds = {
         "detector": detectors(),
-        "posterior": [("horseshoe", posterior)],
+        "monitor": monitors(),
+        "posterior": posteriors(),
         "online": online_states(),
         "network": networks(),
     }

@@ -11,13 +11,13 @@ from mlnood.nn import ConceptNetwork
 
 def outputs_of(path, inputs):
     """Lists of numbers by name."""
-    use = {"detector": detector, "posterior": posterior, "online": online, "network": network}
+    use = {each.__name__: each for each in (detector, monitor, posterior, online, network)}
     found = use[path.name.partition("-")[0]](path, inputs)
     return {name: torch.as_tensor(values).double().tolist() for name, values in found.items()}
 
 
 def detector(path, inputs):
-    loaded, rows = Detector.load(path), inputs["rows"]
+    loaded, rows = Detector.load(path), inputs["boxes" if "scenes" in path.name else "rows"]
     found = loaded.assess(rows, alpha=0.1)._asdict()
     found |= {f"part {name}": part for name, part in loaded.parts(rows).items()}
     found["explained"] = [each.score for each in loaded.explain(rows)]
@@ -26,9 +26,19 @@ def detector(path, inputs):
     return found
 
 
+def monitor(path, inputs):
+    loaded = Detector.load(path.with_name("detector-default.mlnood")).resume_monitor(path)
+    alarm = loaded.update(inputs["rows"])
+    return {
+        "alarm": [alarm],
+        "rows": [loaded.rows],
+        "by part": [list(each.values())[-1] for each in loaded.records()],
+    }
+
+
 def posterior(path, inputs):
     loaded = Posterior.load(path)
-    return {
+    return {f"mean of {name}": group.mean for name, group in loaded.groups.items()} | {
         "mean": loaded.mean,
         "sd": loaded.sd,
         "supported": loaded.supported,
