@@ -10,8 +10,9 @@ from mlnood.errors import FileError
 
 PathLike = str | os.PathLike[str]
 
-_RULES_AND_DATA = {".rules", ".mln", ".db", ".cnf", ".toml", ".txt", ".xml"}
-_RULES_AND_DATA |= {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".gz", ".bz2", ".xz"}
+_RULES_AND_DATA = {".rules", ".mln", ".db", ".cnf", ".wcnf", ".dimacs", ".toml", ".txt", ".xml"}
+_RULES_AND_DATA |= {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx"}
+_RULES_AND_DATA |= {".gz", ".bz2", ".xz", ".zip"}
 _RULES_AND_DATA |= {".npz", ".npy", ".parquet", ".pq", ".pt", ".pth", ".safetensors"}
 _CONTEXT = 15  # bytes that a message shows on each side of one that is not UTF-8
 

@@ -204,3 +204,16 @@ def test_the_editor_grammar_knows_every_keyword():
     for word in [*syntax.KEYWORDS, *syntax.PRECEDENCE, *"∀∃¬∧∨⊕⇒⇔"]:
         assert any(pattern.match(f"{word} a") for pattern in patterns), word
     assert not any(pattern.search("5_o_clock_shadow") for pattern in patterns)
+
+
+def test_a_declaration_that_another_names_cannot_be_left_out():
+    text = """
+        concept color: {red, blue}
+        concept hair: color
+        number age
+        number "top speed"
+        number speed
+        define fast = "top speed" > 9
+    """
+    smaller = Rules.parse(text).without(["color", "age", "top speed", "speed"])
+    assert smaller.names == {"color", "hair", "top speed", "fast"}
