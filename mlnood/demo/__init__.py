@@ -5,18 +5,17 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
 from torch import Tensor
 
 from mlnood import nn
 from mlnood.data import write
 from mlnood.demo import picture
+from mlnood.demo.folder import claim, save_image
 from mlnood.demo.signs import ORDINARY, OUTLIERS, Sign, photograph
 from mlnood.detector import Detector
 from mlnood.detector.comparison import Comparison
 from mlnood.display import printable
-from mlnood.errors import FileError
-from mlnood.files import PathLike, atomic, write_text
+from mlnood.files import PathLike, write_text
 from mlnood.logic import Rules
 from mlnood.nn.batches import seeded
 
@@ -29,7 +28,6 @@ SHOWN = {
     "unknown symbol": Sign("?", "red", "octagon"),
 }
 _SIZES = {"train": 2700, "val": 1800, "test": 900}
-_MARK = ".mlnood-demo"  # the file by which the demo knows its own folder
 
 
 class _Photographs(NamedTuple):
@@ -44,7 +42,7 @@ class _Photographs(NamedTuple):
 
 def run(output: PathLike = "demo-output", seed: int = 0) -> Comparison:
     """Tell the story on standard output, and leave its files in the folder `output`."""
-    folder = _output_folder(Path(output))
+    folder = claim(Path(output))
     rules = Rules.load(RULES)
     photographs = _draw(rules, seed)
     network = _train(rules, photographs, seed)
@@ -60,7 +58,7 @@ def run(output: PathLike = "demo-output", seed: int = 0) -> Comparison:
         write(folder / f"{name}.npz", columns)
     write(folder / "head.npz", data["train"].head or {})
     for case in cases:
-        _save(case.image, folder / f"{case.name.replace(' ', '-')}.png")
+        save_image(case.image, folder / f"{case.name.replace(' ', '-')}.png")
     test_images, _ = photographs.ordinary["test"]
     images = {"test": test_images, **photographs.outliers}
     scores = {name: detector.score(data[name]) for name in images}
@@ -124,25 +122,8 @@ def _explain(network: nn.ConceptNetwork, detector: Detector, images: Tensor) -> 
     return cases
 
 
-def _output_folder(folder: Path) -> Path:
-    """A folder that is new, empty or the demo's own: names like train.npz are common."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / _MARK).exists() and any(folder.iterdir()):
-            raise FileError(f"{folder} already holds other files; choose a new folder with -o")
-        (folder / _MARK).touch()
-    except OSError as error:
-        raise FileError(f"cannot write in {folder}: {error.strerror}") from error
-    return folder
-
-
 def _tell(step: str) -> None:
     print(f"\n{textwrap.fill(step, 96, subsequent_indent='   ')}", flush=True)
-
-
-def _save(image: Tensor, path: Path) -> None:
-    with atomic(path) as scratch:
-        Image.fromarray(image.permute(1, 2, 0).numpy()).save(scratch)
 
 
 def _next_steps(folder: Path) -> None:

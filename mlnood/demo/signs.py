@@ -12,7 +12,6 @@ from torch.nn.functional import avg_pool2d, interpolate
 
 from mlnood.nn import jitter
 
-SIZE = 32
 _CANVAS = 256  # drawn large and then shrunk, for smooth edges
 
 
@@ -60,10 +59,13 @@ OUTLIERS: dict[str, Sequence[Sign | None]] = {
 }
 
 
-def photograph(signs: Sequence[Sign | None], count: int) -> tuple[Tensor, Tensor]:
-    """`count` images (n, 3, 32, 32) of uint8 that cycle through `signs`, and which each shows."""
+def photograph(signs: Sequence[Sign | None], count: int, size: int = 32) -> tuple[Tensor, Tensor]:
+    """`count` images (n, 3, size, size) of uint8 that cycle through `signs`, and which each shows.
+
+    `size` is a power of two, up to 128.
+    """
     shown = torch.arange(count) % len(signs)
-    drawings = torch.stack([_drawing(sign) for sign in signs])
+    drawings = torch.stack([_drawing(sign, size) for sign in signs])
     return torch.cat([_scene(drawings[rows]) for rows in shown.split(256)]), shown
 
 
@@ -73,7 +75,7 @@ def _scene(drawings: Tensor) -> Tensor:
 
     paint = avg_pool2d(jitter(drawings, 0.12), 2)
     blotches = uniform(0.2, 0.7, 1, 5, 5) + uniform(-0.12, 0.12, 3, 5, 5)
-    background = interpolate(blotches, SIZE, mode="bicubic")
+    background = interpolate(blotches, paint.shape[-1], mode="bicubic")
     scene = paint[:, :3] + (1 - paint[:, 3:]) * background
     light = uniform(0.6, 1.05, 1, 1, 1) * uniform(0.9, 1.1, 3, 1, 1)
     noise = uniform(0, 0.05, 1, 1, 1) * torch.randn_like(scene)
@@ -81,8 +83,8 @@ def _scene(drawings: Tensor) -> Tensor:
 
 
 @cache
-def _drawing(sign: Sign | None) -> Tensor:
-    """(4, 64, 64): colour premultiplied by opacity, and opacity."""
+def _drawing(sign: Sign | None, size: int) -> Tensor:
+    """Colour premultiplied by opacity, and opacity, at twice the photograph's size."""
     image, middle = Image.new("RGBA", (_CANVAS, _CANVAS)), _CANVAS // 2
     if sign is not None:
         pen = ImageDraw.Draw(image)
@@ -95,7 +97,7 @@ def _drawing(sign: Sign | None) -> Tensor:
         for scale, fill in layers:
             pen.regular_polygon((*centre, scale * radius), corners, rotation, fill)
         _symbol(pen, sign, centre, "black" if ringed or sign.symbol == "crossing" else "white")
-    pixels = np.array(image.convert("RGBa").reduce(_CANVAS // (2 * SIZE)))
+    pixels = np.array(image.convert("RGBa").reduce(_CANVAS // (2 * size)))
     return torch.from_numpy(pixels).permute(2, 0, 1) / 255
 
 
