@@ -70,17 +70,31 @@ def with_known_outliers(tasks):
     for name, task in tasks.items():
         alone = task.fit(False), task.fit(base=None)
         for kind, outliers in task.outliers.items():
-            found = []
-            for seed in range(DRAWS):
-                order = np.random.default_rng(seed).permutation(len(next(iter(outliers.values()))))
-                taught = task.fit(outliers=take(outliers, order[:KNOWN]))
-                rest = [take(outliers, order[KNOWN:])]
-                ours, *parts = (each_set(task.scores(d, rest))[0] for d in (taught, *alone))
-                found.append((ours, max(parts), ours - max(parts)))
-            ours, better, gain = np.mean(found, 0).tolist()
-            record = {"data": name, "kind": kind, "taught": ours, "the better part": better}
-            records.append(record | {"gain": gain, "worst draw": float(np.min(found, 0)[2])})
-    show(f"AUROC after {KNOWN} known outliers, over {DRAWS} draws", records, floats=".2f")
+            draws = [one_draw(task, alone, outliers, seed) for seed in range(DRAWS)]
+            taught, better = np.mean(draws, 0)
+            records.append(
+                {
+                    "data": name,
+                    "kind": kind,
+                    "taught": "{:.2f} / {:.1f}".format(*taught),
+                    "the better part": "{:.2f} / {:.1f}".format(*better),
+                    "gain in AUROC": float(taught[0] - better[0]),
+                    "gain in FPR95": float(better[1] - taught[1]),
+                }
+            )
+    show(f"After {KNOWN} known outliers, over {DRAWS} draws", records, floats=".2f")
+
+
+def one_draw(task, alone, outliers, seed):
+    """(AUROC, FPR95) of the taught detector, and of whichever of `alone` has the higher AUROC."""
+    rows = len(next(iter(outliers.values())))
+    order = np.random.default_rng(seed).permutation(rows)
+    taught = task.fit(outliers=take(outliers, order[:KNOWN]))
+    figures = []
+    for detector in (taught, *alone):
+        scores = task.scores(detector, [take(outliers, order[KNOWN:])])
+        figures.append((each_set(scores)[0], each_set(scores, "fpr95")[0]))
+    return figures[0], max(figures[1:])
 
 
 def main(rows="all"):

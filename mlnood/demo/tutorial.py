@@ -21,7 +21,7 @@ NEW = {
     "1-stop": Sign("stop", "red", "octagon"),
     "2-parking": Sign("parking", "blue", "square"),
     "3-blue-stop": Sign("stop", "blue", "octagon"),
-    "4-red-parking": Sign("parking", "red", "square"),
+    "4-red-arrow": Sign("ahead_only", "red", "circle"),
     "5-crossing": Sign("crossing", "yellow", "diamond"),
     "6-no-sign": None,
 }

@@ -165,7 +165,7 @@ def test_the_manuals_rules_for_the_adult_table(cli, shared_data):
     adult = pl.read_parquet(shared_data / "tables/adult.parquet")
     adult[::2].write_parquet("even.parquet")
     adult[1::2].write_parquet("odd.parquet")
-    manual = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/writing-rules.md").read_text(encoding="utf-8")
     written = manual.partition("```text\n")[2].partition("```")[0]
 
     declared = cli("init", "even.parquet").out
