@@ -14,8 +14,8 @@ rule, rules what users get from it
 joins       grounding together with the evidence, into arrays (`bundle`)
 printing    formulas and declarations -> text
 
-For people who write rules there are `lint` with `redundancy` and `satisfy`, `examples`,
-`counterexample` and `layout`. `alchemy` and `dimacs` import other tools' files.
+For people who write rules there are `lint` with `redundancy`, `satisfy` and `stand_ins`,
+`examples`, `counterexample` and `layout`. `alchemy` and `dimacs` import other tools' files.
 """
 
 from mlnood.logic.rule import Rule

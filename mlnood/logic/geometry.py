@@ -1,5 +1,7 @@
 """What rules about detections may say: the built-in geometry, and the forms that are refused."""
 
+import math
+
 from mlnood.logic import formula as f
 from mlnood.schema import ANY_BOX
 
@@ -8,6 +10,17 @@ MEASURES = dict.fromkeys(["left", "right", "top", "bottom", "x", "y", "width", "
 MEASURES |= {"area": 1, "score": 1, "iou": 2, "covered": 2}
 RELATIONS = dict.fromkeys(["inside", "overlaps", "above", "below", "left_of", "right_of"], 2)
 BUILT_IN = MEASURES | RELATIONS
+
+INSIDE = 0.9  # the share of a box that another must cover; neither is drawn to the pixel
+# The relations of two centres: along which axis, and whether the first is the lesser.
+BY_CENTRES = {
+    "above": ("y", True),
+    "below": ("y", False),
+    "left_of": ("x", True),
+    "right_of": ("x", False),
+}
+RANGES = dict.fromkeys(["width", "height", "area"], (0.0, math.inf))
+RANGES |= dict.fromkeys(["score", "iou", "covered"], (0.0, 1.0))
 
 
 def built_in(name: str, boxes: list[f.Term]) -> f.Term:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlnood.logic.examples import failure
-from mlnood.logic.formula import concepts_read
 from mlnood.logic.reader import Reading
 from mlnood.logic.redundancy import Grounded, redundant
 from mlnood.logic.rules import Rules, conflict_message
+from mlnood.logic.stand_ins import stand_ins
 
 
 class Finding(NamedTuple):
@@ -18,7 +18,10 @@ class Finding(NamedTuple):
 
 
 def lint(rules: Rules) -> list[Finding]:
-    return [*_conflicts(rules), *_pointless_rules(rules), *_unused_concepts(rules)]
+    parts = stand_ins(rules) if rules.detections else [rules]
+    conflicts = [finding for part in parts for finding in _conflicts(part)]
+    pointless = [finding for part in parts for finding in _pointless_rules(part)]
+    return [*conflicts, *pointless, *_unused_concepts(rules)]
 
 
 def failed_examples(reading: Reading) -> list[Finding]:
@@ -35,8 +38,6 @@ def _conflicts(rules: Rules) -> Iterator[Finding]:
 
 
 def _pointless_rules(rules: Rules) -> Iterator[Finding]:
-    if rules.detections:  # they have no groundings until there is a scene
-        return
     rules = rules.without_waiting()
     varying: Grounded = defaultdict(list)  # the groundings whose truth depends on the world
     never_true: Counter[int] = Counter()
@@ -64,7 +65,7 @@ def _pointless_rules(rules: Rules) -> Iterator[Finding]:
 def _unused_concepts(rules: Rules) -> Iterator[Finding]:
     if not len(rules):  # declarations alone are a start, not a mistake
         return
-    used = {name for rule in rules for name in concepts_read(rule.formula)}
+    used = {name for rule in rules for name in rule.reads}
     # Flags are declared because a matrix has their columns, so most of them go unread.
     declared = {concept.name: "concept" for concept in rules.concepts if not concept.flags}
     declared |= {number.name: "number" for number in rules.numbers}

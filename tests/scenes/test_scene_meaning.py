@@ -263,7 +263,7 @@ def test_a_sweep_finds_what_testing_all_pairs_does(monkeypatch, has_variants):
     rng, mln = np.random.default_rng(9), MLN(Rules.parse(HEAD + "\n".join(OVERLAPS)))
     corner, size = rng.integers(-12, 12, (2, 150)), rng.integers(0, 9, (2, 150))
     kinds, scores = rng.choice(["person", "helmet", "screw"], 150), rng.choice([0.1, 0.6, 1], 150)
-    images = rng.integers(4, size=150)
+    images = rng.choice(4, 150, p=[0.45, 0.45, 0.07, 0.03])
     lines = list(zip(images, kinds, scores, *corner, *corner + size, strict=True))
     scenes = with_class_probabilities(rng, lines) if has_variants else scenes_of(lines)
     found, sweeps, original = [], [], worlds.Touching.where

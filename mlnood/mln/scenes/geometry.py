@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-INSIDE = 0.9  # the share of a box that another must cover; neither is drawn to the pixel
+from mlnood.logic.geometry import BY_CENTRES, INSIDE
+
 ZERO_IF_APART = frozenset(["iou", "covered", "inside", "overlaps"])
 
 # Each from the corners and from the image's width and height.
@@ -19,12 +20,6 @@ _OF_BOXES: dict[str, Callable[..., np.ndarray]] = {
     "width": lambda x1, y1, x2, y2, across, down: (x2 - x1) / across,
     "height": lambda x1, y1, x2, y2, across, down: (y2 - y1) / down,
     "area": lambda x1, y1, x2, y2, across, down: (x2 - x1) * (y2 - y1) / (across * down),
-}
-_BY_CENTRES = {
-    "above": ("y", np.less),
-    "below": ("y", np.greater),
-    "left_of": ("x", np.less),
-    "right_of": ("x", np.greater),
 }
 
 
@@ -48,10 +43,10 @@ class Pairs:
 
     def measure(self, name: str, swapped: bool = False) -> np.ndarray:
         """Such as `inside(a, b)`, or if `swapped` then `inside(b, a)`."""
-        first, second = (self.b, self.a) if swapped else (self.a, self.b)
-        if name in _BY_CENTRES:
-            axis, compare = _BY_CENTRES[name]
-            return compare(self.of[axis].take(first), self.of[axis].take(second))
+        if name in BY_CENTRES:
+            axis, is_less = BY_CENTRES[name]
+            of_a, of_b = self.of[axis].take(self.a), self.of[axis].take(self.b)
+            return of_a < of_b if is_less != swapped else of_a > of_b
         if name == "overlaps":
             return (self._across > 0) & (self._down > 0)
         if name == "iou":
