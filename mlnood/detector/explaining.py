@@ -15,6 +15,7 @@ from mlnood.detector.scored import RULES, ScoredRows
 from mlnood.display import Records, Tabular
 
 _PRINTED = 5  # rows, when many are explained at once
+_CLEAR_CONFLICT = 2.0  # nats, as from a heavy rule that is broken with probability 0.86
 
 
 class _Chunk(NamedTuple):
@@ -41,20 +42,20 @@ def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
 
 
 def _unfamiliar(fitted: Fitted, scored: ScoredRows, conflict: Tensor) -> Tensor:
-    """Rows that stand out to the bases, and by more than the networks contradict the rules."""
+    """Rows that stand out to the bases for another reason than that they break the rules."""
     parts, notable = fitted.scorer.parts, -math.log(NOTABLE)
     in_use = (fitted.scorer.fusion.weights != 0).any(0)
-    judges = torch.tensor(parts.judges_familiarity) & in_use
-    if judges.any():
-        surprisals = scored.surprisals[judges]
-        # Where concepts share a backbone, its features find an odd combination odd too. So against
-        # a clear conflict all of these bases must agree.
-        unfamiliarity = torch.where(conflict >= notable, surprisals.amin(0), surprisals.mean(0))
-    else:
-        # The other bases find any odd combination odd, so a clear conflict overrules them.
-        bases = torch.tensor([name != RULES for name in parts.names]) & in_use
-        unfamiliarity = scored.surprisals[bases].mean(0).nan_to_num(0).clamp(max=notable)
-    return (unfamiliarity >= notable) & (unfamiliarity > conflict)
+    bases = torch.tensor([name != RULES for name in parts.names]) & in_use
+    stands_out = scored.surprisals[bases].mean(0) >= notable
+    judged = scored.surprisals[torch.tensor(parts.judges_familiarity) & in_use]
+    if not len(judged):  # the other bases find any odd combination odd
+        return stands_out & (conflict < notable)
+
+    # Where concepts share a backbone, its features find an odd combination odd too. So against a
+    # clear conflict all of the judges must agree, and the more there are, the less each has to see.
+    all_agree = judged.amin(0) >= notable / math.sqrt(len(judged))
+    is_unexplained = (judged.mean(0) >= notable) & (conflict < _CLEAR_CONFLICT)
+    return (stands_out & all_agree) | is_unexplained
 
 
 class Explanations(Tabular, Sequence[Explanation]):

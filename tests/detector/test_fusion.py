@@ -79,6 +79,14 @@ def test_an_explanation_says_which_kind_of_outlier_a_row_is():
     assert sum(each.kind is None for each in detector.explain(TEST)[:100]) > 85
 
 
+def test_something_else_gets_no_repair_however_firmly_it_breaks_a_rule():
+    detector = Detector(rules).fit(VAL)
+    firm = rows(PAINTED, slice(100)) | {"color_logits": 5 * PAINTED["color_logits"][:100]}
+    strange = {"features": firm["features"] - 1, "class_logits": firm["class_logits"] - 4}
+    assert sum(each.repair is not None for each in detector.explain(firm)) > 85
+    assert sum(each.repair is not None for each in detector.explain(firm | strange)) < 15
+
+
 def test_features_that_see_the_odd_value_do_not_explain_a_clear_conflict_away():
     detector = Detector(rules, ["energy", "mahalanobis"]).fit(VAL)
     sure = rows(PAINTED, slice(50)) | {"color_logits": 3 * PAINTED["color_logits"][:50]}
