@@ -27,7 +27,7 @@ print(posterior.summary())
 print("\nThe supported rules, as a rule file:\n")
 print(posterior.prune())
 
-print("Are later days broken as often as the posterior predicts?\n")
+print("Do later days break each rule as often as the posterior predicts?\n")
 print(posterior.check(later_days))
 
 print("\nDoes it hurt to drop `mostly_dry` with the three unsupported rules?\n")

@@ -1,7 +1,4 @@
-"""Scripted discovery: plant three rules among eight concepts, and find them again in three ways.
-
-python examples/discover_rules.py
-"""
+"""Scripted discovery: plant three rules among eight concepts, and find them again in three ways."""
 
 import tempfile
 from pathlib import Path

@@ -33,6 +33,11 @@ def read(folder, split):
     return images[16:].reshape(-1, 1, 28, 28), CLASSES[labels[8:]]
 
 
+def with_pixels(network, images, labels):
+    """The network's outputs, and the pixels as a further column for the report."""
+    return nn.collect(network, (images, labels)) | {"image": images}
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="of the .gz files")
@@ -45,25 +50,19 @@ def main(argv=None):
     x, y = (each[::step] for each in read(args.folder, "train"))
     test_x, test_y = (each[::step] for each in read(args.folder, "t10k"))
     known = np.flatnonzero(~np.isin(y, HELD_OUT))
-    first, last = known[: 12_000 // step], known[-3000 // step :]
-
-    def outputs(images, labels):
-        """With the pixels as a further column, for the report."""
-        return nn.collect(network, (images, labels)) | {"image": images}
+    train_rows, val_rows = known[: 12_000 // step], known[-3000 // step :]
 
     # Train. Only classes are labelled: the rules give the attributes.
     rules = mlnood.Rules.load(Path(__file__).with_suffix(".rules"))
-    backbones = {
-        concept.name: nn.ConvNet(
-            (16, 32, 32, 64) if concept.name == "class" else (8, 16, 32), grey=True, seed=seed
-        )
-        for seed, concept in enumerate(rules.concepts, 10 * args.seed)
-    }
-    network = nn.train(rules, backbones, (x[first], y[first]), epochs=3, seed=args.seed)
-    train, val = (nn.collect(network, (x[rows], y[rows])) for rows in (first, last))
+    backbones = {}
+    for seed, concept in enumerate(rules.concepts, 10 * args.seed):
+        widths = (16, 32, 32, 64) if concept.name == "class" else (8, 16, 32)
+        backbones[concept.name] = nn.ConvNet(widths, grey=True, seed=seed)
+    network = nn.train(rules, backbones, (x[train_rows], y[train_rows]), epochs=3, seed=args.seed)
+    train, val = (nn.collect(network, (x[rows], y[rows])) for rows in (train_rows, val_rows))
     is_known = ~np.isin(test_y, HELD_OUT)
-    test = outputs(test_x[is_known], test_y[is_known])
-    unknown = {name: outputs(test_x[test_y == name], {}) for name in HELD_OUT}
+    test = with_pixels(network, test_x[is_known], test_y[is_known])
+    unknown = {name: with_pixels(network, test_x[test_y == name], {}) for name in HELD_OUT}
     print("Accuracy:", {name: round(share, 3) for name, share in nn.accuracy(rules, test).items()})
 
     # Fit, with no outliers and every setting at its default.

@@ -45,9 +45,13 @@ def packed(path):
 def not_signs(count):
     """Auxiliary outliers: patches of the two photographs that come with scikit-learn."""
     photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2)
-    patches = [photos[..., ::k, ::k].unfold(2, 32, 8).unfold(3, 32, 8) for k in (2, 4, 8)]
-    patches = torch.cat([each.permute(0, 2, 3, 1, 4, 5).flatten(0, 2) for each in patches])
-    return patches[np.random.default_rng(0).choice(len(patches), count, replace=False)]
+    patches = []
+    for step in (2, 4, 8):
+        smaller = photos[..., ::step, ::step]
+        grid = smaller.unfold(2, 32, 8).unfold(3, 32, 8)  # (photo, channel, row, column, 32, 32)
+        patches.extend(grid.movedim(1, 3).flatten(0, 2))
+    chosen = np.random.default_rng(0).choice(len(patches), count, replace=False)
+    return torch.stack(patches)[chosen]
 
 
 def main(argv=None):

@@ -197,6 +197,8 @@ def test_the_commands_in_the_manual_have_the_options_shown(capsys):
     [
         ("write_rules", "color = red would satisfy the rules"),
         ("body_parts", "A box is missing: p with part_of(b, p), where b is box 0 (head)"),
+        ("analyse_weights", "The data supports 3 of the 6 rules"),
+        ("discover_rules", "day xor lamps_on"),
         ("friends_and_smokers", "for p = a, q = b"),
     ],
 )
