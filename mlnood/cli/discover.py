@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say, show
-from mlnood.cli.inputs import add_annotations, add_scheduler, opened, opened_scenes
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, read
 from mlnood.errors import SettingError
 from mlnood.files import check_outputs
 
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
     rules = Rules.load(args.rules)
     settings = {name: getattr(args, name) for name in _SETTINGS} | {"base": _base(args.base)}
-    found = (_over_scenes if rules.detections else _over_rows)(args, rules, settings)
+    found = _search(args, rules, settings)
     if args.output:
         found.save(args.output)
     if args.model:
@@ -76,9 +76,16 @@ def run(args: argparse.Namespace) -> int:
     return 130 if found.stopped == "interrupted" else 0
 
 
-def _over_rows(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any]) -> "Discovery":
-    from mlnood.data import load
+def _search(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any]) -> "Discovery":
     from mlnood.search import discover
+
+    if rules.detections:  # the files are then parts of one set
+        if args.scheduler:
+            raise SettingError("a search over scenes holds them in memory, and takes no cluster")
+        scenes = read(args, args.train, rules=rules)
+        held_out = read(args, args.id, rules=rules) if args.id else None
+        _check_outputs(args, rules, [scenes] if held_out is None else [scenes, held_out])
+        return discover(rules, scenes, held_out, args.ood or None, **settings)
 
     networks = max(len(args.train), len(args.id))
     if len(args.ood) % networks:
@@ -86,20 +93,11 @@ def _over_rows(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any
             f"give the same number of --ood sets for each of the {networks} networks, in turn"
         )
     with opened(args, args.train[0]) as first:
-        train = [first, *(load(path, client=first.client) for path in args.train[1:])]
-        inliers = [load(path, client=first.client) for path in args.id]
-        outliers = [load(path, client=first.client) for path in args.ood]
+        train = [first, *(read(args, path, client=first.client) for path in args.train[1:])]
+        inliers = [read(args, path, client=first.client) for path in args.id]
+        outliers = [read(args, path, client=first.client) for path in args.ood]
         _check_outputs(args, rules, train + inliers + outliers)
         return discover(rules, train, inliers, _by_network(outliers, networks), **settings)
-
-
-def _over_scenes(args: argparse.Namespace, rules: "Rules", settings: dict[str, Any]) -> "Discovery":
-    from mlnood.search import discover
-
-    train = opened_scenes(args, args.train)
-    inliers = opened_scenes(args, args.id) if args.id else None
-    _check_outputs(args, rules, [train, inliers or train])
-    return discover(rules, train, inliers, args.ood or None, **settings)
 
 
 def _check_outputs(args: argparse.Namespace, rules: "Rules", data: list[Any]) -> None:

@@ -10,7 +10,7 @@ from mlnood.errors import SettingError
 from mlnood.files import PathLike, check_outputs
 
 if TYPE_CHECKING:
-    from mlnood.data import Scenes, Table
+    from mlnood.data import Table
     from mlnood.logic import Rules
 
 
@@ -45,19 +45,6 @@ def add_annotations(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="if the data is COCO results: the COCO file that lists their images and classes",
     )
-
-
-def opened_scenes(
-    args: argparse.Namespace, paths: Sequence[PathLike], output: PathLike | None = None
-) -> "Scenes":
-    """The data in `paths`, for rules about detections."""
-    from mlnood.data import detections
-
-    if getattr(args, "scheduler", None):
-        raise SettingError("scenes are held in memory, and cannot run on a cluster")
-    scenes = detections(paths, annotations=args.annotations)
-    check_outputs([output], [*scenes.paths, args.annotations])
-    return scenes
 
 
 @contextmanager

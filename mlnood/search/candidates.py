@@ -5,7 +5,7 @@ rows of literals, and have no formula until one is asked for.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,6 @@ import torch
 from mlnood.data import Evidence, Output
 from mlnood.errors import SettingError
 from mlnood.logic import Rule, Rules
-from mlnood.logic.reads import names_read
 from mlnood.memory import CACHED, blocks, rows_at_once
 from mlnood.mln import CompiledRules
 from mlnood.search.generate import distinct_formulas, published_list
@@ -130,10 +129,10 @@ class Candidates:
             return self.explicit[index]
         return Rule(self.literals.formula(*self._generated(index)))
 
-    def reads(self, index: int) -> set[str]:
+    def reads(self, index: int) -> Set[str]:
         """The names of the concepts and numbers in a candidate."""
         if index < len(self.explicit):
-            return self.explicit_reads([index])[0]
+            return self.explicit[index].reads
         return {self.literals.concept(literal).name for literal in self._generated(index)[1]}
 
     def _generated(self, index: int) -> tuple[str, list[int]]:
@@ -144,13 +143,9 @@ class Candidates:
 
     # All of them, by id
 
-    def explicit_reads(self, ids: Sequence[int] | None = None) -> list[set[str]]:
-        rules = self.explicit if ids is None else self.explicit.select(ids)
-        return [names_read(rule) for rule in rules]
-
     def read_any(self, names: set[str]) -> np.ndarray:
         """Which candidates read one of these names."""
-        explicit = np.array([bool(read & names) for read in self.explicit_reads()], bool)
+        explicit = np.array([bool(rule.reads & names) for rule in self.explicit], bool)
         is_named = np.array([concept.name in names for concept in self.literals.concepts], bool)
         generated = [is_named[self.literals.concept_of[rows]].any(1) for _, rows in self._blocks]
         return np.concatenate([explicit, *generated])

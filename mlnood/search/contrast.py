@@ -188,6 +188,7 @@ def select(job: Job) -> Selection:
         tried=len(model.ids),
         weights=weights[model.intercepts :],
         calibration=rows.calibration,
+        gaps=rows.gaps,
     )
 
 

@@ -4,15 +4,13 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mlnood.data import Evidence, Output
 from mlnood.logic import Rule, Rules
 from mlnood.logic import formula as f
-from mlnood.logic.reads import names_read
 from mlnood.mln import CompiledRules
-from mlnood.search.sets import empty_cells
+from mlnood.search.sets import has_gap, with_gaps_ignored
 
 TRUE_AS_WRITTEN = 0.9  # the least confidence of an implication that the search writes
 
@@ -60,44 +58,31 @@ def tallies(rules: Rules, rows: Evidence) -> list[Tally]:
     """Of any rules, in the rows' most probable worlds. A row with a gap in a rule is left out."""
     if not len(rules):
         return []
-    formulas = []
-    for rule in rules:
-        body = f.head_and_body(rule.formula)[1]
-        anywhere = f.with_body(rule.formula, f.And(f.constant(False), body))
-        conclusion = rule.formula
-        if type(body) is f.Implies:  # the premise's words stay, and with them its objects
-            conclusion = f.with_body(
-                rule.formula, f.And(f.Or(f.constant(True), body), body.args[1])
-            )
-        formulas += [anywhere, f.does_not_apply(rule.formula), rule.formula, conclusion]
+    formulas = [each for rule in rules for each in _formulas_to_count(rule.formula)]
     compiled = CompiledRules(rules.with_rules(map(Rule, formulas)))
-    complete = _without_gaps(rows.most_probable())
+    complete = with_gaps_ignored(rows.most_probable())
     false = compiled.violations(complete, "hard").numpy().reshape(rows.rows, -1, 4)
-    has_premise = [type(f.head_and_body(rule.formula)[1]) is f.Implies for rule in rules]
-    if not all(has_premise):
+    no_premise = [type(f.head_and_body(rule.formula)[1]) is not f.Implies for rule in rules]
+    if any(no_premise):  # their chance of holding is how often they do in shuffled rows
         shuffled = compiled.violations(_shuffled(complete), "hard").numpy().reshape(false.shape)
-        false[:, np.logical_not(has_premise), 3] = shuffled[:, np.logical_not(has_premise), 3]
+        false[:, no_premise, 3] = shuffled[:, no_premise, 3]
 
     found = []
     for at, rule in enumerate(rules):
-        own = false[~_has_gap(rows, names_read(rule)), at]
+        own = false[:, at][~has_gap(rows, rule.reads)]
         cases, applies, broken, by_chance = own.sum(0).round().astype(int).tolist()
         found.append(Tally(cases, applies, applies - broken, 1 - by_chance / max(cases, 1)))
     return found
 
 
-def _has_gap(rows: Evidence, names: set[str]) -> np.ndarray:
-    found = np.zeros(rows.rows, bool)
-    for name, empty in empty_cells(rows).items():
-        if name in names:
-            found |= empty.reshape(rows.rows, -1).any(1).numpy()
-    return found
-
-
-def _without_gaps(rows: Evidence) -> Evidence:
-    outputs = {name: Output(o.concept, o.kind, o.tensor) for name, o in rows.outputs.items()}
-    numbers = {name: replace(each, missing=None) for name, each in rows.numbers.items()}
-    return replace(rows, outputs=outputs, numbers=numbers)
+def _formulas_to_count(formula: f.Formula) -> list[f.Formula]:
+    """False in every case; where it applies; where it is broken; and where its conclusion fails."""
+    body = f.head_and_body(formula)[1]
+    never = f.with_body(formula, f.And(f.constant(False), body))
+    conclusion = formula
+    if type(body) is f.Implies:  # the premise's words stay, and with them its objects
+        conclusion = f.with_body(formula, f.And(f.Or(f.constant(True), body), body.args[1]))
+    return [never, f.does_not_apply(formula), formula, conclusion]
 
 
 def _shuffled(rows: Evidence) -> Evidence:

@@ -10,7 +10,14 @@ from mlnood.data import Evidence
 from mlnood.errors import SettingError
 from mlnood.logic import formula as f
 from mlnood.schema import Concept
-from mlnood.search.literals import Block, Literals, is_denial, negation, value_probabilities
+from mlnood.search.literals import (
+    Block,
+    Literals,
+    is_denial,
+    negation,
+    value_probabilities,
+    ways_to_pick,
+)
 
 MAX_CANDIDATES = 2_000_000
 _NEARLY_ALWAYS = 0.9
@@ -36,7 +43,7 @@ def distinct_formulas(literals: Literals, forms: Sequence[str], size: int) -> li
             families.append(("implies" if "implies" in forms else "or", either_sign, length))
         if "xor" in forms:
             families.append(("xor", positive, length))
-    _check_count(sum(_count(choices, length) for _, choices, length in families))
+    _check_count(sum(ways_to_pick(map(len, own), length)[-1] for _, own, length in families))
     return _filled([Block(form, _choose(choices, length)) for form, choices, length in families])
 
 
@@ -77,14 +84,6 @@ def profiles(observed: Evidence, concepts: Sequence[Concept]) -> list[f.Formula]
 
 def _filled(blocks: list[Block]) -> list[Block]:
     return [Block(form, rows.astype(np.int32)) for form, rows in blocks if len(rows)]
-
-
-def _count(choices: Choices, length: int) -> int:
-    """The ways to take one literal from each of `length` different concepts."""
-    ways = [1] + [0] * length
-    for own in choices:
-        ways = [1] + [ways[k] + ways[k - 1] * len(own) for k in range(1, length + 1)]
-    return ways[length]
 
 
 def _choose(choices: Choices, length: int) -> np.ndarray:

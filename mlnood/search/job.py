@@ -3,21 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mlnood.data import Evidence, Table
+from mlnood.data import Evidence, Output, Table
 from mlnood.detector import Detector
 from mlnood.logic import Rule, Rules, quote
 from mlnood.logic.formula import constant
 from mlnood.search.candidates import Candidates
 from mlnood.search.clock import Clock
+from mlnood.search.metric import Metric
 from mlnood.search.result import Step, Trace
-from mlnood.search.sets import Metric, NetworkSets
+from mlnood.search.sets import NetworkSets
 from mlnood.search.stepwise import Fit
 
-RESAMPLES = 25
+T = TypeVar("T")
+
+HARD_WEIGHT = 20.0  # nats for breaking a hard rule: certainty, as far as a search can tell
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Selection:
     # None if they are to be fitted by maximum likelihood.
     weights: np.ndarray | None = None
     calibration: list[Table] | None = None  # for each network, if not all of its inliers
+    gaps: Sequence[str] = ()  # the concepts and numbers that have empty cells
 
 
 class Oriented(NamedTuple):
@@ -66,6 +70,12 @@ class Job:
     def rules(self) -> Rules:
         """The declarations and the kept rules."""
         return self.candidates.explicit[: self.candidates.kept]
+
+    @cached_property
+    def searched_names(self) -> set[str]:
+        """The concepts and numbers that a candidate or a kept rule may read."""
+        allowed = self.candidates.explicit.names - self.candidates.excluded
+        return allowed.union(*(rule.reads for rule in self.rules))
 
     @cached_property
     def unweighted(self) -> np.ndarray:
@@ -128,38 +138,43 @@ class Job:
         return Trace(metric, steps, chosen)
 
     def remarks(self, train: Evidence) -> list[str]:
-        values = {name: output.values() for name, output in train.outputs.items()}
-        unvarying = [name for name, column in values.items() if column.min() == column.max()]
         concepts, numbers = self.rules.concepts, self.rules.numbers
-        if self.kind == "paper":
-            unread = [each.name for each in concepts if each.domains] + [
-                each.name for each in numbers
-            ]
+        if not self.generates:
+            untried = []
+        elif self.kind == "paper":
+            untried = [each.name for each in concepts if each.domains]
+            untried += [each.name for each in numbers]
         else:
-            unread = [each.name for each in concepts if len(each.domains) > 2]
-            unread += [each.name for each in numbers if each.domains]
+            untried = [each.name for each in concepts if len(each.domains) > 2]
+            untried += [each.name for each in numbers if each.domains]
+        unvarying = [name for name, output in train.outputs.items() if not _varies(output)]
         lists = {
             "These concepts never vary in the training rows": unvarying,
-            "For these, only your own candidates are tried": unread if self.generates else [],
+            "For these, only your own candidates are tried": untried,
         }
         return [
             f"{what}: {', '.join(map(quote, names))}." for what, names in lists.items() if names
         ]
 
-    def detector(self, rules: Rules, sets: NetworkSets, inliers: Table | None) -> Detector:
+    def detector(
+        self, rules: Rules, sets: NetworkSets, inliers: Table | None, gaps: bool
+    ) -> Detector:
         """The paper's is fitted on the training rows, and any other on unseen ones if possible."""
         method = "paper" if self.kind == "paper" else "default"
-        detector = Detector(rules, self.base, target=self.target, method=method)
+        missing = "marginalise" if gaps else "error"
+        detector = Detector(rules, self.base, target=self.target, method=method, missing=missing)
         if self.kind == "paper" or inliers is None:
             return detector.fit(sets.train, head=self.head)
         train = None if sets.inliers is None else sets.train
         return detector.fit(inliers, train=train, head=self.head)
 
-    def base_scores(self, sets: NetworkSets) -> Callable[[Table, np.ndarray], np.ndarray]:
+    def base_scores(
+        self, sets: NetworkSets, gaps: bool = False
+    ) -> Callable[[Table, np.ndarray], np.ndarray]:
         """What the base detectors add to the score of some of a table's rows."""
         if self.base is None:
             return lambda table, rows: np.zeros(len(rows))
-        detector = self.detector(self.rules[:0], sets, sets.inliers)
+        detector = self.detector(self.rules[:0], sets, sets.inliers, gaps)
 
         def surprisal(table: Table, rows: np.ndarray) -> np.ndarray:
             return detector.scored(table).surprisals.sum(0).numpy()[rows]
@@ -167,6 +182,16 @@ class Job:
         return surprisal
 
 
+def _varies(output: Output) -> bool:
+    values = output.values() if output.missing is None else output.values()[~output.missing]
+    return len(values.unique()) > 1
+
+
 def at_least_one(rules: Rules) -> Rules:
     """With no rule and no base there is still a detector: one that scores every row alike."""
     return rules if len(rules) else rules.with_rules([Rule(constant(True), weight=0.0)])
+
+
+def first(items: list[T], most: float) -> list[T]:
+    """At most so many, where the limit may be infinite."""
+    return items[: int(min(most, len(items)))]

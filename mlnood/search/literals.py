@@ -5,7 +5,7 @@ has one value here, "true". Generated candidates are too many to compile, so the
 computed as products of their literals' probabilities.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,3 +150,11 @@ def false_probability(block: Block, probs: np.ndarray) -> np.ndarray:
 def value_probabilities(evidence: Evidence, concept: Concept, dtype: Any) -> np.ndarray:
     """(values, rows), of a concept with no arguments."""
     return evidence.outputs[concept.name].probs().numpy().T.astype(dtype, order="C")
+
+
+def ways_to_pick(choices: Iterable[int], longest: int) -> list[int]:
+    """For each k: the ways to take one choice from each of k different concepts."""
+    ways = [1] + [0] * longest
+    for count in choices:
+        ways = [1] + [ways[k] + count * ways[k - 1] for k in range(1, longest + 1)]
+    return ways

@@ -12,11 +12,12 @@ import numpy as np
 
 from mlnood.memory import LARGE, blocks, rows_at_once
 from mlnood.mln import CompiledRules
-from mlnood.search.job import RESAMPLES, Job, Selection
+from mlnood.search.job import Job, Selection
 from mlnood.search.refits import GroupedRefits, Scores, Validation
 from mlnood.search.result import Step, Trace
 
 MAX_WORLDS = 1 << 18  # of the concepts that the kept rules read
+RESAMPLES = 25
 _BATCH = 32  # candidates; those after an accepted one were refitted in vain
 
 

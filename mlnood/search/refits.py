@@ -13,13 +13,11 @@ import numpy as np
 import torch
 
 from mlnood.data import Evidence, Output, Table
-from mlnood.memory import blocks
+from mlnood.logic.bundle import distinct_rows
 from mlnood.mln.newton import newton
 from mlnood.search.job import Job
 from mlnood.search.sets import NetworkSets, draw, read
 from mlnood.search.stepwise import PRECISION
-
-_FLOAT_BITS = 24  # whole numbers of this many bits are exact in float32
 
 Scores = list[np.ndarray]  # for each network, (candidates, its inliers and then its outliers)
 
@@ -143,16 +141,8 @@ def _worlds(job: Job, names: set[str]) -> Evidence:
 
 
 def _groups(false: np.ndarray) -> _Groups:
-    """Columns are read as binary numbers, a few rules at a time, which sort far more quickly."""
-    group_of = np.zeros(false.shape[1], np.int64)
-    for block in blocks(len(false), _FLOAT_BITS):
-        bits = false[block]
-        number = 2 ** np.arange(len(bits), dtype=np.float32) @ bits
-        code = group_of * 2**_FLOAT_BITS + number.astype(np.int64)
-        _, group_of = np.unique(code, return_inverse=True)
-    one_member = np.empty(group_of.max() + 1, int)
-    one_member[group_of] = np.arange(len(group_of))
-    return _Groups(false[:, one_member].astype(float), group_of)
+    first, group_of = distinct_rows(false.T.astype(bool))
+    return _Groups(false[:, first].astype(float), group_of)
 
 
 def _refit(

@@ -172,11 +172,12 @@ class Discovery(Tabular):
         return notes + self.remarks
 
     def _headline(self) -> str:
-        found = f"Found {counted(len(self.findings), 'rule')}" if self.findings else "No rule helps"
+        found = f"Found {counted(len(self.findings), 'rule')}"
         if self.associations:
-            found = f"Found {counted(len(self.findings), 'rule')}"
             found += f" and {counted(len(self.associations), 'association')}"
-        found += f" among {self.candidates:,} candidates"
+        elif not self.findings:
+            found = "No rule helps"
+        found += f" among {counted(self.candidates, 'candidate')}"
         if self.kept:
             found += f", and kept {self.kept}"
         step = self.trace[self.trace.chosen]

@@ -1,13 +1,10 @@
-"""`discover`: check the settings, run one of the searches, and write up what it chose."""
+"""`discover`: check the settings, and run one of the searches."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from mlnood.checks import check_choice, check_count, check_number, check_seed
@@ -16,24 +13,16 @@ from mlnood.detector import Detector
 from mlnood.devices import cpu_by_default
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules
-from mlnood.logic.formula import negated
-from mlnood.logic.reads import names_read
-from mlnood.mln import CompiledRules, Counts
 from mlnood.search import contrast, labelled, paper
 from mlnood.search.candidates import Candidates, with_candidates
 from mlnood.search.clock import Clock
-from mlnood.search.figures import tallies
 from mlnood.search.generate import profiles
-from mlnood.search.job import Job, Selection, at_least_one
+from mlnood.search.job import Job, at_least_one
 from mlnood.search.literals import FORMS
-from mlnood.search.result import Discovery, Finding
-from mlnood.search.sets import (
-    Metric,
-    NetworkSets,
-    by_network,
-    draw,
-    read,
-)
+from mlnood.search.metric import Metric
+from mlnood.search.result import Discovery
+from mlnood.search.sets import NetworkSets, by_network
+from mlnood.search.write_up import write_up
 
 _PAPERS_MIN_GAIN = 0.01
 
@@ -88,7 +77,7 @@ def discover(
     if candidates is not None and (size is not None or forms is not None):
         raise SettingError("size and forms are for generated candidates; give those or your own")
     published = method == "paper"
-    forms = _checked_forms(forms, published)
+    forms, exclude = _checked_forms(forms, published), _names("exclude", exclude)
     if min_gain is None:
         min_gain = _PAPERS_MIN_GAIN if published else 0.0
     if rules.detections:
@@ -98,14 +87,14 @@ def discover(
             raise SettingError(
                 "a search over detections takes no outliers, candidates, base or other method"
             )
-        excluded = sorted(Candidates.checked_names(rules, _names(exclude)))
+        excluded = sorted(Candidates.checked_names(rules, exclude))
         return scenes.discovery(rules, train, inliers, excluded, max_rules, min_gain, seed, clock)
     networks = by_network(train, inliers, outliers)
     kind = _kind_of_search(networks, published, outliers_given=outliers is not None)
     first_train = next(iter(networks.values())).train
 
     written = rules if candidates is None else with_candidates(rules, candidates)
-    written, excluded = _without_unread(written, _names(exclude), first_train, kind)
+    written, excluded = _without_unread(written, exclude, first_train, kind)
     if written.concepts:  # so that a bad base is refused at once
         Detector(at_least_one(written), base, target=target)
     job = Job(
@@ -128,7 +117,7 @@ def discover(
         from mlnood.search import density  # which needs scipy.sparse
 
         return density.discovery(job)
-    observed = draw(written, first_train, labelled.MAX_ROWS, seed)[0].most_probable()
+    observed = labelled.training_sample(job)
     if job.generates:
         job = replace(job, candidates=_generated(job, observed, forms, with_profiles=size is None))
     if written.numbers and not job.candidates.explicit.ground().atoms:
@@ -137,7 +126,7 @@ def discover(
             "list candidates that compare them, such as `speed > 120 -> gear > 4`"
         )
     selection = paper.select(job) if published else contrast.select(job)
-    return _write_up(job, selection, observed)
+    return write_up(job, selection, observed)
 
 
 def _without_unread(
@@ -148,7 +137,7 @@ def _without_unread(
     It cannot read an absent column. An observed one, such as a label, it would read by its base.
     """
     excluded = Candidates.checked_names(rules, exclude)
-    unread = excluded.difference(*map(names_read, rules))
+    unread = excluded.difference(*(rule.reads for rule in rules))
     first_rows = next(train.chunks(64))
     for concept in rules.concepts:
         if concept.name in unread and train.has(concept):
@@ -181,7 +170,7 @@ def _check_ranges(
 def _checked_forms(forms: Sequence[str] | None, published: bool) -> Sequence[str]:
     if forms is None:
         return ["implies"] if published else FORMS
-    forms = _names(forms)
+    forms = _names("forms", forms)
     for form in forms:
         check_choice("form", form, FORMS)
     return forms
@@ -217,95 +206,10 @@ def _generated(
     return to_try
 
 
-def _names(given: str | Sequence[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
-
-
-def _write_up(job: Job, selection: Selection, observed: Evidence) -> Discovery:
-    """Fix the weights, negate the rules whose weights are negative, and fit the detectors."""
-    kept = job.candidates.kept
-    as_tried = job.with_rules(selection.chosen)
-    trains = [sets.train for sets in job.networks.values()]
-    weights = _weights(as_tried, selection, trains)
-    rules = as_tried.with_rules(
-        _with_weight(rule, weight, may_negate=at >= kept)
-        for at, (rule, weight) in enumerate(zip(as_tried, weights, strict=True))
-    )
-
-    support = _support(rules[kept:], trains)
-    held_out = None if selection.calibration is None else selection.calibration[0]
-    if held_out is not None:
-        counted = tallies(rules[kept:], read(rules, held_out))
-    else:
-        counted = tallies(rules[kept:], observed)
-    findings = [
-        Finding(
-            rule=rule.text,
-            weight=rule.weight or 0.0,
-            gain=float(selection.gains[at]),
-            support=float(support[at]),
-            stability=None if selection.stability is None else float(selection.stability[at]),
-            candidate=as_tried[kept + at].text,
-            index=int(selection.chosen[at]) - kept,
-            places=range(kept + at, kept + at + 1),
-            **counted[at].figures()._asdict(),
-        )
-        for at, rule in enumerate(rules[kept:])
-    ]
-    return Discovery(
-        rules=rules,
-        kept=kept,
-        findings=findings,
-        detectors=_detectors(job, rules, selection),
-        trace=selection.trace,
-        kind=job.kind,
-        candidates=selection.tried,
-        stopped=job.clock.stopped,
-        remarks=job.remarks(observed),
-        held_out=held_out,
-    )
-
-
-def _detectors(job: Job, rules: Rules, selection: Selection) -> dict[str, Detector]:
-    if job.base is None:
-        rules = at_least_one(rules)
-    if not rules.ground().atoms:  # with only numbers, some rule must compare one
-        rules = job.candidates.explicit[:1].with_weights([0.0])
-    detectors = {}
-    for at, (name, sets) in enumerate(job.networks.items()):
-        inliers = sets.inliers if selection.calibration is None else selection.calibration[at]
-        detectors[name] = job.detector(rules, sets, inliers)
-        if job.kind == "paper" and inliers is not None:
-            detectors[name].calibrate(inliers)
-    return detectors
-
-
-def _weights(rules: Rules, selection: Selection, trains: list[Table]) -> list[float]:
-    if not len(rules):
+def _names(setting: str, given: Any) -> list[str]:
+    if given is None:
         return []
-    if selection.weights is None:
-        compiled = CompiledRules(rules)
-        return compiled.fit(_count(compiled, trains)).weights
-    learned = iter(selection.weights.tolist())
-    return [next(learned) if rule.weight is None else rule.weight for rule in rules]
-
-
-def _with_weight(rule: Rule, weight: float, may_negate: bool) -> Rule:
-    if rule.weight is not None:
-        return rule
-    rounded = float(f"{weight:.6g}")
-    if may_negate and weight < 0:
-        return Rule(negated(rule.formula), weight=-rounded)
-    return replace(rule, weight=rounded, prior=None)
-
-
-def _count(compiled: CompiledRules, tables: list[Table]) -> Counts:
-    return reduce(operator.add, map(compiled.count_table, tables))
-
-
-def _support(rules: Rules, tables: list[Table]) -> np.ndarray:
-    """The share of rows in which each rule holds; for a first-order one, of its groundings."""
-    if not len(rules):
-        return np.empty(0)
-    counts = _count(CompiledRules(rules), tables)
-    return 1 - counts.false / rules.ground().groundings_per_rule / counts.rows
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise SettingError(f"{setting} must be a name or a list of names, not {given!r}")
+    return names

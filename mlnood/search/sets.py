@@ -1,57 +1,23 @@
-"""The rows that a search works on, and the metric by which it compares their scores."""
+"""The rows that a search works on: each network's sets, samples of them, and their gaps."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from mlnood.checks import check_choice
-from mlnood.data import Evidence, Table, as_table
+from mlnood.data import Evidence, Output, Table, as_table
 from mlnood.data.numbers import read_number
 from mlnood.data.sets import by_name, named_sets
-from mlnood.errors import DataError, SettingError
+from mlnood.errors import DataError
 from mlnood.logic import Rules
-from mlnood.metrics import auroc, evaluate
-
-METRICS = ("auroc", "fpr95", "aupr", "aupr_in", "aupr_out")
+from mlnood.schema import Concept
 
 _MOST_ROWS = 100_000  # that a search without outliers reads
 FEWEST_ROWS = 10  # of which some can be held out
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 10_000
-
-
-class Metric:
-    """A metric by name, or a function of (inlier scores, outlier scores) that should be high."""
-
-    def __init__(self, given: str | Callable[[Tensor, Tensor], Any]) -> None:
-        self.function: Callable[[Tensor, Tensor], Any] | None = None
-        if callable(given):
-            self.function = given
-            self.name = getattr(given, "__name__", "metric")
-        else:
-            check_choice("metric", given, METRICS)
-            self.name = given
-        self.sign = -1 if given == "fpr95" else 1
-
-    def __call__(self, inliers: np.ndarray, outliers: np.ndarray) -> np.ndarray:
-        """One value for each row of scores, signed so that higher is better."""
-        if self.function is None and self.name == "auroc":
-            return auroc(inliers, outliers).numpy()
-        pairs = zip(torch.from_numpy(inliers), torch.from_numpy(outliers), strict=True)
-        return self.sign * np.array([self._one(*pair) for pair in pairs])
-
-    def _one(self, inliers: Tensor, outliers: Tensor) -> float:
-        if self.function is None:
-            field = "aupr_out" if self.name == "aupr" else self.name
-            return float(getattr(evaluate(inliers, outliers), field))
-        value = float(self.function(inliers.clone(), outliers.clone()))
-        if not math.isfinite(value):
-            raise SettingError(f"the metric '{self.name}' returned {value}, not a finite number")
-        return value
 
 
 @dataclass(frozen=True)
@@ -111,6 +77,8 @@ def draw(
 
     Each row gets a random key, and those with the least keys are kept.
     """
+    if gaps:
+        _refuse_absent_columns(rules, table)
     random = np.random.default_rng(seed)
     parts, keys, positions, seen = [], [], [], 0
     for part in table.map(lambda chunk: read(rules, chunk, gaps), label="reading"):
@@ -143,7 +111,6 @@ class Split(NamedTuple):
 def split(rules: Rules, sets: NetworkSets, seed: int) -> Split:
     """The inliers are held out or, if there are none, some of the training rows are."""
     rows, positions = draw(rules, sets.train, _MOST_ROWS, seed, gaps=True)
-    _refuse_empty_columns(rules, sets.train, rows)
     if sets.inliers is not None:
         held_out, _ = draw(rules, sets.inliers, _MOST_HELD_OUT, seed, gaps=True)
         return Split(rows, held_out, sets.train, sets.inliers)
@@ -160,15 +127,14 @@ def held_out_count(rows: int) -> int:
     return min(math.ceil(_HELD_OUT * rows), _MOST_HELD_OUT)
 
 
-def _refuse_empty_columns(rules: Rules, table: Table, rows: Evidence) -> None:
-    """An absent column reads as empty cells. Reading it strictly gives the message for it."""
+def _refuse_absent_columns(rules: Rules, table: Table) -> None:
+    """An absent column would read as empty cells. Reading it strictly gives the message for it."""
     first_rows = next(table.chunks(64))
     for concept in rules.concepts:
-        if not table.has(concept):
+        if not first_rows.has(concept):
             first_rows.output(concept)
     for number in rules.numbers:
-        missing = rows.numbers[number.name].missing
-        if missing is not None and missing.all():
+        if not first_rows.has(Concept(number.name, domains=number.domains)):
             read_number(first_rows, number)
 
 
@@ -177,3 +143,19 @@ def empty_cells(rows: Evidence) -> dict[str, Tensor]:
     marks = {name: output.missing for name, output in rows.outputs.items()}
     marks |= {name: measured.missing for name, measured in rows.numbers.items()}
     return {name: each for name, each in marks.items() if each is not None and each.any()}
+
+
+def has_gap(rows: Evidence, names: Set[str]) -> np.ndarray:
+    """Whether each row has an empty cell in one of these concepts and numbers."""
+    found = np.zeros(rows.rows, bool)
+    for name, empty in empty_cells(rows).items():
+        if name in names:
+            found |= empty.reshape(rows.rows, -1).any(1).numpy()
+    return found
+
+
+def with_gaps_ignored(rows: Evidence) -> Evidence:
+    """An empty cell then counts as whatever value stands in for it."""
+    outputs = {name: Output(o.concept, o.kind, o.tensor) for name, o in rows.outputs.items()}
+    numbers = {name: replace(each, missing=None) for name, each in rows.numbers.items()}
+    return replace(rows, outputs=outputs, numbers=numbers)

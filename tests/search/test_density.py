@@ -244,6 +244,45 @@ def test_a_wide_column_that_determines_another_is_one_finding_and_repairs_it():
     assert mlnood.evaluate(surprises[~wrong], surprises[wrong]).auroc > 0.99
 
 
+def wards(rows, seed):
+    random = np.random.default_rng(seed)
+    age = random.integers(0, 95, rows)
+    ward = np.where(age < 16, "children", random.choice(["heart", "lungs", "eyes"], rows))
+    return {"age": age, "ward": ward, "tall": (age >= 16) & (random.random(rows) < 0.9)}
+
+
+def test_columns_that_are_tied_keep_the_shares_that_the_rows_have():
+    declared = Rules.parse("number age\nconcept ward: {children, heart, lungs, eyes}\nconcept tall")
+    rows = wards(3000, seed=0)
+    mln = MLN(discover(declared, rows, base=[]).rules)
+    assert mln.marginals()["ward"][0] == pytest.approx(16 / 95, abs=0.03)
+    repaired = mln.infer(rows, error_rate=0.05)
+    assert (repaired["ward"] == repaired.predicted["ward"]).all()
+
+
+def test_a_threshold_is_written_as_one_and_outranks_a_weak_order():
+    random = np.random.default_rng(0)
+    age, height = random.integers(0, 60, 2000) // 3 * 3, random.uniform(55, 200, 2000)
+    rows = {"age": age, "height": height, "adult": age >= 30}
+    declared = Rules.parse("number age\nnumber height\nconcept adult")
+    found = discover(declared, rows, max_rules=1, base=[])
+    assert texts(found.findings) == ["adult <-> age >= 30"]
+
+
+def test_a_short_delay_between_timestamps_gives_a_tight_line_and_an_order():
+    random = np.random.default_rng(0)
+    start = 1.7e9 + random.integers(0, 10**6, 1000)
+    rows = {"start": start, "end": start + random.integers(0, 200, 1000)}
+    found = discover(Rules.parse("number start\nnumber end"), rows, base=[])
+    assert texts(found.findings) == ["abs(end - start - 100) <= 200", "start <= end"]
+
+
+def test_inliers_need_every_column():
+    inliers = {name: column for name, column in staff(50, 1).items() if name != "site"}
+    with pytest.raises(mlnood.Error, match="no column for concept 'site'"):
+        discover(STAFF, staff(200, 0), inliers)
+
+
 def test_a_slip_is_repaired_and_a_rare_value_is_not():
     words = ["general hospital"] * 480 + ["gxneral hospital"] * 3 + ["military unit"] * 17
     values = '"general hospital", "gxneral hospital", "military unit", a, b, c, d'

@@ -150,6 +150,27 @@ def test_a_base_is_used_only_if_given():
     assert evaluate(*map(found.detector.score, data[1:])).auroc > 0.95 < found.trace[0].score
 
 
+def test_rows_with_empty_cells_are_left_out_of_a_search_with_outliers():
+    random = np.random.default_rng(0)
+
+    def rows(count, agreeing):
+        a, c = (random.random((2, count)) < 0.5).astype(float)
+        b = np.where(random.random(count) < agreeing, a, 1 - a)
+        b[random.random(count) < 0.2] = np.nan
+        return {"a": a, "b": b, "c": c, "note": np.full(count, np.nan)}
+
+    declared = Rules.parse("concept a\nconcept b\nconcept c\nconcept note")
+    train, outliers = rows(1000, 1), rows(200, 0.5)
+    with pytest.raises(mlnood.Error, match="exclude the columns with the most gaps: note, b"):
+        discover(declared, train, outliers=outliers)
+    found = discover(declared, train, outliers=outliers, exclude="note")
+    assert [rule.reads for rule in found.rules] == [{"a", "b"}]
+    assert "empty cell in: b." in str(found)
+    assert found.held_out.rows == 500
+    assert found.findings[0].support == 1
+    assert not found.detector.predict(train).any()
+
+
 def test_p_values_come_from_rows_that_the_search_never_saw(monkeypatch):
     seen, gather = [], contrast.labelled_rows
     monkeypatch.setattr(contrast, "labelled_rows", lambda job: seen.append(gather(job)) or seen[0])
@@ -195,6 +216,7 @@ def test_runs_are_seeded_and_change_nothing(device):
         (DATA, {"size": 1.5}, "whole number"),
         (DATA, {"forms": ["nand"]}, "unknown form"),
         (DATA, {"exclude": ["z"]}, "no concept 'z'"),
+        (DATA, {"exclude": 3}, "a list of names"),
         (DATA, {"candidates": "a ->"}, "1"),
         (DATA, {"candidates": "a", "size": 2}, "generated"),
         (DATA[:2], {"method": "paper"}, "needs validation outliers"),

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlnood.logic.bundle import bundled, equal_rows
 from mlnood.logic.conditioning import conditioned
-from mlnood.logic.formula import concepts_read
 from mlnood.logic.joins import Joiner
 from mlnood.mln.arrays import starts
 from mlnood.mln.compiled import CompiledRules
@@ -30,7 +29,7 @@ class Grounds:
         numbers = {number.name for number in rules.numbers}
         self._is_joined = np.array(
             [
-                count >= JOINED_FROM and numbers.isdisjoint(concepts_read(rule.formula))
+                count >= JOINED_FROM and numbers.isdisjoint(rule.reads)
                 for rule, count in zip(rules, counts, strict=True)
             ],
             bool,

@@ -21,7 +21,6 @@ from mlnood.display import listing
 from mlnood.errors import DataError, RuleError, SettingError
 from mlnood.logic.bundle import bundled
 from mlnood.logic.conditioning import conditioned
-from mlnood.logic.formula import concepts_read
 from mlnood.logic.program import Diagram, Grounding
 from mlnood.logic.satisfy import Undecided, nearby_world
 from mlnood.mln.factors import can_reach
@@ -69,7 +68,7 @@ class Conditioned:
         weights, rules = self._weights[:-1], self._rules
         given = {concept.name for concept in rules.concepts if concept.given}
         given |= {number.name for number in rules.numbers if number.given}
-        read = [concepts_read(rule.formula) for rule in rules]
+        read = [rule.reads for rule in rules]
         reads_only_given = np.array([bool(names) and names <= given for names in read], bool)
         counted = np.isfinite(weights) & ~reads_only_given
         if_all_held = weights[counted] @ self._grounds.groundings_per_rule[counted]

@@ -6,7 +6,8 @@ slips                 values that look like typing errors
 quantified            first-order candidates, from counts
 design, model         what is predicted from what, and its pseudo-likelihood
 screening, growth     which features might help; the rounds of adding and pruning them
-survey                all that is settled before the rounds begin
+space                 all that is settled before the rounds begin
+base_rates, ties      what each value costs on its own; its balance where columns are tied
 wording, write_up     features as rules that are true as written; the finished description
 run                   the held-out rows, and the detector
 """

@@ -5,17 +5,21 @@ A *column* is a concept without arguments, or such a number cut into intervals.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import numpy as np
 
 from mlnood.data import Evidence
 from mlnood.logic import formula as f
+from mlnood.logic import syntax as s
 from mlnood.logic.quantities import Cut, Leaf
 from mlnood.logic.rules import Rules
 from mlnood.mln import atoms
 from mlnood.mln.network import GroundNetwork
 from mlnood.schema import Concept, Number
+from mlnood.search.figures import Tally
 
 UNKNOWN = -1  # stands in an empty cell
 ABSENT = -2  # stands in the cell of an absent object
@@ -33,6 +37,9 @@ class Column:
     @property
     def name(self) -> str:
         return self.declared.name
+
+    def has(self, value: int) -> "Test":
+        return Test(self, value, value)
 
 
 class Test(NamedTuple):
@@ -81,6 +88,20 @@ def all_of(tests: Sequence[Test]) -> f.Formula:
     return f.joined(f.And, [test.formula() for test in tests])
 
 
+def among(column: Column, values: np.ndarray) -> f.Formula:
+    """That a column has one of these values, which are in rising order."""
+    concept = column.declared
+    if len(values) == 1 or not isinstance(concept, Concept):
+        # Neighbouring intervals make one.
+        runs = np.split(values, 1 + np.flatnonzero(np.diff(values) > 1))
+        return f.joined(f.Or, [Test(column, int(r[0]), int(r[-1])).formula() for r in runs])
+    names = [concept.values[value] for value in values]
+    test = f.In(f.atom(concept), *map(f.constant, names))
+    items = [s.Name(name, 0) if isinstance(name, str) else s.Number(name, 0) for name in names]
+    test.choices = s.Listing(tuple(items), 0)
+    return test
+
+
 def columns_of(rules: Rules, network: GroundNetwork, rows: Evidence) -> list[Column]:
     program = network.program
     numbers = {number.name: number for number in rules.numbers if not number.domains}
@@ -121,7 +142,38 @@ def counts_of(column: Column, cells: np.ndarray) -> np.ndarray:
     return np.bincount(own[own != UNKNOWN], minlength=column.size)
 
 
+def most_common(counts: np.ndarray, limit: int) -> np.ndarray:
+    """The values with the largest counts, the most common first."""
+    return np.argsort(-counts, kind="stable")[:limit]
+
+
 def looked_up(table: np.ndarray, values: np.ndarray, if_unknown: float) -> np.ndarray:
     """The table's entry for each value."""
     # As indices, ABSENT and UNKNOWN are the last two.
     return np.append(table, np.full(2, if_unknown, table.dtype))[values]
+
+
+class RowCounter:
+    """Counts the rows that pass tests. A set of rows is a whole number, with a bit for each."""
+
+    def __init__(self, cells: np.ndarray) -> None:
+        self.cells = cells
+        self._passing: dict[Test, int] = {}
+
+    def passing(self, test: Test) -> int:
+        if test not in self._passing:
+            truth = looked_up(test.by_value(), self.cells[test.column.atom], False)
+            self._passing[test] = int.from_bytes(np.packbits(truth).tobytes(), "big")
+        return self._passing[test]
+
+    def count(self, tests: Sequence[Test]) -> int:
+        return reduce(and_, map(self.passing, tests)).bit_count()
+
+    def tally(self, premise: Sequence[Test], conclusion: Sequence[Test]) -> Tally:
+        """Among the rows in which none of the cells is empty."""
+        tests = [*premise, *conclusion]
+        known = reduce(and_, (self.passing(each) | self.passing(each.opposite()) for each in tests))
+        applies = reduce(and_, map(self.passing, premise), known)
+        concluded = reduce(and_, map(self.passing, conclusion), known)
+        cases, by_chance = known.bit_count(), concluded.bit_count() / max(known.bit_count(), 1)
+        return Tally(cases, applies.bit_count(), (applies & concluded).bit_count(), by_chance)

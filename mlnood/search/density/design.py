@@ -10,12 +10,13 @@ from mlnood.mln.arrays import starts
 from mlnood.mln.network import GroundNetwork
 from mlnood.mln.pseudo import option_changes
 from mlnood.schema import Concept
-from mlnood.search.density.columns import UNKNOWN, Column, Test, counts_of, looked_up
+from mlnood.search.density.columns import UNKNOWN, Column, Test, counts_of, looked_up, most_common
 from mlnood.search.density.determined import Determination
+from mlnood.search.job import HARD_WEIGHT
+from mlnood.search.literals import is_denial, value_of
 
 UNSEEN = 0.5  # rows that each value is credited with, so that none is impossible
 _RARE = 5  # rows; values with fewer are pooled, and get a base rate but no rule
-_HARD = 20.0  # nats for breaking a hard rule: certainty, as far as the fit can tell
 _MOST_VALUES = 100  # of one column that are not pooled
 
 
@@ -116,6 +117,9 @@ class Design:
             masks[index, self.places[roots[index]][self._truths[index]]] = 1
         self.masks = sparse.csr_array(masks)  # the places at which each test holds
 
+    def tests_in(self, conjunction: tuple[int, ...]) -> list[Test]:
+        return [self.tests[value_of(each)]._replace(denied=is_denial(each)) for each in conjunction]
+
     def taken(self, cells: np.ndarray) -> np.ndarray:
         """The place of each target's value, or UNKNOWN: (targets, rows)."""
         rows = [looked_up(self.places[atom], cells[atom], UNKNOWN) for atom in self.targets]
@@ -145,8 +149,8 @@ def _pooled(column: Column, counts: np.ndarray) -> np.ndarray:
 
 
 def _common(counts: np.ndarray) -> np.ndarray:
-    most_common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
-    return np.sort(most_common[counts[most_common] >= _RARE])
+    values = most_common(counts, _MOST_VALUES)
+    return np.sort(values[counts[values] >= _RARE])
 
 
 def _tests_of(column: Column, counts: np.ndarray) -> list[Test]:
@@ -159,7 +163,7 @@ def _tests_of(column: Column, counts: np.ndarray) -> list[Test]:
     values = values[rows - counts[values] >= _RARE]
     if np.count_nonzero(counts) == 2:  # the one only denies the other
         values = values[-1:]
-    return [Test(column, value, value) for value in values.tolist()]
+    return [column.has(value) for value in values.tolist()]
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class Rows:
         cells, times = _distinct(design, cells, most, has_rules=bool(weights))
         taken = design.taken(cells)
         changes = _changes(design, cells, len(weights))
-        given = np.array([weight or 0.0 for weight in weights]).clip(max=_HARD)
+        given = np.array([weight or 0.0 for weight in weights]).clip(max=HARD_WEIGHT)
         fixed = None
         if given.any():
             fixed = (changes @ -given).astype(np.float32).reshape(design.size, -1)

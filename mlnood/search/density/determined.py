@@ -20,7 +20,7 @@ _COVERED = 0.8  # the least share of rows in which the parent's value must say s
 _FEWEST_ROWS = 2  # that must agree, for a value of the parent to say something
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Determination:
     parent: Column
     child: Column
@@ -45,12 +45,18 @@ def determinations(
         clock.tick()
         if child.declared.given or child.name in taken or not parents:
             continue
-        earlier = [parent for parent in varied[:at] if parent in parents]
+        earlier = [parent for parent in varied[:at] if parent in is_slip]
         trials = (_tried(parent, child, cells, is_slip[parent]) for parent in earlier)
         best = max(filter(None, trials), key=_merit, default=None)
-        if best is not None and _merit(best) > 0:
+        if best is not None and _merit(best) > 0 and not _is_one_threshold(best):
             found.append(best)
     return found
+
+
+def _is_one_threshold(found: Determination) -> bool:
+    """Such as `adult <-> age >= 18`, which reads better as that."""
+    changes = np.count_nonzero(np.diff(found.usual[found.usual != UNKNOWN]))
+    return bool(found.parent.cuts) and changes == 1
 
 
 def _merit(found: Determination) -> float:
@@ -65,11 +71,11 @@ def _tried(
     both_known = (cells[parent.atom] != UNKNOWN) & (cells[child.atom] != UNKNOWN)
     parents, children = cells[parent.atom][both_known], cells[child.atom][both_known]
     pairs, times = np.unique(parents.astype(np.int64) * child.size + children, return_counts=True)
+    parent_of, child_of = np.divmod(pairs, child.size)
     rows = np.bincount(parents, minlength=parent.size)
-    is_usual = (2 * times > rows[pairs // child.size]) & (times >= _FEWEST_ROWS)
-    is_usual &= ~is_slip[pairs // child.size]
+    is_usual = (2 * times > rows[parent_of]) & (times >= _FEWEST_ROWS) & ~is_slip[parent_of]
     usual = np.full(parent.size, UNKNOWN)
-    usual[pairs[is_usual] // child.size] = pairs[is_usual] % child.size
+    usual[parent_of[is_usual]] = child_of[is_usual]
 
     agreeing = int(times[is_usual].sum())
     could_agree = int(rows[(rows >= _FEWEST_ROWS) & ~is_slip].sum())

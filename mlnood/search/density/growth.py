@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlnood.search.clock import Clock
-from mlnood.search.density.design import Design, Rows
 from mlnood.search.density.model import Conditionals, Contexts, Feature, Model, Problem, length_of
-from mlnood.search.density.screening import Costs, Screen, WholeRules
+from mlnood.search.density.screening import Costs, Screen
+from mlnood.search.density.space import SearchSpace
+from mlnood.search.job import Job, first
 
 _ROUNDS = 10
 _STEPS, _LAST_STEPS = 10, 30  # of a fit between rounds, and of one that must be accurate
@@ -31,20 +31,15 @@ class Stage:
 class Growth:
     """`path` holds a finished model at every moment, from the base rates onwards."""
 
-    def __init__(
-        self,
-        design: Design,
-        rows: Rows,
-        whole: WholeRules,
-        longest: int,
-        min_gain: float,
-        clock: Clock,
-    ) -> None:
-        self.design, self.rows, self.whole, self.longest = design, rows, whole, longest
-        self.contexts = Contexts(rows)
-        self.count = float(rows.times.sum())
-        self.costs = Costs(design, whole, longest, min_gain * self.count)
-        self._clock = clock
+    def __init__(self, job: Job, space: SearchSpace) -> None:
+        design, whole = self.design, self.whole = space.design, space.whole
+        self.rows = space.rows_of(space.cells)
+        # A conjunction grows by at most one test in a round.
+        self.longest = min(job.size, _ROUNDS + 2) if job.generates else 0
+        self.contexts = Contexts(self.rows)
+        self.count = float(self.rows.times.sum())
+        self.costs = Costs(design, whole, self.longest, job.min_gain * self.count)
+        self._clock = job.clock
         self._dropped: Counter[Feature] = Counter()
         start = Model(np.log(design.shares), dict.fromkeys(whole.free, 0.0))
         self._at = self.problem(start).conditionals(start)
@@ -53,8 +48,8 @@ class Growth:
     def problem(self, model: Model) -> Problem:
         return Problem(self.design, self.rows, self.contexts, list(model.weights))
 
-    def run(self, most: float) -> None:
-        """Find at most so many features."""
+    def run(self, most: float, rival_gains: list[float]) -> None:
+        """Find at most so many features, less the places that rivals with higher gains take."""
         if self.whole.free or self.rows.fixed is not None:
             # The user's own rules need their weights, whatever the time.
             start = self.path[0].model
@@ -75,7 +70,13 @@ class Growth:
                 if is_large and gained < _LITTLE * (before.score - self.path[0].score):
                     break
             if len(self.path) > 1:
-                self.path[-1] = self._pruned(self.path[-1].model, _LAST_STEPS)
+                model = self.path[-1].model.without(self._outranked(most, rival_gains))
+                self.path[-1] = self._pruned(model, _LAST_STEPS)
+
+    def _outranked(self, most: float, rival_gains: list[float]) -> list[Feature]:
+        gains = {feature: loss / self.count for feature, loss in self.path[-1].losses.items()}
+        best = first(sorted([*gains.values(), *rival_gains], reverse=True), most)
+        return [feature for feature, gain in gains.items() if gain < best[-1]]
 
     def _proposed(self, number: int, room: float) -> list[Feature]:
         losses = self.path[-1].losses
@@ -89,7 +90,7 @@ class Growth:
                 best_first = sorted(losses, key=losses.__getitem__, reverse=True)
                 conjunctions = [each for each in best_first if not isinstance(each, int)]
                 found |= screen.longer(conjunctions, self.longest)
-        return sorted(found, key=found.__getitem__, reverse=True)[: int(min(room, len(found)))]
+        return first(sorted(found, key=found.__getitem__, reverse=True), room)
 
     def _pruned(self, model: Model, steps: int) -> Stage:
         """The refit, less the features that do not pay their cost."""

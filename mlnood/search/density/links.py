@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import networkx
 import numpy as np
-from scipy.special import rel_entr
 
 from mlnood.data import Evidence
 from mlnood.logic import formula as f
 from mlnood.schema import Number
 from mlnood.search.clock import Clock
+from mlnood.search.density.screening import share_gain
 from mlnood.search.density.thresholds import roundest, values_of
 
 _MOST_ROWS = 5000
@@ -24,7 +24,7 @@ _FEWEST_VALUES = 10  # with fewer, a line says no more than a few thresholds do
 
 class Link(NamedTuple):
     formula: f.Formula
-    numbers: tuple[Number, Number]
+    names: set[str]  # of the two numbers
     weight: float
     gain: float  # nats a row
 
@@ -50,13 +50,21 @@ def links(numbers: list[Number], rows: Evidence, clock: Clock) -> list[Link]:
 
     orders = {}
     for one, other, x, y in known_pairs(permutations(numbers, 2)):
-        order = None if joined[one] == joined[other] else _order(one, other, x, y)
+        if joined[one] == joined[other] and not _is_short_delay(x, y):
+            continue
+        order = _order(one, other, x, y)
         if order and order.gain > least_gain:
             orders[one, other] = order
     graph = networkx.DiGraph(list(orders))
     if networkx.is_directed_acyclic_graph(graph):  # a <= c goes without saying, after a <= b <= c
         graph = networkx.transitive_reduction(graph)
     return lines + [order for pair, order in orders.items() if graph.has_edge(*pair)]
+
+
+def _is_short_delay(start: np.ndarray, end: np.ndarray) -> bool:
+    """Whether the gaps are small and reach down to zero. A line then does not imply the order."""
+    least, most = np.quantile(end - start, [_MOST_BROKEN, 1 - _MOST_BROKEN])
+    return bool(2 * least < most and 0 < most < start.std())
 
 
 def _link(
@@ -66,8 +74,8 @@ def _link(
     if broken > _MOST_BROKEN or _FEWER * broken > by_chance:
         return None
     by_chance = min(by_chance, 1 - 1 / len(is_broken))
-    gain = rel_entr(broken, by_chance) + rel_entr(1 - broken, 1 - by_chance)
-    return Link(formula, numbers, math.log((1 - broken) / broken), float(gain))
+    names = {number.name for number in numbers}
+    return Link(formula, names, math.log((1 - broken) / broken), share_gain(broken, by_chance))
 
 
 def _order(low: Number, high: Number, x: np.ndarray, y: np.ndarray) -> Link | None:
@@ -91,7 +99,7 @@ def _line(first: Number, second: Number, x: np.ndarray, y: np.ndarray) -> Link |
     if min(len(np.unique(x[near])), len(np.unique(y[near]))) < _FEWEST_VALUES:
         return None
 
-    usual_miss = max(misses[near].max(), 1e-5 * np.abs(y[near]).max())
+    usual_miss = max(misses[near].max(), 1e-5 * np.ptp(y[near]))
     room = usual_miss / 4
     tilt = room / x[near].std()
     slope = roundest(slope - tilt, slope + tilt).value
@@ -100,9 +108,8 @@ def _line(first: Number, second: Number, x: np.ndarray, y: np.ndarray) -> Link |
     tolerance = roundest(2 * usual_miss, 3 * usual_miss).value
     line = slope * x + offset
     ordered = np.sort(y)
-    within = ordered.searchsorted(line + tolerance, "right") - ordered.searchsorted(
-        line - tolerance
-    )
+    too_low = ordered.searchsorted(line - tolerance)
+    within = ordered.searchsorted(line + tolerance, "right") - too_low
 
     terms = [f.atom(second), _subtracted(slope, f.atom(first))]
     if offset:

@@ -223,9 +223,8 @@ class Problem:
         for block in self._blocks:
             logits[block.places] -= block.couplings(weights) @ block.contexts
         if len(self._whole):
-            logits -= (self._changes @ weights[self._whole].astype(np.float32)).reshape(
-                logits.shape
-            )
+            of_whole_rules = self._changes @ weights[self._whole].astype(np.float32)
+            logits -= of_whole_rules.reshape(logits.shape)
         for places, size in self._runs:
             run = logits[places].reshape(-1, size, logits.shape[1])
             run -= run.max(1, keepdims=True)
@@ -292,9 +291,8 @@ class Problem:
                 change = float(block.sign[use] * weights[feature])
                 shift = change * block.contexts[block.context[use]]
                 log_total = np.log1p((at.of_tests[test] * np.expm1(shift)).clip(-1 + 1e-7))
-                found[feature] += (log_total - self.rows.truth[test] * shift) @ at.test_weights[
-                    test
-                ]
+                lost = log_total - self.rows.truth[test] * shift
+                found[feature] += lost @ at.test_weights[test]
         for feature in self._whole[is_large[self._whole]]:
             without = self.conditionals(model.without([self.features[feature]]))
             found[feature] = at.total - without.total

@@ -14,7 +14,7 @@ from itertools import permutations, product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, rel_entr
+from scipy.special import bdtr
 
 from mlnood.data import Evidence
 from mlnood.logic import Rules, limits
@@ -22,7 +22,8 @@ from mlnood.logic import formula as f
 from mlnood.logic import syntax as s
 from mlnood.schema import Concept, Domain
 from mlnood.search.clock import Clock
-from mlnood.search.density.screening import gains
+from mlnood.search.density.columns import most_common
+from mlnood.search.density.screening import count_gains, share_gain
 
 _MOST_BINDINGS = 100_000  # that are sampled for a scope
 _MOST_CELLS = 4_000_000  # of one relation, in the rows that are read
@@ -112,7 +113,7 @@ def _facts(concept: Concept, rows: Evidence) -> list[Fact]:
     if output.missing is not None:
         is_known &= ~output.missing.numpy()
     counts = np.bincount(values[is_known], minlength=len(concept.values))
-    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES].tolist()
+    common = most_common(counts, _MOST_VALUES).tolist()
     chosen = [1] if concept.boolean else sorted(common)
     return [Fact(concept, value, (values == value) & is_known) for value in chosen if counts[value]]
 
@@ -171,9 +172,8 @@ class _Scope:
             arity = len(fact.concept.domains)
             if len(places) == 3 and arity < 2:
                 continue  # three variables are only for chains of relations
-            ways = (
-                product(places, repeat=arity) if len(places) == 1 else permutations(places, arity)
-            )
+            # A lone variable may fill both arguments, as in `knows(p, p)`.
+            ways = [(0,) * arity] if len(places) == 1 else list(permutations(places, arity))
             for way in ways:
                 if tuple(self.domains[at] for at in way) == fact.concept.domains:
                     yield Literal(
@@ -264,31 +264,35 @@ def _clauses(scope: _Scope, clock: Clock) -> Iterator[f.Formula]:
 def _too_rare(
     observed: np.ndarray, expected: np.ndarray
 ) -> Iterator[tuple[tuple[int, int], float]]:
-    gain = gains(observed - expected, expected)
+    gain = count_gains(observed - expected, expected)
     is_rare = np.triu((observed <= _RARER * expected) & (gain > _LEAST_GAIN), 1)
     for one, other in np.argwhere(is_rare).tolist():
         yield (one, other), float(gain[one, other])
 
 
 def _best(scope: _Scope, literals: list[Literal], by_gain: dict) -> Iterator[f.Formula]:
-    """Rules against the rarest combinations that are about all of the scope's variables."""
+    """Rules against the rarest combinations."""
     found = 0
     for combination in sorted(by_gain, key=by_gain.__getitem__, reverse=True):
         parts = [literals[at] for at in combination]
-        used = frozenset().union(*(part.variables for part in parts))
-        subjects = {part.subject for part in parts}
-        reads_objects = any(part.subject[-1] != () for part in parts)
-        # As a premise, `exists` would only say what a clause with one more variable does.
-        if any(type(part.formula) is f.Exists for part in parts):
-            continue
-        is_joined = len(used) < 2 or any(len(part.variables) == 2 for part in parts)
-        if len(used) < len(scope.domains) or len(subjects) < len(parts) or not is_joined:
-            continue
-        if reads_objects and not all(part.is_given for part in parts):
+        if _makes_a_rule(scope, parts):
             yield _forbidding(parts)
             found += 1
         if found == _MOST_CLAUSES:
             return
+
+
+def _makes_a_rule(scope: _Scope, parts: list[Literal]) -> bool:
+    # As a premise, `exists` would only say what a clause with one more variable does.
+    if any(type(part.formula) is f.Exists for part in parts):
+        return False
+    used = frozenset().union(*(part.variables for part in parts))
+    is_joined = len(used) < 2 or any(len(part.variables) == 2 for part in parts)
+    if len(used) < len(scope.domains) or not is_joined:
+        return False
+    has_repeats = len({part.subject for part in parts}) < len(parts)
+    reads_objects = any(part.subject[-1] != () for part in parts)
+    return reads_objects and not has_repeats and not all(part.is_given for part in parts)
 
 
 def _forbidding(parts: Sequence[Literal]) -> f.Formula:
@@ -319,6 +323,6 @@ def _counts(scope: _Scope) -> Iterator[f.Formula]:
             at_most = bdtr(np.minimum(most, objects), objects, chance)
             under = bdtr(np.minimum(least - 1, objects), objects, chance) if least else 0
             by_chance = np.clip(np.mean(at_most - under), 1e-9, 1 - 1e-9)
-            gain = rel_entr(holds, by_chance) + rel_entr(1 - holds, 1 - by_chance)
+            gain = share_gain(holds, by_chance)
             if holds > by_chance and gain * len(each.counts) > _LEAST_GAIN:
                 yield comparison(total, f.constant(limit))

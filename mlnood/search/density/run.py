@@ -9,6 +9,7 @@ from mlnood.data import Evidence
 from mlnood.detector import Detector
 from mlnood.detector.choice import bases_for_description
 from mlnood.logic import Rules
+from mlnood.search.density.space import SearchSpace
 from mlnood.search.density.write_up import describe
 from mlnood.search.job import Job, at_least_one
 from mlnood.search.result import TOO_FEW, Discovery
@@ -22,7 +23,7 @@ def discovery(job: Job) -> Discovery:
     searched = Evidence.concat([each.searched for each in splits.values()])
     searched = searched.take(np.random.default_rng(job.seed).permutation(searched.rows))
     held_out = Evidence.concat([each.held_out for each in splits.values()])
-    found = describe(job, searched, held_out)
+    found = describe(job, SearchSpace.of(job, searched), searched, held_out)
 
     gaps = bool(empty_cells(searched) or empty_cells(held_out))
     detectors = {

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
-from scipy.special import xlog1py
+from scipy.special import rel_entr, xlog1py
 
 from mlnood.search.density.design import Design
 from mlnood.search.density.model import (
@@ -22,7 +22,7 @@ from mlnood.search.density.model import (
     Feature,
     length_of,
 )
-from mlnood.search.literals import is_denial, negation, value_of
+from mlnood.search.literals import is_denial, negation, value_of, ways_to_pick
 
 _MARGIN = 3.5  # nats; with it, about one search in a hundred finds a rule in pure noise
 _MANY = 10  # pairs; past this the margin fades, since a missed one then costs more than a false one
@@ -56,9 +56,8 @@ class Costs:
 
     def __init__(self, design: Design, whole: WholeRules, longest: int, least: float) -> None:
         self._design, self._whole, self._least = design, whole, least
-        ways = [1.0] + [0.0] * longest  # to pick tests of so many different columns
-        for tests in Counter(design.roots.tolist()).values():
-            ways = [1.0] + [ways[k] + tests * ways[k - 1] for k in range(1, longest + 1)]
+        ways = ways_to_pick(Counter(design.roots.tolist()).values(), longest)
+        # A pair stands for all four of its cells. A longer conjunction has a choice of signs.
         self.rivals = {k: ways[k] * (2**k if k > 2 else 1) for k in range(2, longest + 1)}
         self.rivals[WHOLE_RULE] = len(whole.candidates)
         self._found: Counter[int] = Counter()
@@ -81,7 +80,7 @@ class Costs:
         return float(atoms * self.of_length(length_of(feature)))
 
 
-def gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
+def count_gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """The log-likelihood ratio of a count that exceeds its expectation by so much.
 
     It is taken as Poisson, since a parabola would make far too much of a few rare coincidences.
@@ -89,6 +88,11 @@ def gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
     variance = variance.clip(1e-3)
     ratio = (excess / variance).clip(-1)
     return np.maximum(variance * (xlog1py(1 + ratio, ratio) - ratio), -excess * (ratio == -1))
+
+
+def share_gain(share: float, by_chance: float) -> float:
+    """The log-likelihood ratio of a share that differs from chance, for each case."""
+    return float(rel_entr(share, by_chance) + rel_entr(1 - share, 1 - by_chance))
 
 
 def _slopes(at: Conditionals, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -128,7 +132,7 @@ class Screen:
         atoms = np.add.outer(design.is_modelled, design.is_modelled, dtype=np.float32).clip(1)
         side = self._rare_side()
         of_rarest_cell = (excess + excess.T) * np.outer(side, side)
-        scores = gains(of_rarest_cell / atoms, (variance + variance.T) / atoms)
+        scores = count_gains(of_rarest_cell / atoms, (variance + variance.T) / atoms)
         self._pair_gains = np.triu(scores) * np.not_equal.outer(design.roots, design.roots)
 
         # A number's thresholds overlap, and a concept's values do not.
@@ -140,14 +144,11 @@ class Screen:
         for one, other in _best_first(self._pair_gains, cost, _MOST_RANKED):
             meetings = {(kinds[one], self._roots[other]), (kinds[other], self._roots[one])}
             is_busy = min(partners[kinds[one]], partners[kinds[other]]) >= most_for_a_test
-            if (
-                not is_busy
-                and met.isdisjoint(meetings)
-                and (2 * one, 2 * other) not in self._barred
-            ):
+            pair = 2 * one, 2 * other
+            if not is_busy and met.isdisjoint(meetings) and pair not in self._barred:
                 met |= meetings
                 partners.update([kinds[one], kinds[other]])
-                found[(2 * one, 2 * other)] = float(self._pair_gains[one, other]) / cost
+                found[pair] = float(self._pair_gains[one, other]) / cost
         return found
 
     def longer(self, chosen: Sequence[Conjunction], longest: int) -> dict[Feature, float]:
@@ -167,7 +168,7 @@ class Screen:
         if not contexts:
             return {}
         excess, variance = _slopes(self._at, self._contexts.centred(contexts))
-        scores = gains(excess * self._rare_side()[:, None], variance)
+        scores = count_gains(excess * self._rare_side()[:, None], variance)
         pairs_abound = len(chosen) > _ABOUNDING
         is_many_valued = np.array([test.column.is_many_valued for test in self._design.tests])
         for index, context in enumerate(contexts):
@@ -215,7 +216,7 @@ class Screen:
             return {}
         gradient, _, curvature = self._at.rule_slopes(self._at.rows.changes[:, ids])
         atoms = whole.atoms[ids].clip(1)
-        scores = gains(np.abs(gradient) / atoms, curvature / atoms)
+        scores = count_gains(np.abs(gradient) / atoms, curvature / atoms)
         scores *= (whole.may_negate | (gradient > 0)) / self._costs.of_length(WHOLE_RULE)
         support = np.where(gradient > 0, whole.support[ids], 1 - whole.support[ids])
         found: dict[Feature, float] = {}

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 import numpy as np
 
 from mlnood.schema import Concept
-from mlnood.search.density.columns import Column
+from mlnood.search.density.columns import Column, most_common
 
 _MOST_ROWS = 10  # in which one slip occurs
 _COMMONER = 5  # times, at least, is the value that was meant
@@ -24,7 +24,7 @@ def slip_energies(column: Column, counts: np.ndarray) -> np.ndarray:
     if not isinstance(column.declared, Concept) or column.declared.boolean:
         return energies
     words = [str(value) for value in column.declared.values]
-    common = np.argsort(-counts, kind="stable")[:_MOST_COMMON]
+    common = most_common(counts, _MOST_COMMON)
     for value in np.flatnonzero(counts <= min(_MOST_ROWS, counts.max() / _COMMONER)):
         word, rows = words[value], max(counts[value], 1)
         if len(word) < _SHORTEST or word.isdecimal():

@@ -11,7 +11,10 @@ from scipy.special import xlogy
 
 from mlnood.data import Evidence
 from mlnood.logic.quantities import Cut
+from mlnood.memory import rows_at_once
 from mlnood.schema import Number
+from mlnood.search.clock import Clock
+from mlnood.search.density.columns import most_common
 
 # The grid's intervals hold fewer rows towards both ends, so that a rare interval is a far one.
 _TAILS = np.array([0.002, 0.008, 0.02, 0.05, 0.1, 0.2, 0.35])
@@ -19,7 +22,7 @@ _SHARES_BELOW = np.concatenate([_TAILS, 1 - _TAILS[::-1]])
 _FEW_VALUES = 24  # up to which each distinct value gets an interval of its own
 _FINE_STEPS = 128  # of the grid on which cut points are sought
 _MOST_CUT_POINTS = 4  # for one number
-_MOST_ROWS = 20_000
+_MOST_ROWS, _MOST_CELLS = 20_000, 1 << 24  # in which cut points are sought; rows × tests
 _AS_GOOD = 3.0  # nats, within which the rounder of two cut points is taken
 _SHARP = 0.25  # the share of its entropy that a cut point must take from a test of another column
 
@@ -74,20 +77,23 @@ def bounds(ordered: np.ndarray) -> list[Cut]:
     ]
 
 
-def cuts_for(numbers: list[Number], rows: Evidence) -> dict[Number, list[Cut]]:
+def cuts_for(numbers: list[Number], rows: Evidence, clock: Clock) -> dict[Number, list[Cut]]:
     """For each number that has any values: the bounds first and last, and the rest between."""
     values = {number: values_of(number, rows) for number in numbers}
     ordered = {number: np.sort(each[~np.isnan(each)]) for number, each in values.items()}
     grids = {number: _grid(each) for number, each in ordered.items() if len(each)}
     if not grids:
         return {}
-    sample = {number: each[:_MOST_ROWS] for number, each in values.items()}
-    owners, tests = _tests(rows.take(slice(_MOST_ROWS)), sample, grids)
+    owners, tests = _tests(rows, values, grids)
+    points: dict[Number, list[Cut]] = {number: [] for number in grids}
+    with clock.running("cutting", " numbers", len(grids)):
+        for number in grids:
+            clock.tick(1)
+            points[number] = _cut_points(values[number][: len(tests)], tests, owners != number.name)
     cuts = {}
     for number, grid in grids.items():
-        points = _cut_points(sample[number], tests[owners != number.name])
         lowest, highest = bounds(ordered[number])
-        cuts[number] = [lowest, *_merged(points, grid, ordered[number]), highest]
+        cuts[number] = [lowest, *_merged(points[number], grid, ordered[number]), highest]
     return cuts
 
 
@@ -114,24 +120,26 @@ def _grid(ordered: np.ndarray) -> list[Cut]:
 def _tests(
     rows: Evidence, values: Mapping[Number, np.ndarray], grids: Mapping[Number, list[Cut]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Tests of all columns: the name of the column of each, and their truth, (tests, rows)."""
+    """Tests of all columns: the name of the column of each, and their truth, (some rows, tests)."""
     owners, tests = [], []
     for name, output in rows.outputs.items():
         if not output.concept.domains:
-            own = output.values().numpy()
-            common = np.argsort(-np.bincount(own), kind="stable")[:_FEW_VALUES]
+            own = output.values().numpy()[:_MOST_ROWS]
+            common = most_common(np.bincount(own), _FEW_VALUES)
             tests += [own == value for value in common]
             owners += [name] * len(common)
     for number, grid in grids.items():
-        tests += [is_above(values[number], cut) for cut in grid]
+        tests += [is_above(values[number][:_MOST_ROWS], cut) for cut in grid]
         owners += [number.name] * len(grid)
-    return np.array(owners, object), np.array(tests, bool).reshape(len(owners), rows.rows)
+    count = min(rows.rows, _MOST_ROWS, rows_at_once(len(tests), _MOST_CELLS))
+    truth = np.array([test[:count] for test in tests]).reshape(len(tests), count)
+    return np.array(owners, object), truth.T.astype(np.float32, order="C")
 
 
-def _cut_points(values: np.ndarray, tests: np.ndarray) -> list[Cut]:
+def _cut_points(values: np.ndarray, tests: np.ndarray, is_of_others: np.ndarray) -> list[Cut]:
     """The thresholds at which some test's chance of holding changes most, the plainest first."""
     known = np.flatnonzero(~np.isnan(values))
-    if not len(known) or not len(tests):
+    if not len(known) or not is_of_others.any():
         return []
     shares = np.linspace(0, 1, _FINE_STEPS + 1)
     edges = np.unique(np.quantile(values[known], shares, method="nearest")).tolist()
@@ -141,7 +149,7 @@ def _cut_points(values: np.ndarray, tests: np.ndarray) -> list[Cut]:
     interval = sum(is_above(values[known], cut).astype(np.int32) for cut in fine)
     shape = len(fine) + 1, len(values)
     rows_in = sparse.csr_array((np.ones(len(known), np.float32), (interval, known)), shape)
-    true_below = (rows_in @ tests.T.astype(np.float32)).cumsum(0, dtype=float)
+    true_below = (rows_in @ tests)[:, is_of_others].cumsum(0, dtype=float)
     below = rows_in.sum(1).cumsum(dtype=float)[:, None]
 
     whole = _entropy(true_below[-1], below[-1])

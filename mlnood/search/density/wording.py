@@ -5,21 +5,20 @@ Otherwise it is an *association*, written `not (a and b)`: those are together le
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from operator import and_
 from typing import NamedTuple
 
 import numpy as np
 
 from mlnood.logic import Rule, quote
 from mlnood.logic import formula as f
-from mlnood.logic import syntax as s
 from mlnood.schema import Concept
-from mlnood.search.density.columns import UNKNOWN, Column, Test, all_of, looked_up
-from mlnood.search.density.determined import Determination
+from mlnood.search.density.base_rates import weighted
+from mlnood.search.density.columns import UNKNOWN, Column, RowCounter, Test, all_of, among
+from mlnood.search.density.determined import Determination, child_energies, parent_energies
 from mlnood.search.figures import Figures, Tally
+
+Shift = tuple[Column, np.ndarray]  # what to add to the base energy of each of a column's values
 
 
 class Worded(NamedTuple):
@@ -29,47 +28,19 @@ class Worded(NamedTuple):
     figures: Figures  # on the rows that did not choose it
     is_true: bool  # and not only an association
     title: str | None = None
+    shifts: Sequence[Shift] = ()  # with which these rules say the same as the model
 
-
-def weighted(formula: f.Formula, weight: float) -> Rule:
-    return Rule(formula, weight=float(f"{weight:.4g}"))
-
-
-class Counter:
-    """Counts the rows that pass tests. A set of rows is a whole number, with a bit for each."""
-
-    def __init__(self, cells: np.ndarray) -> None:
-        self.cells = cells
-        self._passing: dict[Test, int] = {}
-
-    def passing(self, test: Test) -> int:
-        if test not in self._passing:
-            truth = looked_up(test.by_value(), self.cells[test.column.atom], False)
-            self._passing[test] = int.from_bytes(np.packbits(truth).tobytes(), "big")
-        return self._passing[test]
-
-    def count(self, tests: Sequence[Test]) -> int:
-        return reduce(and_, map(self.passing, tests)).bit_count()
-
-    def tally(self, premise: Sequence[Test], conclusion: Sequence[Test]) -> Tally:
-        """Among the rows in which none of the cells is empty."""
-        tests = [*premise, *conclusion]
-        known = reduce(and_, (self.passing(each) | self.passing(each.opposite()) for each in tests))
-        applies = reduce(and_, map(self.passing, premise), known)
-        concluded = reduce(and_, map(self.passing, conclusion), known)
-        cases, by_chance = known.bit_count(), concluded.bit_count() / max(known.bit_count(), 1)
-        return Tally(cases, applies.bit_count(), (applies & concluded).bit_count(), by_chance)
+    @property
+    def text(self) -> str:
+        return self.title or self.rules[0].text
 
 
 class Wording:
-    """Rewording a pair moves weight to the base rates, so this keeps their `energies` too."""
-
     def __init__(self, searched: np.ndarray, held_out: np.ndarray) -> None:
-        self._searched, self._held_out = Counter(searched), Counter(held_out)
-        self.energies: dict[Column, np.ndarray] = {}
+        self._searched, self._held_out = RowCounter(searched), RowCounter(held_out)
 
-    def add_energies(self, column: Column, energies: np.ndarray) -> None:
-        self.energies[column] = self.energies.get(column, 0) + energies
+    def bound(self, test: Test, rule: Rule) -> Worded:
+        return Worded([rule], self._held_out.tally([], [test]).figures(), is_true=True)
 
     def conjunction(self, tests: list[Test], weight: float, as_association: bool) -> Worded:
         if len(tests) == 2:
@@ -88,19 +59,12 @@ class Wording:
         cells.sort(key=self._searched.count)
         size = abs(weight)
         first, second = cells[0]
-        both_ways = (self._is_true([a], [b.opposite()]) for c in cells for a, b in (c, c[::-1]))
-        if not as_association and all(both_ways):
-            for cell in cells:
-                self._shift_rates(*cell, size / 2)
-            return self._equivalence(first, second.opposite(), size / 2)
-        self._shift_rates(first, second, size)
-        return self._forbidding([first, second], size, as_association)
-
-    def _shift_rates(self, one: Test, other: Test, weight: float) -> None:
-        """Take out of the base rates what a weight on this cell adds to one on both tests."""
-        for test, partner in (one, other), (other, one):
-            if partner.denied:
-                self.add_energies(test.column, -weight * test.by_value())
+        readings = [reading for cell in cells for reading in (cell, cell[::-1])]
+        if not as_association and all(self._is_true([a], [b.opposite()]) for a, b in readings):
+            shifts = [shift for cell in cells for shift in _shifts(*cell, size / 2)]
+            return self._equivalence(first, second.opposite(), size / 2)._replace(shifts=shifts)
+        worded = self._forbidding([first, second], size, as_association)
+        return worded._replace(shifts=_shifts(first, second, size))
 
     def _equivalence(self, one: Test, other: Test, weight: float) -> Worded:
         if one.denied:
@@ -132,14 +96,17 @@ class Wording:
             (tests[:at] + tests[at + 1 :], [test.opposite()]) for at, test in enumerate(tests)
         ]
         readings.sort(key=lambda reading: self._awkwardness(*reading))
-        for premise, conclusion in [] if as_association else readings:
-            if not any(test.is_vague for test in premise) and self._is_true(premise, conclusion):
-                if all(test.denied and test.column.size == 2 for test in tests):
-                    formula = f.Or(*(test.opposite().formula() for test in tests))
-                    return Worded([weighted(formula, weight)], self._whole([tests]), True)
+        for premise, conclusion in readings:
+            is_vague = any(test.is_vague for test in premise)
+            if as_association or is_vague or not self._is_true(premise, conclusion):
+                continue
+            if all(test.denied and test.column.size == 2 for test in tests):
+                formula = f.Or(*(test.opposite().formula() for test in tests))
+                figures = self._whole([tests])
+            else:
                 formula = f.Implies(all_of(premise), all_of(conclusion))
                 figures = self._held_out.tally(premise, conclusion).figures()
-                return Worded([weighted(formula, weight)], figures, is_true=True)
+            return Worded([weighted(formula, weight)], figures, is_true=True)
         premise, conclusion = readings[0]
         formula = f.Not(all_of([*premise, conclusion[0].opposite()]))
         figures = self._held_out.tally(premise, conclusion).figures()
@@ -152,12 +119,12 @@ class Wording:
 
     # Determined columns
 
-    def determination(self, found: Determination) -> Worded:
+    def determination(self, found: Determination, as_association: bool) -> Worded:
         """A rule for each of the child's values. They share one weight, and one finding."""
         rules = []
         for value in np.unique(found.usual[found.usual != UNKNOWN]).tolist():
             premises = np.flatnonzero(found.usual == value)
-            premise, conclusion = _among(found.parent, premises), Test(found.child, value, value)
+            premise, conclusion = among(found.parent, premises), found.child.has(value)
             is_usual = found.usual == value
             tallies = [
                 _tally_of(found, np.where(is_usual, value, UNKNOWN), counter.cells)
@@ -169,10 +136,15 @@ class Wording:
                 formula = f.Not(f.joined(f.And, [premise, conclusion.opposite().formula()]))
             rules.append(weighted(formula, found.weight))
         tally = _tally_of(found, found.usual, self._held_out.cells)
-        title = f"{quote(found.parent.name)} determines {quote(found.child.name)}"
-        if not tally.is_borne_out:
-            title = title.replace(" determines ", " often determines ", 1)
-        return Worded(rules, tally.figures(), tally.is_borne_out, title)
+        is_true = tally.is_borne_out and not as_association
+        verb = "determines" if is_true else "often determines"
+        title = f"{quote(found.parent.name)} {verb} {quote(found.child.name)}"
+        rows = self._searched.cells.shape[1]
+        shifts = [
+            (found.child, child_energies(found, rows)),
+            (found.parent, parent_energies(found, rows)),
+        ]
+        return Worded(rules, tally.figures(), is_true, title, shifts)
 
     def profiles(self, found: list[Determination]) -> Iterator[tuple[Worded, float]]:
         """For each value of one parent, a rule with all that it determines, and its share of rows.
@@ -182,9 +154,9 @@ class Wording:
         parent = found[0].parent
         found = sorted(found, key=lambda each: each.child.atom)
         for value in range(parent.size):
-            premise = [Test(parent, value, value)]
+            premise = [parent.has(value)]
             usual = [(each.child, int(each.usual[value])) for each in found]
-            conclusion = [_is(child, then) for child, then in usual if then != UNKNOWN]
+            conclusion = [child.has(then) for child, then in usual if then != UNKNOWN]
             if not conclusion:
                 continue
             searched = self._searched.tally(premise, conclusion)
@@ -199,51 +171,20 @@ class Wording:
                 rule = weighted(formula, math.log(odds * others))
                 yield Worded([rule], held_out.figures(), is_true), searched.applies / searched.cases
 
-    # Base rates
 
-    def base_rates(self, column: Column) -> tuple[list[Worded], list[Rule]]:
-        """A number's bounds, and a rule against each other value but the most common one."""
-        energies = self.energies[column] - self.energies[column].min()
-        bounds, by_weight = [], defaultdict(list)
-        for value in np.delete(np.arange(column.size), energies.argmin()).tolist():
-            test = Test(column, value, value)
-            is_outermost = bool(column.cuts) and value in (0, column.size - 1)
-            if is_outermost and not self._searched.count([test]):
-                rule = weighted(test.opposite().formula(), energies[value])
-                figures = self._held_out.tally([], [test.opposite()]).figures()
-                bounds.append(Worded([rule], figures, is_true=True))
-            else:
-                by_weight[round(energies[value], 3), value if column.cuts else None].append(value)
-        rates = []
-        for (weight, _), values in by_weight.items():
-            if len(values) > 1:
-                rates.append(weighted(f.Not(_among(column, np.array(values))), weight))
-            else:
-                rates.append(weighted(_is(column, values[0]).opposite().formula(), weight))
-        return bounds, [rule for rule in rates if rule.weight or column.cuts]
+def _shifts(one: Test, other: Test, weight: float) -> list[Shift]:
+    """Takes out of the base rates what a weight on this cell adds to one on both tests."""
+    return [
+        (test.column, -weight * test.by_value())
+        for test, partner in [(one, other), (other, one)]
+        if partner.denied
+    ]
 
 
 def _reads_as_denial(test: Test) -> bool:
     """A number's threshold does not, nor does the other of two named values."""
     concept = test.column.declared
     return isinstance(concept, Concept) and (concept.boolean or len(concept.values) > 2)
-
-
-def _is(column: Column, value: int) -> Test:
-    return Test(column, value, value)
-
-
-def _among(column: Column, values: np.ndarray) -> f.Formula:
-    concept = column.declared
-    if len(values) == 1 or not isinstance(concept, Concept):
-        # Neighbouring intervals make one.
-        runs = np.split(values, 1 + np.flatnonzero(np.diff(values) > 1))
-        return f.joined(f.Or, [Test(column, int(r[0]), int(r[-1])).formula() for r in runs])
-    names = [concept.values[value] for value in values]
-    test = f.In(f.atom(concept), *map(f.constant, names))
-    items = [s.Name(name, 0) if isinstance(name, str) else s.Number(name, 0) for name in names]
-    test.choices = s.Listing(tuple(items), 0)
-    return test
 
 
 def _tally_of(found: Determination, usual: np.ndarray, cells: np.ndarray) -> Tally:

@@ -12,21 +12,15 @@ from scipy.special import ndtr
 from mlnood.data import Evidence
 from mlnood.logic import Rule, Rules
 from mlnood.logic import formula as f
-from mlnood.logic.reads import names_read
-from mlnood.schema import Concept
-from mlnood.search.density.columns import Test, above, cells_of
-from mlnood.search.density.design import UNSEEN, is_within_domain
-from mlnood.search.density.determined import child_energies, parent_energies
+from mlnood.search.density.base_rates import BaseRates, weighted
+from mlnood.search.density.columns import above, cells_of
 from mlnood.search.density.growth import Growth, Stage
 from mlnood.search.density.model import Contexts, Feature, Problem
-from mlnood.search.density.quantified import letters_for, variable
-from mlnood.search.density.slips import slip_energies
-from mlnood.search.density.survey import Survey
-from mlnood.search.density.thresholds import cuts_for
-from mlnood.search.density.wording import Worded, Wording, weighted
+from mlnood.search.density.space import SearchSpace
+from mlnood.search.density.ties import balancing_energies, ties_among
+from mlnood.search.density.wording import Worded, Wording
 from mlnood.search.figures import tallies
-from mlnood.search.job import Job
-from mlnood.search.literals import is_denial, value_of
+from mlnood.search.job import Job, first
 from mlnood.search.result import Finding, Step, Trace
 
 _LISTED = 3  # changes that a step of the trace spells out
@@ -50,115 +44,123 @@ class _Found(NamedTuple):
     number: int | None = None  # of the candidate
 
 
-def describe(job: Job, rows: Evidence, held_out: Evidence) -> Description:
+def describe(job: Job, space: SearchSpace, rows: Evidence, held_out: Evidence) -> Description:
     """`rows` choose and weigh the rules, and `held_out` only measures them."""
-    survey = Survey.of(job, rows)
-    held_out_cells = cells_of(survey.design.network, held_out)
-    wording = Wording(survey.cells, held_out_cells)
-    counted = [*_determined(survey, wording, rows.rows), *_linked(job, survey, held_out)]
-    counted = counted[: int(min(job.max_rules, len(counted)))]
+    held_out_cells = cells_of(space.design.network, held_out)
+    wording = Wording(space.cells, held_out_cells)
+    determined = first(list(_determined(space, wording, rows.rows)), job.max_rules)
+    linked = sorted(_linked(job, space, held_out), key=lambda each: -each.gain)
 
-    longest = job.size if job.generates else 0
-    fitted_on = survey.rows_of(survey.cells)
-    growth = Growth(survey.design, fitted_on, survey.whole, longest, job.min_gain, job.clock)
-    growth.run(job.max_rules - len(counted))
-    last = growth.path[-1]
-    energies = growth.problem(last.model).energies(last.model)
-    grown = _grown(job, survey, growth, wording, rows, held_out)
-    bounds, base_rates = _base_rates(job, survey, wording, energies)
+    # Links are no part of the model's fit, but they compete with its features for room.
+    room = job.max_rules - len(determined)
+    growth = Growth(job, space)
+    growth.run(room, rival_gains=[each.gain for each in linked])
+    model = growth.path[-1].model
+    grown = _grown(job, space, growth, wording, rows, held_out)
+    counted = determined + first(linked, room - len(grown))
+    found = sorted([*counted, *grown.values()], key=lambda each: -each.gain)
 
-    by_gain = sorted([*counted, *grown.values()], key=lambda each: -each.gain)
-    sections = [
-        [each for each in by_gain if each.worded.is_true],
-        [each for each in by_gain if not each.worded.is_true],
-        [_Found(each, 0.0, None) for each in bounds],
-    ]
-    rules = [_with_weight(rule, last.model.weights.get(at)) for at, rule in enumerate(job.rules)]
-    findings, associations, bounds_found = (_listed(section, rules) for section in sections)
-    tried = len(survey.ids) + int(growth.costs.rivals.get(2, 0))
+    kept = [_with_weight(rule, model.weights.get(at)) for at, rule in enumerate(job.rules)]
+    stated = job.rules.with_rules(kept + [rule for each in found for rule in each.worded.rules])
+    base_rates = _base_rates(space, growth, found, stated, rows)
+    bounds, other_rates = base_rates.of_columns()
+    other_rates += base_rates.of_relations(job.rules, job.candidates.excluded)
+
+    rules = list(kept)
+    true = [each for each in found if each.worded.is_true]
+    # An association with a lift under 1 only offsets other rules, and says little on its own.
+    weaker = sorted((each for each in found if not each.worded.is_true), key=_is_offset)
+    limits = [_Found(wording.bound(test, rule), 0.0, None) for test, rule in bounds.items()]
+    findings, associations, bounds_found = (_listed(each, rules) for each in (true, weaker, limits))
     return Description(
-        rules=job.rules.with_rules([*rules, *base_rates]),
+        rules=job.rules.with_rules([*rules, *other_rates]),
         findings=findings,
         associations=associations,
         bounds=bounds_found,
-        trace=_trace(survey, growth, held_out_cells, counted, grown),
-        tried=tried,
+        trace=_trace(space, growth, held_out_cells, counted, grown),
+        tried=len(space.ids) + max(growth.costs.rivals.get(2, 0), len(counted)),
     )
 
 
 def proposals(job: Job, rows: Evidence) -> list[f.Formula]:
     """For a search with outliers: thresholds, and the rules on numbers and objects that hold."""
-    found = describe(replace(job, max_rules=math.inf, min_gain=0.0), rows, rows)
-    described = found.rules[len(job.rules) :]
+    job = replace(job, max_rules=math.inf, min_gain=0.0)
+    space = SearchSpace.of(job, rows)
+    described = describe(job, space, rows, rows).rules[len(job.rules) :]
     numbers = {number.name for number in job.rules.numbers}
     relations = {concept.name for concept in job.rules.concepts if concept.domains}
-    formulas = [rule.formula for rule in described if names_read(rule) & (numbers | relations)]
-    plain = [
-        n for n in job.rules.numbers if not n.domains and n.name not in job.candidates.excluded
-    ]
-    for number, cuts in cuts_for(plain, rows).items():
+    formulas = [rule.formula for rule in described if rule.reads & (numbers | relations)]
+    for number, cuts in space.cuts.items():
         formulas += [above(f.atom(number), cut) for cut in cuts[1:-1]]
     return formulas
 
 
-def _with_weight(kept: Rule, weight: float | None) -> Rule:
+def _is_offset(found: _Found) -> bool:
+    lift = found.worded.figures.lift
+    return lift is not None and lift < 1
+
+
+def _with_weight(rule: Rule, weight: float | None) -> Rule:
     if weight is None:
-        return kept
-    return replace(kept, weight=float(f"{weight:.4g}"), prior=None)
+        return rule
+    return replace(rule, weight=float(f"{weight:.4g}"), prior=None)
 
 
 def _listed(section: list[_Found], rules: list[Rule]) -> list[Finding]:
     """The findings, whose rules are appended to `rules`."""
     findings = []
-    for (own, figures, _, title), gain, stability, candidate, index in section:
-        text = title or own[0].text
+    for worded, gain, stability, candidate, index in section:
+        figures = worded.figures
         broken = (figures.applies or 0.0) * (1 - (figures.confidence or 0.0))
         findings.append(
             Finding(
-                rule=text,
-                weight=own[0].weight or 0.0,
+                rule=worded.text,
+                weight=worded.rules[0].weight or 0.0,
                 gain=gain,
                 support=1 - broken,
                 stability=stability,
-                candidate=candidate or text,
+                candidate=candidate or worded.text,
                 index=index,
-                places=range(len(rules), len(rules) + len(own)),
+                places=range(len(rules), len(rules) + len(worded.rules)),
                 **figures._asdict(),
             )
         )
-        rules += own
+        rules += worded.rules
     return findings
 
 
-def _determined(survey: Survey, wording: Wording, rows: int) -> Iterator[_Found]:
+def _determined(space: SearchSpace, wording: Wording, rows: int) -> Iterator[_Found]:
     of_classes = defaultdict(list)
-    for each in survey.determined:
+    for each in space.determined:
         if each.parent.predicted:
             of_classes[each.parent].append(each)
-            continue
-        wording.add_energies(each.child, child_energies(each, rows))
-        wording.add_energies(each.parent, parent_energies(each, rows))
-        yield _Found(wording.determination(each), each.gain / rows)
+        else:
+            is_said_better = space.has_link([each.parent, each.child])
+            yield _Found(wording.determination(each, is_said_better), each.gain / rows)
     for family in of_classes.values():
         gain = sum(each.gain for each in family) / rows
         for worded, share in sorted(wording.profiles(family), key=lambda each: -each[1]):
             yield _Found(worded, gain * share)
 
 
-def _linked(job: Job, survey: Survey, held_out: Evidence) -> Iterator[_Found]:
-    rules = job.rules.with_rules(weighted(link.formula, link.weight) for link in survey.links)
-    for link, rule, tally in zip(survey.links, rules, tallies(rules, held_out), strict=True):
+def _linked(job: Job, space: SearchSpace, held_out: Evidence) -> Iterator[_Found]:
+    rules = job.rules.with_rules(weighted(link.formula, link.weight) for link in space.links)
+    for link, rule, tally in zip(space.links, rules, tallies(rules, held_out), strict=True):
         if link.gain >= job.min_gain:
             yield _Found(Worded([rule], tally.figures(), tally.is_borne_out), link.gain)
 
 
 def _grown(
-    job: Job, survey: Survey, growth: Growth, wording: Wording, rows: Evidence, held_out: Evidence
+    job: Job,
+    space: SearchSpace,
+    growth: Growth,
+    wording: Wording,
+    rows: Evidence,
+    held_out: Evidence,
 ) -> dict[Feature, _Found]:
     last = growth.path[-1]
     whole = [feature for feature in last.losses if isinstance(feature, int)]
-    worded_whole = dict(zip(whole, _whole(survey, last, whole, rows, held_out), strict=True))
-    linked = [{number.name for number in link.numbers} for link in survey.links]
+    worded_whole = dict(zip(whole, _whole(space, last, whole, rows, held_out), strict=True))
     found: dict[Feature, _Found] = {}
     for feature, loss in last.losses.items():
         # In resamples of the rows, the root of twice the gain varies by about 1.
@@ -166,33 +168,28 @@ def _grown(
         stability = None if job.clock.stopped else float(ndtr(margin / math.sqrt(2)))
         gain, weight = loss / growth.count, last.model.weights[feature]
         if isinstance(feature, int):
-            index = survey.ids[feature - len(job.rules)]
-            text = survey.rules[feature].text
+            index = space.ids[feature - len(job.rules)]
+            text = space.rules[feature].text
             found[feature] = _Found(worded_whole[feature], gain, stability, text, index)
             continue
-        tests = _tests(survey, feature)
-        is_said_better = any(link <= {test.column.name for test in tests} for link in linked)
+        tests = space.design.tests_in(feature)
+        is_said_better = space.has_link(test.column for test in tests)
         worded = wording.conjunction(tests, weight, as_association=is_said_better)
         found[feature] = _Found(worded, gain, stability)
     return found
 
 
-def _tests(survey: Survey, conjunction: tuple[int, ...]) -> list[Test]:
-    tests = survey.design.tests
-    return [tests[value_of(each)]._replace(denied=is_denial(each)) for each in conjunction]
-
-
 def _whole(
-    survey: Survey, last: Stage, features: list[int], rows: Evidence, held_out: Evidence
+    space: SearchSpace, last: Stage, features: list[int], rows: Evidence, held_out: Evidence
 ) -> Iterator[Worded]:
     """Each with a positive weight, and as an implication only if that is true."""
     rules = []
     for feature in features:
-        rule, weight = survey.rules[feature], last.model.weights[feature]
+        rule, weight = space.rules[feature], last.model.weights[feature]
         if weight < 0:
             rule = Rule(f.negated(rule.formula))
         rules.append(_with_weight(rule, abs(weight)))
-    chosen = survey.rules.with_rules(rules)
+    chosen = space.rules.with_rules(rules)
     counts = zip(rules, tallies(chosen, rows), tallies(chosen, held_out), strict=True)
     for rule, searched, unseen in counts:
         is_true = searched.is_borne_out and unseen.is_borne_out
@@ -204,72 +201,42 @@ def _whole(
 
 
 def _base_rates(
-    job: Job, survey: Survey, wording: Wording, energies: np.ndarray
-) -> tuple[list[Worded], list[Rule]]:
-    """A class that a network predicts has none: its outputs allow for how common a class is."""
-    design = survey.design
-    bounds, rules = [], []
-    for column in survey.columns:
-        if column.atom in design.places:
-            places, counts = design.places[column.atom], design.counts[column] + UNSEEN
-            own = places - places.min()
-            share_of_pool = counts / np.bincount(own, counts)[own]
-            wording.add_energies(column, energies[places] - np.log(share_of_pool))
-            wording.add_energies(column, slip_energies(column, design.counts[column]))
-        is_class = column.predicted and column.size > 2
-        if column in wording.energies and not column.declared.given and not is_class:
-            own_bounds, own_rules = wording.base_rates(column)
-            bounds += own_bounds
-            rules += own_rules
-    letters = letters_for(job.rules) if job.rules.domains else []
-    first_atom = 0
-    for concept in design.network.program.concepts:
-        if concept.domains and concept.name not in job.candidates.excluded:
-            variables = [variable(*each) for each in zip(letters, concept.domains, strict=False)]
-            first = energies[design.places[first_atom]]
-            if is_within_domain(concept):  # its first atom relates an object to itself
-                second = energies[design.places[first_atom + 1]]
-                rules += _relation_rates(concept, variables, second)
-                rules += _relation_rates(concept, variables[:1] * 2, first - second)
-            else:
-                rules += _relation_rates(concept, variables, first)
-        first_atom += math.prod(concept.shape)
-    return bounds, rules
-
-
-def _relation_rates(
-    concept: Concept, arguments: list[f.Variable], energies: np.ndarray
-) -> Iterator[Rule]:
-    subject = f.atom(concept, *arguments)
-    for value, weight in enumerate((energies - energies.min()).round(3)):
-        if concept.boolean:
-            body = f.Not(subject) if value else subject
-        else:
-            body = f.Ne(subject, f.constant(concept.values[value]))
-        if weight:
-            yield weighted(f.Groundings(body, *dict.fromkeys(arguments)), weight)
+    space: SearchSpace, growth: Growth, found: list[_Found], stated: Rules, rows: Evidence
+) -> BaseRates:
+    """As they were fitted, with what wording moved to them, and with the ties in balance."""
+    model = growth.path[-1].model
+    base_rates = BaseRates(space.design, growth.problem(model).energies(model))
+    for each in found:
+        for column, energies in each.worded.shifts:
+            base_rates.add(column, energies)
+    if ties := ties_among(model, space.design, space.cells):
+        bounds, others = base_rates.of_columns()
+        draft = stated.with_rules([*stated, *bounds.values(), *others])
+        for test, energy in balancing_energies(ties, draft, space.determined, rows).items():
+            base_rates.add(test.column, energy * test.by_value())
+    return base_rates
 
 
 def _trace(
-    survey: Survey,
+    space: SearchSpace,
     growth: Growth,
     held_out_cells: np.ndarray,
     counted: list[_Found],
     grown: dict[Feature, _Found],
 ) -> Trace:
     """A step for each round. It names only the rules that stayed to the end."""
-    rows = survey.rows_of(held_out_cells)
+    rows = space.rows_of(held_out_cells)
     contexts, count = Contexts(rows, growth.contexts), float(rows.times.sum())
     steps: list[Step] = []
     earlier: set[Feature] = set()
     for stage in growth.path:
-        problem = Problem(survey.design, rows, contexts, list(stage.model.weights))
+        problem = Problem(space.design, rows, contexts, list(stage.model.weights))
         by_row = problem.conditionals(stage.model).by_row
         mean = float(by_row @ rows.times) / count
         error = math.sqrt(rows.times @ (by_row - mean) ** 2) / count
         added = [grown[each] for each in stage.losses if each in grown and each not in earlier]
         added = sorted(added if steps else counted, key=lambda each: -each.gain)
-        lines = [f"+ {each.worded.title or each.worded.rules[0].text}" for each in added[:_LISTED]]
+        lines = [f"+ {each.worded.text}" for each in added[:_LISTED]]
         if len(added) > _LISTED:
             lines.append(f"+ {len(added) - _LISTED:,} more")
         size = len(counted) + len(stage.losses)
