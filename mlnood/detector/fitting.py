@@ -233,7 +233,9 @@ class Fitting:
     def _note_findings(
         self, parts: Parts, fusion: Fusion, raw: RawScores, outliers: Mapping[str, RawScores]
     ) -> None:
-        if outliers:
+        if outliers and len(parts.names) == 1:
+            self.notes.append("The outliers change nothing, since there is only one part to weigh.")
+        elif outliers:
             examples = counted(sum(len(each.conflict) for each in outliers.values()), "outlier")
             self.notes.append(f"Weighed the parts on {examples} ({listing(outliers)}).")
         if dropped := dropped_parts(parts, fusion):

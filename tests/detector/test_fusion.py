@@ -124,3 +124,9 @@ def test_a_base_on_its_own_reads_the_detector_s_target():
     detector = Detector(rules, "energy", target="color").fit(VAL)
     alone = detector.bases["energy"].score(TEST)
     assert alone.tolist() == pytest.approx(detector.parts(TEST)["energy"].tolist())
+
+
+def test_a_single_part_is_not_said_to_be_weighed():
+    alone = Detector(rules, base=None).fit(VAL, outliers=PAINTED)
+    assert "only one part to weigh" in str(alone) and "Weighed" not in str(alone)
+    assert alone.score(TEST).equal(Detector(rules, base=None).fit(VAL).score(TEST))
