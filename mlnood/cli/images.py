@@ -172,7 +172,8 @@ def _verdicts(
         paragraphs = []
         for file, flag, why in rows:
             verdict = "OUTLIER" if flag else "not an outlier"
-            paragraphs.append(f"{file}: {verdict} at alpha = {args.alpha:g}\n{why}")
+            explanation = str(why).removeprefix(f"Row {why.row}: ")  # the file names it
+            paragraphs.append(f"{file}: {verdict} at alpha = {args.alpha:g}\n{explanation}")
         return "\n\n".join(paragraphs)
     lines = [
         {

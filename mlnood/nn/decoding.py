@@ -15,9 +15,9 @@ from mlnood.errors import FileError
 from mlnood.files import PathLike
 
 # Listed, since Pillow would hand some other formats to outside programs.
-FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
+FORMATS = ("PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF")
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".ppm", ".pgm", ".pbm", ".pnm", ".bmp", ".gif"}
-SUFFIXES |= {".tif", ".tiff", ".webp"}
+SUFFIXES |= {".tif", ".tiff", ".webp", ".avif"}
 
 _SENSOR_BITS = (8, 10, 12, 14, 16)
 _TO_UPRIGHT = {  # by EXIF orientation

@@ -63,6 +63,16 @@ def test_rotation_and_transparency_are_as_a_viewer_shows_them(tmp_path):
     assert read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
 
 
+def test_an_avif_photograph_is_found_and_turned(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (32, 16), "red").save(tmp_path / "phone.avif", exif=exif)
+    [path] = mlnood.nn.ImageFiles(tmp_path, PREPARE).paths
+    image = read_image(path)
+    assert image.size == (16, 32)
+    assert image.getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=5)
+
+
 @pytest.mark.parametrize("keep", [0, 20, 300])
 def test_a_corrupt_file_is_named(folder, cli, keep):
     broken = folder / "stop" / "03.png"
@@ -138,7 +148,8 @@ def test_from_a_folder_to_an_explained_image(folder, cli):
     assert mlnood.load("val.npz")["file"][0].endswith("00.png")
     assert not cli("fit", "signs.rules", "val.npz", "--head", "head.npz", "-o", "m").status
     Image.new("RGB", (9, 9), "lime").save("new.jpg")
-    assert "new.jpg: OUTLIER" in cli("extract", "n", "new.jpg", "--model", "m").out
+    verdict = cli("extract", "n", "new.jpg", "--model", "m").out
+    assert verdict.startswith("new.jpg: OUTLIER at alpha = 0.05\nscore ")
     rows = json.loads(cli("extract", "n", "images", "--model", "m", "--json").out)
     scores = mlnood.Detector.load("m").score("val.npz").tolist()
     assert [row["score"] for row in rows] == pytest.approx(scores, rel=1e-3)
