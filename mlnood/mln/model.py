@@ -218,7 +218,7 @@ class MLN:
     def map_is_exact(self) -> bool:
         """False if the rules are too wide, and `map` scores and repairs come from local search.
 
-        For scenes it is True: the search is exact, and warns if it runs out of time on an image.
+        For scenes it is True: the search is exact, and warns if it reaches its limit on an image.
         """
         return self._scenes is not None or self.compiled.map_is_exact
 

@@ -9,7 +9,7 @@ import pytest
 
 import mlnood
 from mlnood import MLN, Rules
-from mlnood.mln.scenes import best, clusters, learning, worlds
+from mlnood.mln.scenes import clusters, learning, programming, worlds
 from mlnood.mln.scenes.facts import Facts
 
 HEAD = "domain box: detections\nconcept kind(box): {person, helmet, screw}\n"
@@ -183,6 +183,7 @@ def listed_worlds(table, boxes, checks):
 def test_probabilities_and_the_best_world_agree_with_enumeration(monkeypatch, most_listed):
     """With nothing listed, propagation, dominance and integer programming have to do it."""
     monkeypatch.setattr(clusters, "MOST_LISTED", most_listed)
+    monkeypatch.setattr(programming, "_FEW_NODES", 0)
     rng, mln = np.random.default_rng(6), MLN(ALL)
     table, weights = with_class_probabilities(rng, random_lines(rng, 16, 4)), mln.weights.numpy()
     order = rng.permutation(len(table["image"]))
@@ -232,6 +233,14 @@ def test_the_best_world_keeps_hard_rules_where_any_does(monkeypatch):
     assert (broken <= mln.violations(scenes, "hard")[:, :2].sum(1)).all()
     monkeypatch.setattr(clusters, "MOST_LISTED", 0)
     assert mln.score(scenes, "map").numpy() == pytest.approx(listed.numpy())
+    monkeypatch.setattr(programming, "_FEW_NODES", 0)
+    assert mln.score(scenes, "map").numpy() == pytest.approx(listed.numpy())
+    monkeypatch.setattr(programming, "_ROUNDS", 1)
+    with pytest.warns(UserWarning, match="reached its limit"):
+        assert mln.violations(scenes, "map")[:, :2].sum(1).tolist() == broken.tolist()
+    monkeypatch.setattr(programming, "MOST_NODES", 1)
+    with pytest.raises(mlnood.Error, match=r"image \d+: the hard rules need more than 1 "):
+        mln.score(scenes, "map")
 
 
 def test_the_best_world_of_a_crowd(monkeypatch):
@@ -239,8 +248,8 @@ def test_the_best_world_of_a_crowd(monkeypatch):
     scenes = scenes_of([("crowd", "screw", score, 0, 0, 1, 1) for score in scores])
     mln = MLN(Rules.parse(f"{HEAD}{TWO_SCREWS} @ hard"))
     assert mln.infer(scenes)["real"].tolist() == (scores >= np.sort(scores)[-2]).tolist()
-    monkeypatch.setattr(best, "SECONDS", 0.0)
-    with pytest.warns(UserWarning, match="image 'crowd'.*ran out of time"):
+    monkeypatch.setattr(programming, "SECONDS", 0.0)
+    with pytest.warns(UserWarning, match="image 'crowd'.*reached its limit"):
         assert mln.violations(scenes, "map").tolist() == [[0]]
 
 

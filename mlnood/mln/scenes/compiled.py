@@ -76,11 +76,11 @@ class SceneRules:
         if reading != "map":
             return facts.is_likeliest.astype(float), nothing
         assert weights is not None
-        best, image_of = self._best(facts, weights), facts.scenes.boxes.image_of[facts.order]
+        best, image_of = self._best(facts, weights), facts.image_of_box
         if not best.exact.all():
             warnings.warn(
                 f"{facts.scenes.place(image_of[best.exact.argmin()])}: the search for the most "
-                "probable world ran out of time, so a better one may exist",
+                "probable world reached its limit, so a better one may exist",
                 stacklevel=2,
             )
         return best.is_real.astype(float), np.bincount(image_of, best.cost, len(nothing))

@@ -26,7 +26,7 @@ _NEARLY_SURE = np.nextafter(1, 0)
 
 
 class Facts:
-    """By box: `order`, its place in the input, and `box_score`.
+    """By box: `order`, its place in the input, `box_score` and `image_of_box`.
 
     By variant: `box_of`, `image_of`, its box's `score`, the `share` of that which is its own, and
     their product, `chance`. `first_box` gives where each image's variants start.
@@ -35,7 +35,7 @@ class Facts:
     def __init__(self, rules: Rules, scenes: Scenes) -> None:
         self.rules, self.scenes, boxes = rules, scenes, scenes.boxes
         self.order = np.argsort(boxes.image_of, kind="stable")
-        self.box_score = boxes.score[self.order]
+        self.box_score, self.image_of_box = boxes.score[self.order], boxes.image_of[self.order]
         self.box_of, self.share = np.arange(len(boxes)), np.ones(len(boxes))
         self.indices: dict[str, np.ndarray] = {}  # into the values of each concept of a box
         self.values: dict[str, np.ndarray] = {}  # by variant, or by image if it takes no argument

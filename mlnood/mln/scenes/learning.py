@@ -123,7 +123,7 @@ class Labelled(NamedTuple):
         cls, facts: Facts, labels: np.ndarray, changes: np.ndarray, false: np.ndarray
     ) -> "Labelled":
         """`changes` is (boxes, rules): how many more groundings are false if the box is real."""
-        score, image_of = facts.box_score, facts.scenes.boxes.image_of[facts.order]
+        score, image_of = facts.box_score, facts.image_of_box
         is_open = (score > 0) & (score < 1) & ~np.isnan(labels)
         is_open &= ~changes[:, [rule.hard for rule in facts.rules]].any(1)
         log_odds = np.log(score[is_open]) - np.log1p(-score[is_open])
