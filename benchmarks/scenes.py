@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import numpy as np
 import polars as pl
 from cleanlab.object_detection.rank import compute_overlooked_box_scores
 from common import DATA, show
-from sklearn.metrics import roc_auc_score
 
 from mlnood import MLN, Detector, Rules, detections
+from mlnood.metrics import evaluate
 
 HERE = Path(__file__).parent
 CORNERS = ["x1", "y1", "x2", "y2"]
@@ -28,8 +29,12 @@ def boxes(name):
 
 
 def auroc(labels, scores):
-    known = ~np.isnan(labels)
-    return 100 * roc_auc_score(labels[known], scores[known])
+    return evaluate(scores[labels == 0], scores[labels == 1]).auroc
+
+
+def quality(usual, unusual):
+    found = evaluate(usual, unusual)
+    return f"{100 * found.auroc:.2f} / {100 * found.fpr95:.1f}"
 
 
 def overlooked(frame, others, alpha):
@@ -42,11 +47,11 @@ def overlooked(frame, others, alpha):
         found = image.filter(pl.col("kind").is_in(["proposal", "matched"]))
         predictions.append([found[[*CORNERS, "score"]].to_numpy(), np.zeros((0, 5))])
         lines += found["index"].to_list()
-    quality = compute_overlooked_box_scores(
+    qualities = compute_overlooked_box_scores(
         labels=labels, predictions=predictions, alpha=alpha, high_probability_threshold=0.0
     )
     ranking = np.zeros(len(frame))
-    ranking[lines] = -np.concatenate(quality)
+    ranking[lines] = -np.concatenate(qualities)
     return ranking
 
 
@@ -70,12 +75,13 @@ def missing_labels():
         "cleanlab's ObjectLab": max(peers, key=lambda ranking: auroc(labels, ranking)),
         f"{len(rules)} rules": real,
     }
-    of_odd = np.where(frame.select(IS_EVEN).to_series(), np.nan, labels)
+    sets = {"all images": labels}
+    sets["odd images"] = np.where(frame.select(IS_EVEN).to_series(), np.nan, labels)
     records = [
-        {"ranking": name, "all images": auroc(labels, each), "odd images": auroc(of_odd, each)}
+        {"ranking": name} | {of: quality(each[x == 0], each[x == 1]) for of, x in sets.items()}
         for name, each in rankings.items()
     ]
-    show("KITTI's missing labels, in five folds by image (AUROC)", records, ".1f")
+    show("KITTI's missing labels, in five folds by image (AUROC / FPR95)", records)
 
 
 def false_detections():
@@ -84,13 +90,11 @@ def false_detections():
         frame = boxes(name).filter(pl.col("score") >= 0.1)
         mln = MLN(rules).fit(frame.filter(IS_EVEN), objective="labels")
         test = detections(frame.filter(~IS_EVEN))
-        labels, real = test.boxes.real_labels(), mln.objects(test).real
-        found = {
-            "score": auroc(labels, test.boxes.score),
-            f"{len(rules)} rules": auroc(labels, real),
-        }
+        labels = test.boxes.real_labels()
+        rankings = {"score": test.boxes.score, f"{len(rules)} rules": mln.objects(test).real}
+        found = {by: quality(-x[labels == 1], -x[labels == 0]) for by, x in rankings.items()}
         records.append({"boxes": name} | found)
-    show("False detections, fitted on even images and tested on odd ones (AUROC)", records, ".2f")
+    show("False detections, fitted on even images and tested on odd ones (AUROC / FPR95)", records)
 
 
 def planted_faults():
@@ -115,10 +119,9 @@ def planted_faults():
     usual, records = detector.score(test).numpy(), []
     for name, faulty in faults.items():
         scores, _, flagged = detector.assess(faulty, 0.05)
-        labels = np.repeat([0.0, 1.0], [len(usual), len(scores)])
-        quality = auroc(labels, np.append(usual, scores))
-        share = 100 * float(flagged.double().mean())
-        records.append({"planted fault": name, "AUROC": quality, "% flagged at 0.05": share})
+        found = {"AUROC / FPR95": quality(usual, scores)}
+        found["% flagged at 0.05"] = 100 * float(flagged.double().mean())
+        records.append({"planted fault": name} | found)
     show("People's parts, fitted on even images and tested on odd ones", records, ".1f")
 
 
@@ -159,7 +162,7 @@ def by_loop(frame, names, weights):
     return np.array(readings)
 
 
-def cpu_seconds(*jobs, repeats=3):
+def cpu_seconds(*jobs, repeats=5):
     """The best of each, taken in turns."""
     times = np.zeros((repeats, len(jobs)))
     for turn, (column, job) in product(range(repeats), enumerate(jobs)):
@@ -173,17 +176,23 @@ def speed():
     frame, rules = boxes("voc_yolov2"), Rules.load(HERE / "voc.rules")[:10]
     tenth = frame.filter(pl.col("image").rle_id() % 10 == 0)
     mln, names = MLN(rules).fit(frame, objective="labels"), list(rules.concept("kind").values)
+    detector = Detector(rules).fit(frame)
     jobs = {
         "Detector.fit": lambda: Detector(rules).fit(frame),
         "MLN.fit to labels": lambda: MLN(rules).fit(frame, objective="labels"),
+        "Detector.score": lambda: detector.score(frame),
         "MLN.score": lambda: mln.score(frame),
         "MLN.score, a tenth of the images": lambda: mln.score(tenth),
         "a NumPy loop over the images": lambda: by_loop(frame, names, mln.weights.numpy()),
     }
-    times = [*cpu_seconds(*jobs.values()), *cpu_seconds(lambda: mln.objects(frame), repeats=1)]
+    slower = {
+        "MLN.objects": lambda: mln.objects(frame),
+        "MLN.score, map reading": lambda: mln.score(frame, "map"),
+    }
+    times = [*cpu_seconds(*jobs.values()), *cpu_seconds(*slower.values(), repeats=2)]
     records = [
         {"job": name, "CPU seconds": float(seconds)}
-        for name, seconds in zip([*jobs, "MLN.objects"], times, strict=True)
+        for name, seconds in zip([*jobs, *slower], times, strict=True)
     ]
     show(f"Ten rules on {len(frame):,} boxes", records, ".3f")
     differences = np.abs(mln.score(frame).numpy() - by_loop(frame, names, mln.weights.numpy()))
@@ -191,8 +200,22 @@ def speed():
     print(f"Scores differ from the loop's by up to {differences.max():.1g}. Peak: {peak:.2f} GB.")
 
 
+def crowds():
+    """One image, whose area grows with its boxes, so that each overlaps about three others."""
+    rules, rng, records = Rules.load(HERE / "voc.rules")[:10], np.random.default_rng(0), []
+    mln = MLN(rules.with_weights([1] * len(rules)))
+    for count in 1_000, 10_000:
+        x, y = rng.uniform(0, 1.2 * count**0.5, (2, count))
+        table = {"image": [0] * count, "kind": rng.integers(20, size=count)}
+        table |= {"score": rng.random(count), "x1": x, "y1": y, "x2": x + 1, "y2": y + 1}
+        [seconds] = cpu_seconds(partial(mln.score, table))
+        records.append({"boxes": count, "CPU seconds": float(seconds)})
+    show("MLN.score with the same rules on one crowded image", records, ".4f")
+
+
 if __name__ == "__main__":
     speed()
+    crowds()
     missing_labels()
     false_detections()
     planted_faults()

@@ -1,10 +1,12 @@
 """From boxes as detectors and labelling tools give them to `Scenes`."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from math import nan
+from math import isnan, nan
+from numbers import Real
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,6 +19,7 @@ from mlnood.data.loading import as_table
 from mlnood.data.scenes import Scenes
 from mlnood.data.table import Table
 from mlnood.errors import DataError, Error, FileError, SettingError
+from mlnood.files import PathLike, read_text
 
 Names = Sequence[str] | Mapping[int, str] | None
 Box = tuple[Any, float, float, float, float, float]  # class, score and corners
@@ -36,12 +39,14 @@ def detections(source: Any, *, names: Names = None, annotations: Any = None) -> 
     """
     if isinstance(source, Scenes):
         return source
-    if isinstance(source, list | tuple) and len(source) == 1 and _is_path(source[0]):
-        source = source[0]
+    is_empty_list = isinstance(source, list | tuple) and not source
+    if source is None or (is_empty_list and annotations is None):
+        raise DataError(f"there is no image in {source}")
     lines = _Lines(names)
-    if _is_path(source):
-        source = _opened(Path(source), lines)
-    if _is_coco(source) or (annotations is not None and isinstance(source, list) and not source):
+    paths = source if isinstance(source, list | tuple) else [source]
+    if paths and all(map(_is_path, paths)):
+        source = _opened(paths, lines)
+    if _is_coco(source) or (isinstance(source, list | tuple) and not source):
         _read_coco(source, annotations, lines)
     elif annotations is not None:
         raise SettingError("annotations= is only for COCO results")
@@ -78,18 +83,20 @@ class _Lines:
             raise DataError(f"image {image!r} is listed twice")
         self.sizes[image] = size
         for kind, *numbers in boxes:
-            if np.isnan(numbers[1:]).all():  # which a table would take for the lack of a box
+            if all(map(isnan, numbers[1:])):  # which a table would take for the lack of a box
                 raise DataError(f"image {image!r}: a box has corners that are not finite")
             self.lines.append((image, self._named(image, kind), *numbers))
         if not boxes:
             self.lines.append((image, None, nan, nan, nan, nan, nan))
 
     def _named(self, image: Any, kind: Any) -> Any:
-        if self.names is None or not isinstance(kind, int):
-            return kind
-        if kind not in self.names:
+        if isinstance(kind, Real) and float(kind).is_integer():  # some detectors give floats
+            kind = int(float(kind))
+        if self.names is not None and kind in self.names:
+            return self.names[kind]
+        if self.names is not None and isinstance(kind, int):
             raise DataError(f"image {image!r}: the class {kind} has no name")
-        return self.names[kind]
+        return kind
 
     def scenes(self) -> Scenes:
         images, kinds, *numbers = zip(*self.lines, strict=True)
@@ -139,24 +146,35 @@ def _reading(what: str, form: str) -> Iterator[None]:
         raise DataError(f"{what} is not {form}: {error}") from error
 
 
-def _opened(path: Path, lines: _Lines) -> Any:
-    """What a JSON file holds, or else the path. VOC and YOLO files are read into `lines`."""
-    if path.suffix.lower() == ".json" and os.path.isfile(path):  # noqa: PTH113
-        content = _json(path)
-        if not (content == [] or _is_coco(content) or _is_list_with(content, "boxes")):
-            return path
-        lines.paths.append(path)
-        return content
-    files = sorted(path.iterdir()) if os.path.isdir(path) else [path]  # noqa: PTH112
-    files = [file for file in files if not file.name.startswith(".")]
+def _opened(paths: Sequence[PathLike], lines: _Lines) -> Any:
+    """What a JSON file of boxes holds, or else the paths. VOC and YOLO files go into `lines`."""
+    found = [_files_in(path) for path in paths]
+    if not all(found):
+        return paths  # the reader of tables then says what is missing
+    files = [file for each in found for file in each]
     suffixes = {file.suffix.lower() for file in files}
-    if ".xml" in suffixes:
+    if suffixes == {".json"} and len(files) == 1:
+        content = _json(files[0])
+        if content == [] or _is_coco(content) or _is_list_with(content, "boxes"):
+            lines.paths += files
+            return content
+    elif ".xml" in suffixes:
         lines.paths += [file for file in files if file.suffix.lower() == ".xml"]
         for file in lines.paths:
             _read_voc(file, lines)
     elif ".txt" in suffixes and not suffixes & {".csv", ".parquet", ".jsonl"}:
         _read_yolo(files, lines)
-    return path
+    return paths
+
+
+def _files_in(pattern: PathLike) -> list[Path]:
+    """What a path, a folder or a glob names, but for hidden files."""
+    given = os.path.expanduser(pattern)  # noqa: PTH111 (pathlib raises for an unknown user)
+    if os.path.isfile(given):  # noqa: PTH113 (pathlib raises for a name that is too long)
+        return [Path(given)]
+    if os.path.isdir(given):  # noqa: PTH112
+        given = os.path.join(glob.escape(given), "*")  # noqa: PTH118
+    return sorted(filter(Path.is_file, map(Path, glob.glob(given, recursive=True))))  # noqa: PTH207
 
 
 def _json(path: Path) -> Any:
@@ -183,6 +201,8 @@ def _read_coco(source: Any, annotations: Any, lines: _Lines) -> None:
                 x, y, width, height = map(float, found["bbox"])
                 box = found["category_id"], float(found.get("score", 1)), x, y
             boxes.setdefault(image, []).append((*box, x + width, y + height))
+        if not boxes:
+            raise DataError("the data lists no image; for COCO results, pass annotations=")
         for image, own in boxes.items():
             about = images.get(image, {})
             size = (float(about["width"]), float(about["height"])) if "width" in about else None
@@ -200,6 +220,8 @@ def _read_dictionaries(source: Sequence[Mapping[str, Any]], lines: _Lines) -> No
             corners = [map(float, box) for box in as_list(found["boxes"])]
             scores = as_list(found.get("scores", [1.0] * len(corners)))
             kinds = as_list(found["labels"])
+            if any(isinstance(kind, list) for kind in kinds):
+                raise ValueError("each box must have one label")
             if not len(corners) == len(scores) == len(kinds):
                 raise ValueError("they differ in length")
             boxes: list[Box] = [
@@ -240,8 +262,7 @@ def _read_yolo(files: list[Path], lines: _Lines) -> None:
     for file in files:
         if file.suffix.lower() == ".txt":
             lines.paths.append(file)
-            with _reading(str(file), "UTF-8 text"):
-                texts[file] = file.read_text(encoding="utf-8-sig").splitlines()
+            texts[file] = read_text(file).splitlines()
     for file in [file for file in texts if file.name == _NAMES_FILE]:
         listed = dict(enumerate(name.strip() for name in texts.pop(file)))
         lines.names = lines.names or listed

@@ -149,17 +149,15 @@ def finite_numbers(table: Table, name: str) -> np.ndarray:
     return values
 
 
-def is_polars_text(column: Any) -> bool:
-    """Such a column is slow to hand over line by line, and quick to summarise."""
-    return str(getattr(column, "dtype", "")) == "String"
-
-
 def _distinct_words(table: Table, name: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """The line on which each word first stands, and each line's place among those."""
+    """The line on which each word first stands, and each line's place among those.
+
+    This is only for polars' text, which is slow to hand over line by line.
+    """
     if name not in table.column_names:
         return None
     [column] = table.parsed([name])
-    if not is_polars_text(column):
+    if str(getattr(column, "dtype", "")) != "String":
         return None
     import polars as pl
 

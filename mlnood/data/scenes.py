@@ -1,5 +1,6 @@
 """Scenes: a table whose rows are images, each with any number of boxes."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from mlnood.data.arrays import as_array
-from mlnood.data.boxes import Boxes, Classes, check_columns, is_polars_text
+from mlnood.data.boxes import Boxes, Classes, check_columns
 from mlnood.data.formats.base import FileChunk
 from mlnood.data.mapping import Chunked
 from mlnood.data.ranges import runs, spread
@@ -50,14 +51,18 @@ class Scenes(Table):
         """Of a large table this reads only the column `image`. Its boxes are checked when used."""
         check_columns(lines)
         parts = list(lines.map(_names, CHUNK_LINES, "listing")) if lines.paths else [_names(lines)]
-        row_of_name: dict[Any, int] = {}
-        rows = [row_of_name.setdefault(x, len(row_of_name)) for part in parts for x in part.names]
+        row_of_key: dict[Any, int] = {}
+        images, rows = [], []
+        for name in (name for part in parts for name in part.names):
+            rows.append(row_of_key.setdefault(_key(name), len(images)))
+            if rows[-1] == len(images):
+                images.append(name)
         repeats = np.concatenate([part.repeats for part in parts])
-        scenes = cls(lines, list(row_of_name), np.repeat(rows, repeats), classes)
+        scenes = cls(lines, images, np.repeat(rows, repeats), classes)
         scenes.paths, scenes.client = lines.paths, lines.client
         files = list(dict.fromkeys(part.file for part in parts))
         if None not in files and len(files) == len(lines.paths):
-            images_in_files = {(name, part.file) for part in parts for name in part.names}
+            images_in_files = {(_key(name), part.file) for part in parts for name in part.names}
             if len(images_in_files) == scenes.rows:
                 scenes._separate_files = files
         if len(scenes._row_of_line) <= CHUNK_LINES:
@@ -233,7 +238,7 @@ class _Names(NamedTuple):
 def _names(lines: Table) -> _Names:
     """As they were stored: an image 007 in a CSV file stays 007."""
     column = carried(lines, ["image"])["image"]
-    if is_polars_text(column):
+    if hasattr(column, "rle"):  # a polars column is slow to hand over line by line
         repeats, column = column.rle().struct.unnest().get_columns()
     else:
         repeats = np.ones(lines.rows)
@@ -243,10 +248,15 @@ def _names(lines: Table) -> _Names:
     except TypeError:
         raise lines.error("'image' must hold one name or number on each line") from None
     for name in distinct:
-        if str(name) in ("", "None", "nan", "<NA>"):
+        if str(name).strip() in ("", "None", "nan", "<NA>"):
             run = next(at for at, each in enumerate(names) if each is name)
             raise DataError(f"{lines.place(int(repeats[:run].sum()))}: 'image' is empty")
     return _Names(names, repeats, lines.file.path if isinstance(lines, FileChunk) else None)
+
+
+def _key(name: Any) -> Any:
+    """Spaces around a name, and how its accents are encoded, do not make it another image's."""
+    return unicodedata.normalize("NFC", name.strip()) if isinstance(name, str) else name
 
 
 def _as_list(column: Any) -> list[Any]:

@@ -99,7 +99,7 @@ class Rules(Tabular):
         if self.detections:
             raise RuleError(
                 "this is not available for rules about detections. Those can be checked, fitted, "
-                "scored, explained and discovered, and `objects` says which boxes are real"
+                "scored, explained and discovered, and `objects` and `infer` find the real boxes"
             )
 
     @property

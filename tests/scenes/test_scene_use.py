@@ -61,6 +61,7 @@ def test_tables_in_memory_and_in_files():
 def test_the_lines_of_an_image_need_not_be_together():
     frame = pl.DataFrame(TABLE)[[0, 2, 3, 1]]
     assert scores(frame) == SCORES
+    assert scores(frame.with_columns(image=pl.Series(["é", "b", "c", " e\u0301 "]))) == SCORES
     with pytest.raises(mlnood.Error, match="row 2: 'image' is empty"):
         scores(frame.with_columns(image=pl.Series(["a", "a", None, "b"])))
 
@@ -103,6 +104,9 @@ def test_a_voc_folder_with_parts(tmp_path):
     for name, objects in zip("abc", inner, strict=True):
         (tmp_path / f"{name}.xml").write_text(f"<annotation>{size}{objects}</annotation>")
     assert scores(tmp_path) == [0, 0, 2]
+    assert scores("*.xml") == scores(["a.xml", "b.xml", "c.xml"]) == [0, 0, 2]
+    with pytest.raises(mlnood.Error, match=r"d\.xml: no such file"):
+        scores(["a.xml", "d.xml"])
     narrow = MLN(RULES[:0].extend("width(b) < 0.15 @ 1"))
     assert narrow.score(tmp_path).tolist() == [1, 0, 0]
     (tmp_path / "c.xml").write_text("<annotation><object>")
@@ -118,6 +122,10 @@ def test_dictionaries_of_tensors():
         {"boxes": boxes[:1], "labels": torch.tensor([1]), "scores": torch.tensor([0.7])},
     ]
     assert scores(found) == scores(found, names=["person", "helmet"]) == SCORES
+    as_floats = [each | {"labels": 1.0 - each["labels"]} for each in found]
+    assert scores(as_floats, names=["helmet", "person"]) == SCORES
+    with pytest.raises(mlnood.Error, match="no image"):
+        scores([])
     with pytest.raises(mlnood.Error, match=r"image 0.*'hat' is not a value"):
         scores(found, names=["person", "hat"])
 
@@ -221,8 +229,10 @@ def test_classes_as_probabilities(tmp_path, capsys):
     rules = RULES.extend("kind(b) = helmet -> area(b) < 1000").with_weights([2, 2])
     mln = MLN(rules)
     assert mln.score(table).tolist() == pytest.approx([0.6 * 6, 0, 1.4])
-    assert mln.explain(table, "map")[0].repairs == ["Give box 1 (helmet) kind = person."]
-    assert "kind = person: that has probability 1" in mln.explain(table)[0].repairs[0]
+    assert mln.explain(table, "map")[0].repairs == [
+        "Give box 1 (helmet, probability 0.6) kind = person."
+    ]
+    assert "kind = person: that has probability over 0.99" in mln.explain(table)[0].repairs[0]
     assert mln.infer(table).to_frame()["kind"].to_list() == ["helmet", "person", "helmet"]
     for reading in "expected", "map":
         detector = Detector(rules, reading=reading).fit(ordinary(np.random.default_rng(0), 50))

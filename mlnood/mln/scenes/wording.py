@@ -32,8 +32,10 @@ class Wording:
         """Such as "box 2 (helmet, score 0.9)"."""
         if variant not in self._words:
             words, score = self._values_of(variant), self.facts.score[variant]
+            if self.facts.share[variant] < 1:
+                words.append(f"probability {_rounded(self.facts.share[variant])}")
             if score < 1:
-                words.append(f"score {score:.2g}")
+                words.append(f"score {_rounded(score)}")
             details = f" ({', '.join(words)})" if words else ""
             self._words[variant] = f"box {self._numbers[variant]}{details}"
         return self._words[variant]
@@ -52,11 +54,11 @@ class Wording:
         repairs: list[list[str]] = [[] for _ in range(facts.scenes.rows)]
         for box in np.flatnonzero((real > 0.5) != (facts.box_score > 0.5)).tolist():
             verb = "Keep" if real[box] > 0.5 else "Drop"
-            odds = f": it is real with probability {real[box]:.2g}" if with_odds else ""
+            odds = f": it is real with probability {_rounded(real[box])}" if with_odds else ""
             repairs[facts.image_of[chosen[box]]].append(f"{verb} {self.box(box)}{odds}.")
         for box in np.flatnonzero((real > 0.5) & (chosen != self._likeliest)).tolist():
             changes = self._changes(self._likeliest[box], chosen[box])
-            odds = f": that has probability {chance[chosen[box]]:.2g}" if with_odds else ""
+            odds = f": that has probability {_rounded(chance[chosen[box]])}" if with_odds else ""
             repairs[facts.image_of[chosen[box]]].append(f"Give {self.box(box)} {changes}{odds}.")
         for images in facts.chunks():
             worlds = Worlds.of(facts, images, is_real)
@@ -93,6 +95,10 @@ class Wording:
                 for variable in filter(is_box, variables):
                     advice += f", where {variable.name} is {self.variant(rows.of[variable][row])}"
                 yield worlds.images[rows.world[row]], f"{advice}."
+
+
+def _rounded(probability: float) -> str:
+    return "over 0.99" if probability >= 0.995 else f"{probability:.2g}"
 
 
 def _can_want_a_box(quantifier: f.Term) -> bool:
