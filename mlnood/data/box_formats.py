@@ -39,9 +39,11 @@ def detections(source: Any, *, names: Names = None, annotations: Any = None) -> 
     """
     if isinstance(source, Scenes):
         return source
-    is_empty_list = isinstance(source, list | tuple) and not source
-    if source is None or (is_empty_list and annotations is None):
-        raise DataError(f"there is no image in {source}")
+    if source is None or isinstance(source, Real | Tensor | np.ndarray):
+        raise DataError(
+            "boxes must be a table with the columns image, x1, y1, x2 and y2, a path, or a "
+            f"dictionary of boxes, labels and scores for each image, not {type(source).__name__}"
+        )
     lines = _Lines(names)
     paths = source if isinstance(source, list | tuple) else [source]
     if paths and all(map(_is_path, paths)):
@@ -153,10 +155,11 @@ def _opened(paths: Sequence[PathLike], lines: _Lines) -> Any:
         return paths  # the reader of tables then says what is missing
     files = [file for each in found for file in each]
     suffixes = {file.suffix.lower() for file in files}
-    if suffixes == {".json"} and len(files) == 1:
-        content = _json(files[0])
+    data_files = [file for file in files if file.suffix.lower() not in _PICTURES]
+    if len(data_files) == 1 and ".json" in suffixes:
+        content = _json(data_files[0])
         if content == [] or _is_coco(content) or _is_list_with(content, "boxes"):
-            lines.paths += files
+            lines.paths += data_files
             return content
     elif ".xml" in suffixes:
         lines.paths += [file for file in files if file.suffix.lower() == ".xml"]

@@ -52,7 +52,8 @@ class Scenes(Table):
         check_columns(lines)
         parts = list(lines.map(_names, CHUNK_LINES, "listing")) if lines.paths else [_names(lines)]
         row_of_key: dict[Any, int] = {}
-        images, rows = [], []
+        images: list[Any] = []
+        rows = []
         for name in (name for part in parts for name in part.names):
             rows.append(row_of_key.setdefault(_key(name), len(images)))
             if rows[-1] == len(images):

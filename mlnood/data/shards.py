@@ -212,6 +212,11 @@ def _concatenate(names: Sequence[str], pieces: Sequence[_Piece]) -> list[Any]:
 
 
 def _concatenate_column(name: str, position: int, pieces: Sequence[_Piece]) -> Any:
+    columns = [piece.columns[position] for piece in pieces]
+    if all(str(getattr(column, "dtype", "")) == "String" for column in columns):
+        import polars as pl  # whose text would be slow to hand over cell by cell
+
+        return pl.concat(columns)
     arrays: list[Any] = []
     for piece in pieces:
         try:

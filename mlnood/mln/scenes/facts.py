@@ -67,10 +67,14 @@ class Facts:
             values = np.array([False, True]) if concept.boolean else self.codes(concept.values)
             self.values[concept.name] = values[indices]
         for number in rules.numbers:
-            if number.name in read and number.domains:
-                self.values[number.name] = finite_numbers(boxes.table, number.name)[places]
-            elif number.name in read:
+            if number.name not in read:
+                continue
+            if not number.domains:
                 self.values[number.name] = finite_numbers(scenes, number.name)
+            elif len(boxes):
+                self.values[number.name] = finite_numbers(boxes.table, number.name)[places]
+            else:
+                self.values[number.name] = np.zeros(0)
 
     def _read_of_boxes(self, concept: Concept) -> None:
         boxes = self.scenes.boxes
