@@ -8,6 +8,7 @@ repairs, missing                  what the readings need of inference: best worl
 energy                            the score of observed worlds, by lookups in tables
 readings, explain, wording        scores, and the reasons for them
 counts, likelihood, pseudo        the likelihood of the weights
+flips                             what a change of one atom does to each grounding
 conditions                        the given facts and masks that it is conditioned on
 newton, fit                       its maximum
 compiled                          all of these behind one interface, for the other parts

@@ -5,6 +5,7 @@ evidence or both, solved together. An axis of length one serves them all.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -87,11 +88,7 @@ class Elimination:
         unary: Sequence[Tensor] | None = None,
     ) -> Iterator[Tensor]:
         """Exact draws for one column, in batches, each (atoms, some)."""
-
-        def draw(options: Tensor) -> Tensor:  # the Gumbel-max trick
-            noise = torch.empty_like(options).exponential_(generator=generator)
-            return (options - noise.log()).max(0).indices
-
+        draw = partial(gumbel_choice, generator=generator)
         joints: list[Tensor] = []
         self._run(torch.logsumexp, weights, world, unary, joints)
         if world is None:
@@ -152,6 +149,12 @@ class Elimination:
             joint = joint.reshape(prod(step.shape), -1).expand(-1, columns)
             world[step.variable] = choose(joint.gather(0, cells))
         return world[: self._atoms]
+
+
+def gumbel_choice(options: Tensor, generator: torch.Generator) -> Tensor:
+    """A draw along the first axis, in proportion to exp(options)."""
+    noise = torch.empty_like(options).exponential_(generator=generator)
+    return (options - noise.log()).max(0).indices
 
 
 def _cell(world: Tensor, variables: Sequence[int], steps: Sequence[int]) -> Tensor:

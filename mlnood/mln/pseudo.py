@@ -4,7 +4,7 @@ Each term is a softmax over the atom's values, of how the count of false groundi
 Those changes do not depend on the weights, so they are found once and kept as sparse matrices.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mlnood.logic.program import Diagram
+from mlnood.logic.bundle import Bundle, bundled
 from mlnood.memory import working_blocks
 from mlnood.mln.counts import Counts, distinct
+from mlnood.mln.flips import rule_changes
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.network import GroundNetwork
 
@@ -211,52 +212,28 @@ def option_blocks(
     network: GroundNetwork, worlds: Counter[bytes], hard: np.ndarray
 ) -> Iterator[Options]:
     """The options of a tally of worlds, as many worlds at a time as are quick to work on."""
-    uses = _uses(network, network.program.rules)
+    bundles = bundled(network.program.groundings)
     first_value = network.first_value[: network.modelled + 1]
     # The diagrams are worked on one at a time, so the largest decides.
-    costs = [
-        len(rows) * sum(each.size for each in diagram.layers) for diagram, rows in uses.items()
-    ]
+    costs = [len(each.atoms) * sum(x.size for x in each.diagram.layers) for each in bundles]
     cost = first_value[-1] + max(costs, default=0)
     values, times = distinct(network, worlds)
     for block in working_blocks(len(times), cost):
-        changes = _changes(network, uses, values[:, block])
+        changes = option_changes(network, bundles, values[:, block])
         barred = np.flatnonzero(changes @ hard.astype(float))
         taken = first_value[:-1, None] + values[: network.modelled, block]
         yield Options(changes, barred, taken, times[block], first_value)
 
 
-def option_changes(network: GroundNetwork, worlds: np.ndarray, rules: int) -> sparse.csr_array:
-    """`Options.changes` of the first so many rules, for worlds that are (atoms, rows)."""
-    return _changes(network, _uses(network, rules), worlds)[:, :rules]
-
-
-def _uses(network: GroundNetwork, rules: int) -> dict[Diagram, np.ndarray]:
-    by_diagram = defaultdict(list)
-    for grounding in network.program.groundings:
-        if grounding.atoms and grounding.rule < rules:
-            by_diagram[grounding.diagram].append((grounding.rule, *grounding.atoms))
-    return {diagram: np.array(rows) for diagram, rows in by_diagram.items()}
-
-
-def _changes(
-    network: GroundNetwork, uses: dict[Diagram, np.ndarray], worlds: np.ndarray
+def option_changes(
+    network: GroundNetwork, bundles: list[Bundle], worlds: np.ndarray
 ) -> sparse.csr_array:
-    """`uses` has a row for each grounding with that diagram: its rule, and then its atoms."""
-    count = worlds.shape[1]
-    amounts, options, rules = [np.empty(0)], [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-    for diagram, table in uses.items():
-        rule_of, atoms = table[:, 0], table[:, 1:].T
-        for layer, change in flips(diagram, worlds[atoms]):
-            change[atoms[layer] >= network.modelled] = 0  # those are observed, and not modelled
-            use, world, value = np.nonzero(change)
-            position = network.first_value[atoms[layer, use]] + value
-            amounts.append(change[use, world, value])
-            options.append((position * count + world).astype(np.int32))
-            rules.append(rule_of[use].astype(np.int32))
-    cells = np.concatenate(options), np.concatenate(rules)
-    shape = network.first_value[network.modelled] * count, network.program.rules
-    return sparse.csr_array((np.concatenate(amounts), cells), shape=shape)
+    """`Options.changes` of some of a network's groundings, for worlds that are (atoms, rows)."""
+    rows = worlds.shape[1]
+    first_option = network.first_value[:-1, None] * rows + np.arange(rows)
+    first_option[network.modelled :] = -1
+    shape = network.first_value[network.modelled] * rows, network.program.rules
+    return rule_changes(bundles, worlds, first_option, rows, shape)
 
 
 @lru_cache(maxsize=4)
@@ -266,19 +243,3 @@ def _sum_by_atom(first_value: bytes, worlds: int) -> sparse.csr_array:
     entries = np.ones(first[-1]), np.arange(first[-1]), first
     in_one_world = sparse.csr_array(entries, shape=(len(first) - 1, first[-1]))
     return sparse.kron(in_one_world, sparse.eye_array(worlds), format="csr")
-
-
-def flips(diagram: Diagram, values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each layer, how falsity changes if its atom alone takes each value.
-
-    `values` is (layers, groundings, rows); each change is (groundings, rows, values).
-    """
-    states = [np.zeros(values.shape[1:], np.int64)]
-    for layer, value in zip(diagram.layers, values, strict=True):
-        states.append(layer[states[-1], value])
-    # The truth that follows from each state of a layer, when the later atoms keep their values.
-    outcome = np.broadcast_to(np.array([0, 1], np.int8), (*values.shape[1:], 2))
-    truth = states[-1][..., None].astype(np.int8)
-    for index, layer in reversed(list(enumerate(diagram.layers))):
-        yield index, truth - np.take_along_axis(outcome, layer[states[index]], -1)
-        outcome = np.take_along_axis(outcome, layer.T[values[index]], -1)

@@ -24,7 +24,7 @@ ROWS = 4
 # What large problems reach by themselves.
 FORMS = {
     "shared plan": {},
-    "trellis": {"planner._MANY_ROWS": 1},
+    "trellis": {"planner._MANY_ROWS": 1, "surprise._PLAN_WORK": 1},
     "joins": {"grounds.MAX_WHOLE": -1, "grounds.JOINED_FROM": 0, "planner._TINY": 0},
 }
 

@@ -73,3 +73,12 @@ def test_a_needle_that_annealing_misses_is_found_by_the_solver_and_not_trusted()
         found = model.infer({"x_logits": np.full((1, 30), -math.e)}, method="approximate")
     assert found["x"].all()
     assert (found.consistent.item(), found.trusted) == (True, False)
+
+
+def test_many_observed_rows_are_settled_by_the_quick_round():
+    mln = over(12, [f"x({a}) <-> x({a + 1}) @ 1" for a in range(1, 12)])
+    rows = mln.sample(40)
+    exact = mln.infer(rows, error_rate=0.02, method="exact")
+    found = mln.infer(rows, error_rate=0.02, method="approximate")
+    assert found.trusted
+    assert (found["x_probs"] - exact["x_probs"]).abs().max() < 0.02

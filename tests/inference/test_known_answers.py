@@ -121,6 +121,11 @@ def test_numbers_are_evidence_too():
     assert surprise["speed"].item() == surprise["fast"].item() == exactly(math.log(1 + math.exp(2)))
 
 
+def test_data_with_none_of_the_columns_is_refused_beside_numbers_too():
+    with pytest.raises(mlnood.Error, match="no column"):
+        mln("number speed\nconcept fast\nspeed > 100 -> fast @ 2").infer({"velocity": [110.0]})
+
+
 def test_observed_values_are_certain_unless_they_may_be_wrong():
     model, row = mln(SIGNS + " @ 6"), {"class": ["stop"], "color_probs": [[0.01, 0.99]]}
     assert model.infer(row).wrong["class"].item() == 0

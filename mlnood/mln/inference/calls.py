@@ -24,6 +24,7 @@ from mlnood.mln.inference.result import Inferred, joined_by_key
 from mlnood.mln.inference.solving import log_mass, solve
 from mlnood.mln.likelihood import Likelihood
 from mlnood.mln.readings import finite_weights
+from mlnood.schema import Concept
 
 T = TypeVar("T")
 
@@ -58,13 +59,18 @@ class Inference:
 
     def read(self, table: Table, gaps: bool) -> Evidence:
         """Data that has no column for any concept is a mistake, and not a row of gaps."""
-        has_any = bool(self.rules.numbers) or any(map(table.has, self.rules.concepts))
+        numbers = [Concept(each.name, domains=each.domains) for each in self.rules.numbers]
+        has_any = any(map(table.has, [*self.rules.concepts, *numbers]))
         return self.compiled.read(table, gaps and has_any)
 
     def map(self, table: Table, job: Callable[[Table], T], label: str) -> Iterator[T]:
+        return table.map(job, self._chunk_rows, label)
+
+    @property
+    def _chunk_rows(self) -> int:
         values = max(64, sum(prod(c.shape) * len(c.values) for c in self.rules.concepts))
         enough = min(1024, rows_at_once(values, SAMPLE // 4))
-        return table.map(job, rows_at_once(values, MEDIUM, at_least=enough), label)
+        return rows_at_once(values, MEDIUM, at_least=enough)
 
     def inferrer(
         self,
@@ -92,15 +98,15 @@ class Inference:
         return infer_chunk
 
     def log_prob(self, table: Table, weights: np.ndarray, gaps: bool) -> Tensor:
-        def of_chunk(chunk: Table) -> dict[str, Tensor]:
+        def of_chunk(chunk: Table) -> Tensor:
             evidence = self.read(chunk, gaps)
             planner = self.planner(evidence.masked, weights, "exact")
             question = Question.of(planner.grounds, evidence)
             of_all = log_mass(planner, question.conditions())
             of_own = log_mass(planner, question.seen())
-            return {"": torch.where(of_own.isinf(), of_own, of_own - of_all).clamp(max=0)}
+            return torch.where(of_own.isinf(), of_own, of_own - of_all).clamp(max=0)
 
-        return joined_by_key(self.map(table, of_chunk, "scoring"), table)[""]
+        return table.join(of_chunk, self._chunk_rows, "scoring").to(table.device)
 
     def surprise(self, table: Table, weights: np.ndarray, gaps: bool) -> dict[str, Tensor]:
         def of_chunk(chunk: Table) -> dict[str, Tensor]:

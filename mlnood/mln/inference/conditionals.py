@@ -12,8 +12,8 @@ from scipy import sparse
 from mlnood.logic.bundle import Bundle
 from mlnood.logic.program import Diagram
 from mlnood.mln.factors import can_reach
+from mlnood.mln.flips import flips
 from mlnood.mln.inference.ground import GroundModel
-from mlnood.mln.pseudo import flips
 
 _MOST_PATHS = 32  # to false; a diagram with more is run layer by layer
 

@@ -88,9 +88,3 @@ def first_best(options: Tensor) -> Tensor:
     if len(options) == 2:  # several times as fast
         return (options[1] > options[0]).long()
     return options.max(0).indices
-
-
-def gumbel_choice(options: Tensor, generator: torch.Generator) -> Tensor:
-    """A draw along the first axis, in proportion to exp(options)."""
-    noise = torch.empty_like(options).exponential_(generator=generator)
-    return (options - noise.log()).max(0).indices

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mlnood.memory import working_blocks
 from mlnood.mln.arrays import constant, gradients
-from mlnood.mln.elimination import Elimination
+from mlnood.mln.elimination import Elimination, gumbel_choice
 from mlnood.mln.factors import IMPOSSIBLE
-from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, gumbel_choice
+from mlnood.mln.inference.engine import RULED_OUT, ExactEngine
 from mlnood.mln.inference.ground import GroundModel
 
 

@@ -35,10 +35,6 @@ class GroundModel:
         return np.concatenate([np.empty(0, np.int64), *(each.times for each in self.bundles)])
 
     @cached_property
-    def atom_of_value(self) -> np.ndarray:
-        return np.arange(len(self.sizes)).repeat(self.sizes)
-
-    @cached_property
     def groundings(self) -> list[Grounding]:
         """One object for each, in the order of `rule_of`."""
         return [grounding for bundle in self.bundles for grounding in bundle.groundings()]

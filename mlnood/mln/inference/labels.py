@@ -4,7 +4,7 @@ Its parameters are the rules' weights, followed by one inverse temperature for e
 output. That one multiplies log q, so it is the weight of one more feature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,16 +13,17 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from mlnood.memory import blocks, rows_at_once, working_blocks
+from mlnood.memory import working_blocks
 from mlnood.mln.arrays import constant, gradients, starts
 from mlnood.mln.factors import IMPOSSIBLE
+from mlnood.mln.flips import rule_changes
 from mlnood.mln.inference.engine import RULED_OUT
 from mlnood.mln.inference.exact import DifferentiableEngine
 from mlnood.mln.inference.ground import GroundModel
 from mlnood.mln.inference.planner import Part
 from mlnood.mln.inference.question import LEAST_LOG_RATIO, Question, clamped, places
 from mlnood.mln.inference.solving import share
-from mlnood.mln.pseudo import Options, flips
+from mlnood.mln.pseudo import Options
 
 
 @dataclass
@@ -56,6 +57,10 @@ class Examples:
             if concept.name in tempered:
                 output_of_value[values] = tempered.index(concept.name)
         return cls(question, labelled, labels.where(labelled, question.world), output_of_value)
+
+    def models(self) -> Iterator[tuple[np.ndarray, GroundModel]]:
+        """Groups of rows, each with a model that holds for them all."""
+        return self.question.grounds.models(self.question.facts())
 
     def log_ratios(self) -> Tensor:
         """The question's `unary` in double precision, with the floor that temperatures bring."""
@@ -121,32 +126,39 @@ class ExactTerms:
         return value, gradient
 
 
+class PseudoTerms(NamedTuple):
+    """A term for each labelled atom of some rows that share a model."""
+
+    options: Options
+    atom: np.ndarray  # of each term
+    row: np.ndarray
+    model: GroundModel
+    usable: np.ndarray  # for each row: whether it has a label, and keeps the hard rules
+
+
 def pseudo_terms(
     examples: Examples, model: GroundModel, rows: np.ndarray, hard: np.ndarray, outputs: int
-) -> tuple[Options, np.ndarray, np.ndarray]:
-    """The options of each labelled atom in some rows; the atom and row of each; and which
-    rows are of use.
+) -> PseudoTerms:
+    """An atom with no label is taken at its most probable value.
 
-    An atom with no label is taken at its most probable value. If it has none of those either,
-    the atoms beside it are left out.
+    If it has none of those either, the atoms beside it are left out.
     """
     truth, labelled = examples.truth[:, rows].numpy(), examples.labelled[:, rows].numpy()
     unknown = examples.question.missing[:, rows].numpy() & ~labelled
     if unknown.any():
         labelled = labelled & ~(model.neighbours @ unknown)
-    usable = labelled.any(0)
-    is_hard_and_known = np.zeros(len(rows), bool)
+    usable = np.any(labelled, axis=0)
     for bundle in model.bundles:
         own = bundle.take(hard[bundle.rules])
-        is_hard_and_known |= (own.is_false(truth) & ~unknown[own.atoms].any(1)).any(0)
-    usable &= ~is_hard_and_known
+        is_surely_false = own.is_false(truth) & ~unknown[own.atoms].any(1)
+        usable &= ~is_surely_false.any(0)
 
     atom, row = np.nonzero(labelled & usable)
     first_option = starts(model.sizes[atom])
     first_of = np.full(truth.shape, -1)
     first_of[atom, row] = first_option[:-1]
     shape = first_option[-1], len(hard) + outputs
-    changes = _rule_changes(model, truth, first_of, shape)
+    changes = rule_changes(model.bundles, truth, first_of, 1, shape)
 
     values, value_row = model.values_of(atom), row.repeat(model.sizes[atom])
     ratios = examples.log_ratios()[:, rows].numpy()
@@ -157,23 +169,5 @@ def pseudo_terms(
     changes += sparse.csr_array((costs, (tempered, len(hard) + output[tempered])), shape)
     barred = np.flatnonzero(changes @ np.pad(hard, (0, outputs)).astype(float))
     taken = (first_option[:-1] + truth[atom, row])[:, None]
-    return Options(changes, barred, taken, np.ones(1), first_option), np.stack([atom, row]), usable
-
-
-def _rule_changes(
-    model: GroundModel, truth: np.ndarray, first_of: np.ndarray, shape: tuple[int, int]
-) -> sparse.csr_array:
-    """How each rule's false groundings change with each option. `first_of` numbers the options."""
-    entries = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
-    for whole in model.bundles:
-        cost = truth.shape[1] * sum(layer.size for layer in whole.diagram.layers)
-        for bundle in map(whole.take, blocks(len(whole.atoms), rows_at_once(cost))):
-            if not bundle.diagram.layers:
-                continue
-            for layer, change in flips(bundle.diagram, truth[bundle.atoms.T]):
-                first = first_of[bundle.atoms[:, layer]]
-                use, row, value = np.nonzero(change * (first >= 0)[..., None])
-                amounts = change[use, row, value] * bundle.times[use].astype(float)
-                entries.append((amounts, first[use, row] + value, bundle.rules[use]))
-    amounts, options, rules = map(np.concatenate, zip(*entries, strict=True))
-    return sparse.csr_array((amounts, (options, rules)), shape)
+    options = Options(changes, barred, taken, np.ones(1), first_option)
+    return PseudoTerms(options, atom, row, model, usable)

@@ -1,6 +1,6 @@
 """Fit weights to labels, and fit rules that are too large to ground without their evidence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,11 +12,11 @@ from mlnood.logic import Prior, Rule, Rules
 from mlnood.mln.fit import FitResult
 from mlnood.mln.inference.exact import Eliminating
 from mlnood.mln.inference.ground import GroundModel
-from mlnood.mln.inference.labels import ExactTerms, Examples, Tally, pseudo_terms
+from mlnood.mln.inference.labels import ExactTerms, Examples, PseudoTerms, Tally, pseudo_terms
 from mlnood.mln.inference.planner import Part, Planner
 from mlnood.mln.inference.result import LabelFit
 from mlnood.mln.likelihood import Likelihood
-from mlnood.mln.pseudo import Options, PseudoLikelihood, Terms
+from mlnood.mln.pseudo import PseudoLikelihood, Terms
 
 # An inverse temperature is expected to be near 1, and is kept above 0.
 _SCALE_PRIOR, _LEAST_SCALE = Prior("normal", 1, 1), 1e-3
@@ -41,28 +41,39 @@ def with_temperatures(fit: FitResult, rules: int) -> LabelFit:
 def likelihood(rules: Rules, batches: Sequence[Examples], outputs: int, method: str) -> Likelihood:
     hard = np.array([rule.hard for rule in rules], bool)
     plans = None if method == "pseudo" else _exact_plans(batches, hard, method)
-    terms: list[Any] = []
-    used, false = 0, np.zeros(len(rules) + outputs)
-    for number, examples in enumerate(batches):
-        if plans:
-            terms.append(ExactTerms(examples, plans[number], hard))
-        question = examples.question
-        for rows, model in question.grounds.models(question.facts()):
-            if plans:
-                usable = terms[-1].usable.numpy()[rows]
-            else:
-                options, places, usable = pseudo_terms(examples, model, rows, hard, outputs)
-                terms += [(options, places, model)] if usable.any() else []
-            used += int(usable.sum())
-            worlds = examples.truth.numpy()[:, rows[usable]]
-            false += model.false_counts(worlds, len(false))
-    if not used:
+    of_features = np.pad(hard, (0, outputs))
+    if plans:
+        exact = [ExactTerms(each, plan, hard) for each, plan in zip(batches, plans, strict=True)]
+        usable = [terms.usable.numpy() for terms in exact]
+        worlds = (
+            (model, examples.truth.numpy()[:, rows[is_usable[rows]]])
+            for examples, is_usable in zip(batches, usable, strict=True)
+            for rows, model in examples.models()
+        )
+        return _Exact(exact, _tally(batches, worlds, len(of_features)), of_features)
+    pseudo, used = [], []
+    for examples in batches:
+        for rows, model in examples.models():
+            terms = pseudo_terms(examples, model, rows, hard, outputs)
+            if terms.usable.any():
+                pseudo.append(terms)
+                used.append((model, examples.truth.numpy()[:, rows[terms.usable]]))
+    return _Pseudo(pseudo, _tally(batches, used, len(of_features)), of_features)
+
+
+def _tally(
+    batches: Sequence[Examples], used: Iterable[tuple[GroundModel, np.ndarray]], features: int
+) -> Tally:
+    """From the labelled worlds that the fit uses, each with its model."""
+    rows, false = 0, np.zeros(features)
+    for model, worlds in used:
+        rows += worlds.shape[1]
+        false += model.false_counts(worlds, features)
+    if not rows:
         raise DataError(
             "nothing to fit: every row lacks a value to learn from, or breaks a hard rule"
         )
-    tally = Tally(used, sum(each.truth.shape[1] for each in batches) - used, false)
-    kind = _Exact if plans else _Pseudo
-    return kind(terms, tally, np.pad(hard, (0, outputs)))
+    return Tally(rows, sum(each.truth.shape[1] for each in batches) - rows, false)
 
 
 def _exact_plans(
@@ -120,13 +131,10 @@ class _Exact(Likelihood):
 class _Pseudo(PseudoLikelihood):
     """Over options that were found row by row, and not from counted worlds."""
 
-    def __init__(
-        self, terms: list[tuple[Options, np.ndarray, GroundModel]], tally: Any, hard: np.ndarray
-    ) -> None:
+    def __init__(self, terms: list[PseudoTerms], tally: Any, hard: np.ndarray) -> None:
         Likelihood.__init__(self, tally, hard)
-        self._blocks = [options for options, _, _ in terms]
+        self._blocks = [each.options for each in terms]
         self._sources = terms
 
     def _terms(self) -> Iterator[Terms]:
-        for _, (atom, row), model in self._sources:
-            yield Terms(atom, row, model.neighbours)
+        return (Terms(each.atom, each.row, each.model.neighbours) for each in self._sources)

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ class Quality:
 
     def warn(self) -> None:
         for doubt in self.doubts():
-            warnings.warn(doubt, stacklevel=3)
+            warnings.warn(doubt, stacklevel=4)  # past the method of `MLN`, and its wrapper
 
 
 @dataclass(frozen=True, repr=False)
@@ -176,22 +176,26 @@ class Inferred(Qualified, Tabular, Mapping[str, Tensor]):
     @classmethod
     def joined(cls, parts: Iterator["Inferred"], table: Table) -> "Inferred":
         """The results for the chunks of a table as one, on the table's device."""
-        qualities, last = [], None
+        first = next(parts)
+        qualities = []
 
-        def flat_parts() -> Iterator[dict[tuple[str, str], Tensor]]:
-            nonlocal last
-            for last in parts:
-                qualities.append(last.quality)
-                groups = {"arrays": last.arrays, "wrong": last.wrong, "predicted": last.predicted}
-                groups["rows"] = {"consistent": last.consistent, "error": last.error}
-                yield {(g, name): x for g, group in groups.items() for name, x in group.items()}
+        def tensors_of(part: Inferred) -> dict[Any, Tensor]:
+            qualities.append(part.quality)
+            tensors: dict[Any, Tensor] = {"consistent": part.consistent, "error": part.error}
+            for field in "arrays", "wrong", "predicted":
+                tensors |= {(field, name): x for name, x in getattr(part, field).items()}
+            return tensors
 
-        fields: dict[str, Any] = {"arrays": {}, "wrong": {}, "predicted": {}, "rows": {}}
-        for (group, name), tensor in joined_by_key(flat_parts(), table).items():
-            fields[group][name] = tensor
-        assert last is not None
-        by_row, quality = fields.pop("rows"), sum(qualities[1:], qualities[0])
-        return cls(last.concepts, **fields, **by_row, quality=quality)
+        whole = joined_by_key(map(tensors_of, chain([first], parts)), table)
+        return cls(
+            concepts=first.concepts,
+            arrays={name: whole["arrays", name] for name in first.arrays},
+            wrong={name: whole["wrong", name] for name in first.wrong},
+            predicted={name: whole["predicted", name] for name in first.predicted},
+            consistent=whole["consistent"],
+            error=whole["error"],
+            quality=sum(qualities[1:], qualities[0]),
+        )
 
     def __getitem__(self, name: str) -> Tensor:
         return self.arrays[name]

@@ -38,6 +38,9 @@ class _Effort(NamedTuple):
 
 
 _EFFORTS = [_Effort(16, 60), _Effort(64, 90), _Effort(256, 120), _Effort(1024, 200)]
+# Of many rows, most have evidence that leaves little doubt, and a quick round settles those.
+# Hard rules part the worlds into regions of which it would too often miss one.
+_QUICK, _MANY_ROWS = _Effort(4, 30), 32
 
 
 class _Step(NamedTuple):
@@ -90,13 +93,16 @@ class Sampler(Engine):
         marginals, best = np.empty_like(unary), np.empty((self._blocks.atoms, rows), np.int64)
         consistent, error = np.empty(rows, bool), np.empty(rows, np.float32)
         waiting = np.arange(rows)
-        if (minutes := rows * self._work(self._efforts[0]) / _WORK_A_MINUTE) > 1:
+        efforts = self._efforts
+        if rows >= _MANY_ROWS and efforts[0] in _EFFORTS and not self.has_hard:
+            efforts = [_QUICK, *efforts]
+        if (minutes := rows * self._work(efforts[0]) / _WORK_A_MINUTE) > 1:
             warnings.warn(
                 f"These rules are too wide for exact inference, and sampling {rows:,} rows may "
                 f"take {minutes:.0f} minutes or more.",
                 stacklevel=2,
             )
-        for effort in self._efforts:
+        for effort in efforts:
             per_row = 4 * self.model.first_value[-1] * POPULATIONS * effort.members
             for block in blocks(len(waiting), rows_at_once(per_row)):
                 some = waiting[block]
@@ -108,7 +114,9 @@ class Sampler(Engine):
                 error[some] = np.where(restarted, 1, estimates.std(2, ddof=1).max(0))
                 peaks, consistent[some] = chains.quench(effort.sweeps // 3)
                 best[:, some] = self._blocks.atoms_of(peaks)
-            waiting = waiting[(error[waiting] > TOLERANCE) & consistent[waiting]]
+            # The few chains of a quick round must agree more closely to be believed.
+            tolerance = TOLERANCE / 2 if effort is _QUICK else TOLERANCE
+            waiting = waiting[(error[waiting] > tolerance) & consistent[waiting]]
             if not len(waiting):
                 break
         return Answer(*map(torch.from_numpy, (marginals, best, consistent, error))), effort

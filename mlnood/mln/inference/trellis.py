@@ -13,8 +13,9 @@ from torch.nn.functional import embedding_bag
 
 from mlnood.memory import working_blocks
 from mlnood.mln.arrays import constant, gradients
+from mlnood.mln.elimination import gumbel_choice
 from mlnood.mln.factors import IMPOSSIBLE
-from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, first_best, gumbel_choice
+from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, first_best
 from mlnood.mln.inference.ground import GroundModel
 from mlnood.mln.inference.trellis_builder import Layer, Trellis
 

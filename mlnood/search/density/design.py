@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 from scipy import sparse
 
+from mlnood.logic.bundle import bundled
 from mlnood.mln.arrays import starts
 from mlnood.mln.network import GroundNetwork
 from mlnood.mln.pseudo import option_changes
@@ -225,7 +226,8 @@ def _changes(design: Design, cells: np.ndarray, rules: int) -> sparse.csc_array:
     shape = design.size * rows, rules
     if not rules:
         return sparse.csc_array(shape, dtype=np.float32)
-    found = option_changes(network, cells.clip(0), rules).tocoo()
+    groundings = [each for each in network.program.groundings if each.rule < rules]
+    found = option_changes(network, bundled(groundings), cells.clip(0)).tocoo()
     value, row = np.divmod(found.row, rows)
     place_of = np.full(network.first_value[network.modelled], UNKNOWN)
     for atom, places in design.places.items():
@@ -233,9 +235,8 @@ def _changes(design: Design, cells: np.ndarray, rules: int) -> sparse.csc_array:
     kept = place_of[value] != UNKNOWN
     if (cells == UNKNOWN).any():  # a rule says nothing in a row where it would read an empty cell
         reads = np.zeros((rules, len(cells)), np.float32)
-        for grounding in network.program.groundings:
-            if grounding.rule < rules:
-                reads[grounding.rule, list(grounding.atoms)] = 1
+        for grounding in groundings:
+            reads[grounding.rule, list(grounding.atoms)] = 1
         kept &= (reads @ (cells == UNKNOWN))[found.col, row] == 0
     options = place_of[value[kept]] * rows + row[kept]
     return sparse.csc_array((found.data[kept], (options, found.col[kept])), shape, np.float32)
