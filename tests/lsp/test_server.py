@@ -156,9 +156,9 @@ async def test_completion_offers_what_fits(editor, line, first):
 
 async def test_rules_about_detections(editor):
     names = "domain box: detections\nconcept kind(box): {person, helmet}\n"
-    assert await editor.type(names + "kind(‸b) = helmet -> exists p: inside(b, p)") == []
+    assert await editor.type(names + "kind(‸b) = helmet -> exists p: above(b, p)") == []
     assert await editor.completions() == []  # boxes have no names
-    assert "then (for some p, inside(b, p) holds)" in await editor.hover()
+    assert "then (for some p, above(b, p) holds)" in await editor.hover()
     await editor.type(names + "insde‸(a, b)")
     assert "inside" in [item.label for item in await editor.completions()]
     assert await editor.fixed() == [names + "inside(a, b)"]
