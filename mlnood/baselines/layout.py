@@ -61,9 +61,11 @@ class Layout:
         if not concepts and last_layer is not None:
             classes = tuple(range(max(len(last_layer.weight), 2)))
             concepts = (Concept(target or "class", classes),)
-        chosen = _choose_target(concepts, target)
         width = first_rows.features().shape[1] if "features" in table else None
         predicted = [c for c in concepts if first_rows.output(c, missing=True).kind != "values"]
+        # Bases can read most from a classifier. With a head, that is the one which the head gives.
+        classifiers = [] if last_layer else [each for each in predicted if not each.boolean]
+        chosen = _choose_target(concepts, target, classifiers)
         head = last_layer and _checked_head(last_layer, chosen, width)
         return cls(concepts, tuple(predicted), chosen, width, head)
 
@@ -186,7 +188,9 @@ class Layout:
             return self.target
         if not self.concepts:
             raise DataError("this detector needs logits, such as a column 'class_logits'")
-        tied = listing((concept.name for concept in _with_most_values(self.concepts)), most=4)
+        classifiers = [concept for concept in self.predicted if not concept.boolean]
+        candidates = _with_most_values(classifiers) or _with_most_values(self.concepts)
+        tied = listing((concept.name for concept in candidates), most=4)
         raise SettingError(
             f"{tied} tie for the most values: name one as the target, "
             "or use the base 'ensemble', which reads them all"
@@ -282,9 +286,11 @@ def _with_most_values(concepts: Sequence[Concept]) -> list[Concept]:
     return [concept for concept in modelled if len(concept.values) == most]
 
 
-def _choose_target(concepts: Sequence[Concept], name: str | None) -> Concept | None:
+def _choose_target(
+    concepts: Sequence[Concept], name: str | None, preferred: Sequence[Concept]
+) -> Concept | None:
     if name is None:
-        candidates = _with_most_values(concepts)
+        candidates = _with_most_values(preferred) or _with_most_values(concepts)
         return candidates[0] if len(candidates) == 1 else None
     by_name = {concept.name: concept for concept in concepts}
     check_choice("target", str(name).casefold(), by_name)

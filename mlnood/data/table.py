@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlnood.checks import check_count
 from mlnood.data.array_checks import ArrayError, check_finite
-from mlnood.data.arrays import as_numbers, joined, take_rows
+from mlnood.data.arrays import as_array, as_numbers, joined, take_rows
 from mlnood.data.concept_columns import absent_cells, has_output, read_labels, read_output
 from mlnood.data.implied import implied_concepts
 from mlnood.data.layout import by_column_name, column_name
@@ -214,7 +214,13 @@ class Selection(Table):
 
 
 def _as_features(column: Any) -> Tensor:
-    features = as_numbers(column)
+    features = as_array(column)
+    if features.ndim == 1:
+        raise ArrayError(
+            "it has one cell for each row, not (n, d) numbers. This name is kept for a network's "
+            "features: rename the column if it holds something else"
+        )
+    features = as_numbers(features)
     if features.ndim != 2 or not features.shape[1]:
         hint = "; pool the tokens first, as in features.mean(1)" if features.ndim > 2 else ""
         raise ArrayError(f"its shape is {tuple(features.shape)}, not (n, d){hint}")

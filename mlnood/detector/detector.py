@@ -43,7 +43,7 @@ class Detector:
     base: "auto" for what the data offers; None for the rules alone; or names, objects and
         functions, as a list or a dictionary. An unknown name means the column `<name>_score`.
     reading: "expected", "map", "hard" or "strict", as for `MLN.score`; by default "expected".
-    target: the concept that bases read; by default the one with the most values.
+    target: the concept that bases read; by default the predicted one with the most values.
     method: "default", or "paper" for the hard reading added to the bases' GEV surprisals.
     missing: "marginalise" accepts rows that lack a concept.
 

@@ -60,6 +60,7 @@ def record(fitted: Fitted, columns: Columns) -> tuple[fx.GraphModule, list[Tenso
         score(*blank)  # which builds all that is built on first use
         example = [column.expand(_EXAMPLE_ROWS, *column.shape[1:]).clone() for column in blank]
         graph = make_fx(score, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*example)
+    _spell_out_shapes(graph.graph)
     return _with_constants_as_inputs(graph)
 
 
@@ -74,6 +75,14 @@ class _EvenTable(Table):
     def __init__(self, columns: Mapping[str, Tensor]) -> None:
         self.column_names = self._columns = dict(columns)
         self.rows = next(iter(columns.values())).shape[0]
+
+
+def _spell_out_shapes(graph: fx.Graph) -> None:
+    """A size that is left to be worked out, as −1, would be ambiguous in a batch of no rows."""
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            sizes = zip(node.args[1], node.meta["val"].shape, strict=True)
+            node.update_arg(1, [found if type(found) is int else asked for asked, found in sizes])
 
 
 def _with_constants_as_inputs(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:

@@ -39,10 +39,11 @@ class ScoreModule(nn.Module):
         for name, (row_shape, dtype) in self.inputs.items():
             if name not in columns:
                 raise DataError(f"no column '{name}'; this module reads {', '.join(self.inputs)}")
-            if columns[name].shape[1:] != row_shape:
-                found = tuple(columns[name].shape[1:])
+            column = torch.as_tensor(columns[name])
+            if column.shape[1:] != row_shape:
+                found = tuple(column.shape[1:])
                 raise DataError(f"each row of '{name}' must have shape {row_shape}, not {found}")
-            tensors.append(columns[name].detach().to(dtype).contiguous())
+            tensors.append(column.detach().to(dtype).contiguous())
         constants = [constant.to(tensors[0].device) for constant in self.constants]
         score, p_value = self.graph(*tensors, *constants)
         return score, p_value

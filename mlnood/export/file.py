@@ -20,6 +20,7 @@ from mlnood.export.portable import DECOMPOSITIONS
 from mlnood.export.probe import probe_rows
 from mlnood.files import PathLike, atomic, check_model_output
 from mlnood.nn import DetectorModule
+from mlnood.schema import Concept, Number
 
 OUTPUTS = ("score", "p_value")
 _TOLERANCE = 1e-3  # of a score, or of 1 if it is smaller; single precision sums in another order
@@ -109,18 +110,34 @@ def _quietly() -> Iterator[None]:
 
 
 def _metadata(detector: Detector, inputs: Inputs) -> dict[str, str]:
-    values = {concept.name: list(concept.values) for concept in detector.layout.concepts}
-    columns = {}
-    for name, column in inputs.items():
-        concept = name.removesuffix("_logits").removesuffix("_probs")
-        dtype = str(column.dtype).removeprefix("torch.")
-        columns[name] = {"shape": column.shape[1:], "dtype": dtype, "values": values.get(concept)}
+    columns = {
+        name: {"shape": column.shape[1:], "dtype": str(column.dtype).removeprefix("torch.")}
+        | _meaning(name, detector)
+        for name, column in inputs.items()
+    }
     mln = detector.mln
     rules = "" if mln is None else str(mln.rules.with_weights(mln.weights.tolist()))
     metadata = {"rules": rules, "columns": json.dumps(columns, ensure_ascii=False)}
     if detector.scorer.parts.reading == "strict" and mln is not None:
         metadata["always_flag_from"] = str(detector.scorer.fusion.always_flag)
     return metadata
+
+
+def _meaning(column: str, detector: Detector) -> dict[str, Any]:
+    """The order of a column's values, and of the objects or flags along its first axes."""
+    rules, layout = detector.rules, detector.layout
+    declared: dict[str, Concept | Number] = {each.name: each for each in layout.concepts}
+    for concept in layout.concepts:
+        if concept.flags:
+            declared[concept.flags.name] = Concept(concept.flags.name, domains=(concept.flags,))
+    if rules is not None:
+        declared |= {number.name: number for number in rules.numbers}
+        declared |= {domain.mask.name: domain.mask for domain in rules.domains}
+    found = declared.get(column) or declared.get(column.rpartition("_")[0])
+    if found is None or column.endswith("_score"):
+        return {"values": None, "objects": []}
+    values = list(found.values) if isinstance(found, Concept) else None
+    return {"values": values, "objects": [list(domain.objects) for domain in found.domains]}
 
 
 def _largest_difference(path: Path, inputs: Inputs, reference: Callable[[Inputs], Tensor]) -> float:

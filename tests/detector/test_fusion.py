@@ -6,6 +6,7 @@ from signs import RULES, signs
 
 import mlnood
 from mlnood import MLN, Detector, Rules
+from mlnood.errors import DataError
 from mlnood.metrics import auroc
 
 rules = Rules.parse(RULES)
@@ -94,6 +95,17 @@ def test_features_that_see_the_odd_value_do_not_explain_a_clear_conflict_away():
     assert sum(each.kind == "combination" for each in detector.explain(tinted)) > 40
     only_features = Detector(rules, "mahalanobis").fit(VAL).explain(tinted)
     assert sum(each.kind == "new" and "also breaks" in each.reason for each in only_features) > 40
+
+
+def test_an_observed_column_of_many_values_does_not_take_the_classifiers_bases():
+    more = Rules.parse(RULES + "\nconcept country: {de, fr, it, es, pl, ...}")
+    detector = Detector(more).fit(VAL | {"country": ["de"] * len(VAL["features"])})
+    assert list(detector.bases) == ["energy", "pattern", "vim", "joint"]
+
+
+def test_a_column_that_is_only_called_features_gets_its_cure():
+    with pytest.raises(DataError, match="rename the column"):
+        Detector(rules).fit(VAL | {"features": ["pool, garage"] * len(VAL["features"])})
 
 
 # State that must stay with its owner

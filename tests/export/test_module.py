@@ -27,7 +27,10 @@ def assert_agrees(module, detector, draw):
 @pytest.mark.parametrize("name", CASES)
 def test_the_module_is_the_detector_for_any_number_of_rows(name):
     detector, draw = fitted(name)
-    assert_agrees(detector.module(), detector, draw)
+    module = detector.module()
+    assert_agrees(module, detector, draw)
+    no_rows = {name: array[:0] for name, array in draw(1, 1).items()}
+    assert [len(output) for output in module(no_rows)] == [0, 0]
 
 
 def test_it_exports_compiles_pickles_and_keeps_its_precision():

@@ -27,6 +27,8 @@ def test_the_command_writes_a_file_that_needs_only_onnxruntime(cli, tmp_path):
     columns = json.loads(metadata["columns"])
     assert list(columns) == [each.name for each in session.get_inputs()]
     assert columns["size"]["values"] == [1, 2, 5] and len(Rules.parse(metadata["rules"])) == 4
+    assert columns["looks_logits"]["objects"] == [["bright", "sharp"]]
+    assert [columns[name]["objects"] for name in ("level", "slot_mask")] == [[[0, 1, 2]]] * 2
 
     data = draw(300, 1)
     inputs = {name: data[name].astype(column["dtype"]) for name, column in columns.items()}
@@ -36,6 +38,7 @@ def test_the_command_writes_a_file_that_needs_only_onnxruntime(cli, tmp_path):
     assert np.isnan(score[0]) and np.isnan(p_value[0])
     np.testing.assert_allclose(score[1:], expected.score[1:], rtol=1e-4, atol=1e-4)
     assert np.array_equal(p_value[1:] <= 0.05, expected.outlier[1:])
+    assert session.run(None, {name: rows[:0] for name, rows in inputs.items()})[0].shape == (0,)
 
 
 def test_a_network_goes_into_the_same_file(with_network, tmp_path):
