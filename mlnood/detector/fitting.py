@@ -9,9 +9,10 @@ A conformal p-value holds if the calibration rows score as new rows would. Two t
   counts with the higher of two scores: under those, and under the ones learned without its fold.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ from mlnood.mln import MLN
 
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
 ROUNDING = 5e-3  # nats by which single precision can move a fused score
+_NO_WEIGHT = 1e-6  # what is left of 0 after a fit
 _ROWS_TO_SPLIT, _WIDE = 8000, 512  # rows, and features and logits together
 
 
@@ -153,7 +155,29 @@ class Fitting:
         mln = self.mln.copy()
         if not mln.weighted:
             self.door_type.fit_weights(mln, table, self.gaps)
+            self._weigh_untested_rules(mln)
         return mln
+
+    def _weigh_untested_rules(self, mln: MLN) -> None:
+        """The likelihood is silent on a rule that the given facts kept in every row, as on one
+        about rain after a dry summer. Its weight stays at 0, and breaking it would cost nothing."""
+        result, rules = mln.fit_result, mln.rules
+        assert result is not None
+        given = {concept.name for concept in rules.concepts if concept.given}
+        given |= {number.name for number in rules.numbers if number.given}
+        weights, untested = list(result.weights), []
+        for index, rule in enumerate(rules):
+            is_open = rule.weight is None and rule.prior is None
+            never_mattered = abs(weights[index]) < _NO_WEIGHT and not result.broken[index]
+            if is_open and never_mattered and rule.reads & given:
+                weights[index] = math.log(result.rows + 1)  # the odds by Laplace's rule
+                untested.append(rule.label)
+        if untested:
+            mln.weights = weights
+            mln.fit_result = replace(result, weights=weights)
+            self.notes.append(
+                f"Weighed as never broken, though no row put them to the test: {listing(untested)}."
+            )
 
     def _sample(self, table: Table) -> Table:
         """As many of its rows as bases can learn from."""
