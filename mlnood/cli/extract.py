@@ -23,6 +23,7 @@ from mlnood.cli.images import (
     say_how_read,
     word_options,
 )
+from mlnood.display import listing
 from mlnood.errors import DataError, SettingError
 from mlnood.files import check_outputs
 
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     from mlnood import Detector, nn
     from mlnood.data import write
+    from mlnood.nn.heads import given_names
 
     if _is_object_detector(args.network):
         _extract_boxes(args)
@@ -67,9 +69,11 @@ def run(args: argparse.Namespace) -> None:
     detector = None if args.model is None else Detector.load(args.model)
     network = _network(args)
     network.check(None if detector is None else detector.rules)
-    images, labels = _images(args, network)
+    images, labels, facts = _images(args, network)
     check_outputs([args.output, args.head], [*images.paths, *network.rules.files])
     say_how_read(images.on_scale(network.bits))
+    if lacking := sorted(given_names(network.rules) - set(facts)):
+        say(f"Pictures do not say what is given ({listing(lacking)}); a --labels table can.")
     files = file_names(images)
     outputs = cache(lambda: nn.collect(network, images, batch_size=args.batch_size))
 
@@ -77,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         without_gaps = {
             name: column for name, column in labels.items() if "" not in column.ravel().tolist()
         }
-        yield {"file": files, **outputs(), **without_gaps}
+        yield {"file": files, **outputs(), **facts, **without_gaps}
 
     if args.output or not (args.head or detector):
         write(args.output, rows(), json=args.json)
@@ -91,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
     if shares:
         say(f"Accuracy: {', '.join(f'{name} {share:.1%}' for name, share in shares.items())}.")
     if detector is not None:
-        print_verdicts(args, detector, outputs(), files)
+        print_verdicts(args, detector, outputs() | facts, files)
 
 
 def _is_object_detector(network: str) -> bool:
@@ -153,19 +157,20 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _images(
     args: argparse.Namespace, network: "ConceptNetwork"
-) -> tuple["ImageFiles", dict[str, Any]]:
+) -> tuple["ImageFiles", dict[str, Any], dict[str, Any]]:
+    """The pictures, their labels and their given facts."""
     from mlnood import nn
+    from mlnood.nn.images import read_listing
 
     rules, target = network.rules, network.target
     if args.labels:
         if len(args.images) > 1:
             raise SettingError("with --labels, give the one folder that its paths start from")
-        return nn.labelled_images(
-            rules, args.images[0], network.prepare, args.labels, target, args.bits
-        )
+        paths, labels, facts = read_listing(rules, args.images[0], args.labels, target)
+        return nn.ImageFiles(paths, network.prepare, args.bits), labels, facts
     images = nn.ImageFiles(args.images, network.prepare, args.bits)
     for concept in rules.concepts:
         if concept.name == target:
             with suppress(DataError):  # new images need not be sorted by class
-                return images, images.folder_labels(concept)
-    return images, {}
+                return images, images.folder_labels(concept), {}
+    return images, {}, {}

@@ -34,7 +34,7 @@ def add_image_options(parser: argparse.ArgumentParser) -> None:
 
 def add_labels(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--labels", metavar="TABLE", help="a column `file`, and one for each labelled concept")
+    add("--labels", metavar="TABLE", help="a column `file`, and one for each label or given fact")
     add("--target", metavar="CONCEPT", help="what sub-folders name (default: most values)")
 
 

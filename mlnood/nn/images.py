@@ -29,7 +29,7 @@ from mlnood.nn.decoding import (
     is_16_bit_file,
     read_image,
 )
-from mlnood.nn.heads import choose_target, predicted_by
+from mlnood.nn.heads import choose_target, given_names, predicted_by
 from mlnood.nn.labels import concept_labels, is_labelled, read_labels
 from mlnood.schema import Concept, Number
 
@@ -172,7 +172,18 @@ def labelled_images(
             )
         images = ImageFiles(folder, prepare, bits)
         return images, images.folder_labels(main)
-    table = load(labels)
+    paths, found, _ = read_listing(rules, folder, labels, target)
+    if not found:
+        raise DataError(f"{labels} holds only given facts, and labels none of the concepts")
+    return ImageFiles(paths, prepare, bits), found
+
+
+def read_listing(
+    rules: Rules, folder: PathLike, labels: PathLike, target: str | None
+) -> tuple[list[Path], dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The pictures that a table of labels lists, their labels, and their given facts."""
+    main, table = choose_target(rules, target), load(labels)
+    facts = {name: np.asarray(table[name]) for name in sorted(given_names(rules)) if name in table}
     found = {}
     for each in predicted_by(rules):
         if isinstance(each, Concept) and each == main and "classid" in table:
@@ -184,10 +195,10 @@ def labelled_images(
             found[f"{each.name}_labels"] = (
                 _label_texts(each, values) if isinstance(each, Concept) else values
             )
-    if not found:
+    if not (found or facts):
         names = listing(each.name for each in predicted_by(rules))
         raise DataError(f"{labels} labels none of the concepts ({names}); it has {listing(table)}")
-    return ImageFiles(_paths_in(table, Path(folder), labels), prepare, bits), found
+    return _paths_in(table, Path(folder), labels), found, facts
 
 
 def images_and_any_labels(

@@ -74,8 +74,8 @@ def learn(
 def check_nothing_given(rules: Rules) -> None:
     if given := sorted(given_names(rules)):
         raise SettingError(
-            f"pictures do not say what is given ({listing(given)}): train and extract, add those "
-            "columns, and then fit"
+            f"pictures do not say what is given ({listing(given)}): train, extract with those "
+            "columns in a table of labels, and then fit"
         )
 
 

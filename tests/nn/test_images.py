@@ -195,3 +195,22 @@ def test_a_published_backbone(folder):
     with torch.no_grad():
         red, other_red, blue = backbone(ImageFiles(folder, backbone.prepare)[[24, 25, 12]])
     assert red.shape == (384,) and red.dist(other_red) < red.dist(blue)
+
+
+def test_given_facts_come_from_the_table_of_labels(folder, cli):
+    given = "given road: {town, lane}\ngiven number limit\n"
+    (folder.parent / "signs.rules").write_text(
+        TEXT + given + "class = parking -> road = town and limit < 50"
+    )
+    files = [f"{name}/{index:02}.png" for name in PAINTS for index in range(12)]
+    lines = [f"{file},{file.partition('/')[0]},town,30" for file in files]
+    (folder.parent / "all.csv").write_text("\n".join(["file,class,road,limit", *lines]))
+    (folder.parent / "new.csv").write_text("file,road,limit\nparking/00.png,lane,30")
+    backbone = tiny_model(folder.parent / "clip", "clip")
+    labels = "images", "--labels", "all.csv"
+    assert not cli("train", "signs.rules", *labels, "--backbone", backbone, "-o", "n").status
+    assert "given (limit, road); a --labels table" in cli("extract", "n", "images").err
+    assert not cli("extract", "n", *labels, "-o", "val.npz").status
+    assert not cli("fit", "signs.rules", "val.npz", "-o", "m").status
+    verdict = cli("extract", "n", "images", "--labels", "new.csv", "--model", "m").out
+    assert "OUTLIER" in verdict and "road = lane" in verdict
