@@ -4,6 +4,7 @@ Groundings that read the same few atoms share a table. One that reads many, such
 becomes a chain of tables instead, linked by new variables that hold its diagram's state.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from math import prod
@@ -36,9 +37,10 @@ class Factors:
         # By diagram and whether it is chained: (variables read, table, grounding).
         self._penalties: dict[tuple[Diagram, bool], list[tuple[Scope, int, int]]] = {}
         self._links: list[tuple[Scope, int, np.ndarray]] = []  # (variables read, table, layer)
+        sharing = Counter(frozenset(grounding.atoms) for grounding in groundings)
         for index, grounding in enumerate(groundings):
             diagram, read = grounding.diagram, grounding.atoms
-            chained = _needs_chain([sizes[atom] for atom in read])
+            chained = _needs_chain([sizes[atom] for atom in read], sharing[frozenset(read)])
             if chained:
                 read = self._chain(grounding)
             if read or not diagram.start:
@@ -66,6 +68,9 @@ class Factors:
         if weights.device not in self._placed:
             self._placed[weights.device] = [constant(a, weights.device) for a in self.entries]
         base, cells, groundings = self._placed[weights.device]
+        if weights.shape[1] == 1:  # many times as fast without the second axis
+            costs = weights[:, 0].index_select(0, groundings)
+            return base.index_add(0, cells, costs, alpha=-1)[:, None]
         base = base[:, None].expand(-1, weights.shape[1])
         return base.index_add(0, cells, weights.index_select(0, groundings), alpha=-1)
 
@@ -109,9 +114,12 @@ class Factors:
         return base, np.concatenate(cells), np.concatenate(groundings)
 
 
-def _needs_chain(shape: list[int]) -> bool:
-    # A chain saves little on three atoms, however many values they have.
-    return len(shape) > 1 and prod(shape) > (1 << 20 if len(shape) <= 3 else 1 << 12)
+def _needs_chain(shape: list[int], groundings: int) -> bool:
+    """For one of so many groundings that read the same atoms, which have these sizes."""
+    if len(shape) > 3:
+        return prod(shape) > 1 << 12
+    # A chain saves little on so few atoms, and each grounding would need its own.
+    return len(shape) > 1 and prod(shape) > max(1 << 20, 2 * groundings * sum(shape))
 
 
 def _false_cells(diagram: Diagram) -> np.ndarray:

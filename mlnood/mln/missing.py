@@ -13,8 +13,8 @@ from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.network import GroundNetwork
 
 _COSTLY = 1 << 16  # cells in a plan, past which rows with different gaps get their own plans
-_MANY_RULES = 200
-_SWEEPS = 12
+_MANY_RULES = 200  # from which a model that is too wide gets mean-field marginals
+_SWEEPS = 12  # of the mean-field updates
 
 
 class Conditional(NamedTuple):

@@ -24,7 +24,7 @@ ROWS_PER_RULE = 10  # from which the rows alone show how the rules' gradients va
 
 
 class Terms(NamedTuple):
-    """Whose the terms of some `Options` are. A *term* is one atom in one world."""
+    """The atom and the row of each term of some `Options`. A *term* is one atom in one world."""
 
     atom: np.ndarray
     row: np.ndarray

@@ -17,7 +17,7 @@ from mlnood.mln.arrays import constant
 from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.inference import trellis_builder
 from mlnood.mln.inference.engine import RULED_OUT
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.trellis import TrellisEngine
 from mlnood.mln.network import GroundNetwork
 

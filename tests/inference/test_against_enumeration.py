@@ -23,7 +23,7 @@ ROWS = 4
 
 # What large problems reach by themselves.
 FORMS = {
-    "shared plan": {},
+    "shared plan": {"conditionals._MANY_VALUES": 2},
     "trellis": {"planner._MANY_ROWS": 1, "surprise._PLAN_WORK": 1},
     "joins": {"grounds.MAX_WHOLE": -1, "grounds.JOINED_FROM": 0, "planner._TINY": 0},
 }

@@ -126,6 +126,17 @@ def test_data_with_none_of_the_columns_is_refused_beside_numbers_too():
         mln("number speed\nconcept fast\nspeed > 100 -> fast @ 2").infer({"velocity": [110.0]})
 
 
+def test_many_rules_between_two_wide_concepts_share_one_plan():
+    lines = [f"code in {{{a}, {a + 1}}} -> town = {a // 2} @ 9" for a in range(0, 1500, 6)]
+    model = mln("concept code: 0..1499\nconcept town: 0..749\n" + "\n".join(lines))
+    rows = {"code": np.arange(0, 300, 6), "town": np.full(50, np.nan)}
+    found = model.infer(rows)
+    assert found.engine == "variable elimination"
+    assert found["town"].tolist() == list(range(0, 150, 3))
+    surprise = model.surprise({"code": [0, 0], "town": [0, 1]})["town"]
+    assert surprise.tolist() == exactly(np.log1p(749 * np.exp(-9)) + np.array([0, 9]))
+
+
 def test_observed_values_are_certain_unless_they_may_be_wrong():
     model, row = mln(SIGNS + " @ 6"), {"class": ["stop"], "color_probs": [[0.01, 0.99]]}
     assert model.infer(row).wrong["class"].item() == 0

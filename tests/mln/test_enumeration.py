@@ -24,7 +24,7 @@ def _form(request):
     """Run each test again with the machinery that only large problems reach by themselves."""
     with ExitStack() as stack:
         if request.param == "chains":
-            stack.enter_context(patch("mlnood.mln.factors._needs_chain", lambda s: len(s) > 1))
+            stack.enter_context(patch("mlnood.mln.factors._needs_chain", lambda s, _: len(s) > 1))
             stack.enter_context(patch("mlnood.mln.ordering._SMALL", 1))
             stack.enter_context(patch("mlnood.mln.likelihood._ENUMERATED", 0))
         yield

@@ -15,7 +15,7 @@ from mlnood.logic.diagrams import Forest
 from mlnood.logic.limits import TooLarge
 from mlnood.logic.program import Diagram
 from mlnood.mln.arrays import starts
-from mlnood.mln.inference.ground import GroundModel, planted
+from mlnood.mln.inference.ground_model import GroundModel, planted
 
 HEAVY = 2.5  # a weight from which changing one atom at a time becomes slow
 MOST_VALUES = 16  # of a block

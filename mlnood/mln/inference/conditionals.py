@@ -13,9 +13,10 @@ from mlnood.logic.bundle import Bundle
 from mlnood.logic.program import Diagram
 from mlnood.mln.factors import can_reach
 from mlnood.mln.flips import flips
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 
 _MOST_PATHS = 32  # to false; a diagram with more is run layer by layer
+_MANY_VALUES = 32
 
 # A path is the values that it allows, for each layer that it constrains.
 Path = list[tuple[int, np.ndarray]]
@@ -84,7 +85,7 @@ class Conditionals:
                 if len(path) == 1:
                     np.add.at(self._base[:, 0], places[0], costs[:, None])
                 elif len(path) == 2:
-                    pairs.add(places[0][:, :, None], places[1][:, None], costs[:, None, None])
+                    self._add_pair(pairs, bundle, path, costs[:, None])
                 else:
                     numbers = np.arange(len(costs))
                     for (layer, _), own in zip(path, places, strict=True):
@@ -103,6 +104,20 @@ class Conditionals:
         grouping.add(self._path_of, np.arange(test_count), 1)
         self._paths = grouping.matrix(path_count, test_count) @ self._tests
         self._lengths = np.bincount(self._path_of).astype(dtype)
+
+    def _add_pair(self, pairs: "_Entries", bundle: Bundle, path: Path, costs: np.ndarray) -> None:
+        """A test that passes most of many values is 1 less its opposite, which has few entries."""
+        places, signs = [], []
+        for layer, passing in path:
+            size = bundle.diagram.layers[layer].shape[1]
+            is_broad = size > _MANY_VALUES and 2 * len(passing) > size
+            values = np.setdiff1d(np.arange(size), passing) if is_broad else passing
+            places.append(self._model.first_value[bundle.atoms[:, [layer]]] + values)
+            signs.append(-1 if is_broad else 1)
+        for own, other in (0, 1), (1, 0):
+            if signs[other] < 0:
+                np.add.at(self._base[:, 0], places[own], signs[own] * costs)
+        pairs.add(places[0][:, :, None], places[1][:, None], signs[0] * signs[1] * costs[:, None])
 
     def of(self, atoms: np.ndarray) -> Energies:
         model = self._model

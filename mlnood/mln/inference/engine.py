@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mlnood.mln.arrays import constant
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 
 RULED_OUT = -1e29  # any log-potential below this stands for minus infinity
 TOLERANCE = 0.02  # the largest error of a marginal that still counts as trustworthy

@@ -13,7 +13,7 @@ from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.elimination import Elimination, gumbel_choice
 from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.inference.engine import RULED_OUT, ExactEngine
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 
 
 class DifferentiableEngine(ExactEngine):

@@ -11,7 +11,7 @@ from mlnood.logic.conditioning import conditioned
 from mlnood.logic.joins import Joiner
 from mlnood.mln.arrays import starts
 from mlnood.mln.compiled import CompiledRules
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.network import GroundNetwork
 from mlnood.schema import Concept
 

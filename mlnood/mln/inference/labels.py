@@ -19,7 +19,7 @@ from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.flips import rule_changes
 from mlnood.mln.inference.engine import RULED_OUT
 from mlnood.mln.inference.exact import DifferentiableEngine
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.planner import Part
 from mlnood.mln.inference.question import LEAST_LOG_RATIO, Question, clamped, places
 from mlnood.mln.inference.solving import share

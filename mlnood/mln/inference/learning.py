@@ -11,7 +11,7 @@ from mlnood.errors import DataError, TooWideError
 from mlnood.logic import Prior, Rule, Rules
 from mlnood.mln.fit import FitResult
 from mlnood.mln.inference.exact import Eliminating
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.labels import ExactTerms, Examples, PseudoTerms, Tally, pseudo_terms
 from mlnood.mln.inference.planner import Part, Planner
 from mlnood.mln.inference.result import LabelFit

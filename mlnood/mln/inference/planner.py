@@ -16,7 +16,7 @@ from mlnood.mln.elimination import MAX_CELLS
 from mlnood.mln.inference import trellis_builder
 from mlnood.mln.inference.engine import Engine, ExactEngine
 from mlnood.mln.inference.exact import Eliminating, Independent
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.grounds import Grounds
 from mlnood.mln.inference.trellis import TrellisEngine
 from mlnood.mln.readings import finite_weights
@@ -28,6 +28,7 @@ METHODS = ("auto", "exact", "approximate")
 _CHEAP, _AFFORDABLE = 1 << 14, 1 << 20
 _MANY_ROWS = 64  # which repay building a trellis
 _TINY = 10  # bits: components with no more worlds than this share one plan
+_OF_TINY, _OF_SINGLES = -1, -2  # the numbers of the two parts that hold many components
 _DENSEST = 24  # links for each atom; a graph with more has a treewidth above this
 _KEPT_PLANS = 16
 _MARGIN = 20  # nats, by which one more broken hard grounding makes a world less likely
@@ -107,8 +108,8 @@ class Planner:
         members = np.bincount(component)
         bits = np.bincount(component, np.log2(model.sizes))
         # Each large component is a part. Single atoms make one together, and so do tiny components.
-        part_of = np.where(bits > _TINY, np.arange(len(bits)), -1)
-        part_of[members == 1] = -2
+        part_of = np.where(bits > _TINY, np.arange(len(bits)), _OF_TINY)
+        part_of[members == 1] = _OF_SINGLES
         is_wanted = np.ones(len(component), bool)
         if wanted is not None:
             is_wanted = np.isin(component, component[wanted])

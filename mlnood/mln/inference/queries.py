@@ -26,7 +26,7 @@ from mlnood.logic.satisfy import Undecided, nearby_world
 from mlnood.mln.factors import can_reach
 from mlnood.mln.inference.calls import Inference
 from mlnood.mln.inference.engine import RULED_OUT
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.planner import METHODS, Part, Planner
 from mlnood.mln.inference.question import Question, places
 from mlnood.mln.inference.result import Quality, QueryResult

@@ -20,7 +20,7 @@ from mlnood.memory import blocks, rows_at_once
 from mlnood.mln.inference.blocks import Blocks
 from mlnood.mln.inference.conditionals import Conditionals, Energies
 from mlnood.mln.inference.engine import RULED_OUT, TOLERANCE, Answer, Engine
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 
 POPULATIONS = 16  # so that the spread between them is four standard errors of their mean
 BUDGET = 2e10  # multiplications for one row's last round: a few seconds

@@ -8,7 +8,7 @@ from mlnood.logic.bundle import distinct_rows
 from mlnood.memory import rows_at_once, working_blocks
 from mlnood.mln.arrays import starts
 from mlnood.mln.inference.conditionals import Conditionals, Energies
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.planner import Planner
 from mlnood.mln.inference.question import Question
 from mlnood.mln.inference.result import Quality

@@ -16,7 +16,7 @@ from mlnood.mln.arrays import constant, gradients
 from mlnood.mln.elimination import gumbel_choice
 from mlnood.mln.factors import IMPOSSIBLE
 from mlnood.mln.inference.engine import RULED_OUT, ExactEngine, first_best
-from mlnood.mln.inference.ground import GroundModel
+from mlnood.mln.inference.ground_model import GroundModel
 from mlnood.mln.inference.trellis_builder import Layer, Trellis
 
 _DENSE = 1 / 48  # the share of entries from which a dense product is the quicker one

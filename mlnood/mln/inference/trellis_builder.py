@@ -15,7 +15,7 @@ from mlnood.logic.diagrams import Forest
 from mlnood.logic.limits import TooLarge
 from mlnood.logic.program import Diagram
 from mlnood.mln.factors import can_reach
-from mlnood.mln.inference.ground import GroundModel, planted
+from mlnood.mln.inference.ground_model import GroundModel, planted
 
 MAX_ATOMS, MAX_GROUNDINGS = 2_000, 20_000  # past these, no trellis is tried
 MAX_WORK = 1 << 24  # entries of all tables of states, before merging

@@ -104,6 +104,8 @@ def _slopes(at: Conditionals, contexts: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _best_first(scores: np.ndarray, least: float, most: int) -> Iterator[tuple[int, int]]:
     hopeful = np.flatnonzero(scores > least)
+    if len(hopeful) > most:  # sorting them all would be slow
+        hopeful = np.flatnonzero(scores >= np.partition(scores.flat[hopeful], -most)[-most])
     order = hopeful[np.argsort(-scores.flat[hopeful], kind="stable")[:most]]
     rows, columns = np.divmod(order, scores.shape[1])
     return zip(rows.tolist(), columns.tolist(), strict=True)
