@@ -15,6 +15,9 @@ from mlnood.mln.scenes import learning
 from mlnood.mln.scenes.compiled import SceneRules, reading_of
 from mlnood.mln.scenes.results import SceneExplanations
 
+_FIRMEST = 10  # nats of conflict from one grounding, as for other rows
+_MARGINS = "margins"  # kept beside the readings
+
 
 @dataclass(eq=False)
 class SceneEvidence(Evidence):
@@ -72,15 +75,21 @@ class CompiledScenes:
     ) -> Tensor:
         """(3, rows): the score, the conflict, and how surely a hard rule is broken.
 
-        The reading is in nats, and stands for the conflict too.
+        The expected reading adds up the doubt about every box, which in a full scene drowns one
+        sure breach. So its conflict counts only margins. The other readings have no doubt in them,
+        and stand for the conflict too.
         """
         scores, is_hard = self.score(evidence, weights, reading), np.isinf(weights)
+        conflict = scores
+        if reading == "expected":
+            margins = self._violations(evidence, _MARGINS)
+            conflict = torch.from_numpy(margins @ weights.clip(-_FIRMEST, _FIRMEST))
         hard_broken = np.zeros(evidence.rows)
         if is_hard.any():
             # Many unlikely breaches must not add up to a sure one, so the likely boxes must agree.
             expected = self._violations(evidence, "expected")
             hard_broken = expected.clip(max=self._violations(evidence, "hard"))[:, is_hard].max(1)
-        return torch.stack([scores, scores, torch.from_numpy(hard_broken)])
+        return torch.stack([scores, conflict, torch.from_numpy(hard_broken)])
 
     def explain(self, evidence: Any, weights: np.ndarray, reading: str) -> SceneExplanations:
         facts = self._engine.read(evidence.scenes)
@@ -94,7 +103,11 @@ class CompiledScenes:
         return learning.from_ordinary(self.rules, counts.false, counts.groundings)
 
     def _violations(self, evidence: SceneEvidence, reading: str) -> np.ndarray:
-        if reading not in evidence.violations:
+        kept = evidence.violations
+        if reading not in kept:
             facts = self._engine.read(evidence.scenes)
-            evidence.violations[reading] = self._engine.violations(facts, reading)
-        return evidence.violations[reading]
+            if reading in ("expected", _MARGINS):
+                kept["expected"], kept[_MARGINS] = self._engine.expected_and_margins(facts)
+            else:
+                kept[reading] = self._engine.violations(facts, reading)
+        return kept[reading]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mlnood.detector.fusion import Fusion, Hypothesis
+from mlnood.detector.scene_rules import CompiledScenes
 from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts
 from mlnood.detector.supervised import Examples, below_chance, learn_hypothesis
@@ -41,10 +42,13 @@ def fit_fusion(
         # The conflict tells how far numbers overshoot. A tail would drown that in its steps, since
         # the reading of exact numbers takes few values.
         return Fusion([Scaled()], [Hypothesis("the sum", [1.0], conflict=1.0)], veto)
-    if len(tails) == 1:
+    if len(tails) == 1 and not doubts_boxes(parts):
         return plain_sum
 
     conflict = _ConflictScale(inliers.conflict.numpy())
+    if len(tails) == 1:
+        both = Hypothesis("the sum", [1.0], conflict=1.0)
+        return Fusion(tails, [conflict.unstandardised(both)], veto)
     if not outliers:
         return Fusion(tails, _default_hypotheses(parts, conflict, set()), veto)
 
@@ -63,6 +67,11 @@ def fit_fusion(
         learned = learn_hypothesis(f"like '{name}'", usual, odd, parts.has_rules, dropped)
         hypotheses.append(conflict.unstandardised(learned))
     return Fusion(tails, hypotheses, veto)
+
+
+def doubts_boxes(parts: Parts) -> bool:
+    """Whether the rules' part sums the doubt about many boxes, so that it needs its conflict."""
+    return isinstance(parts.compiled, CompiledScenes) and parts.reading == "expected"
 
 
 def dropped_parts(parts: Parts, fusion: Fusion) -> list[str]:

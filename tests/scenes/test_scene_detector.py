@@ -269,3 +269,28 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "have drifted" in output("calibrate m.mlnood loose.csv -o new.mlnood")
     assert not Detector.load("new.mlnood").drift(site(10, 60, loose=1))
     output("export m.mlnood -o m.onnx", status=1)
+
+
+def shelves(seed, images, on_the_floor=False):
+    """Up to 24 bottles on one shelf, so that a little doubt about the shelf adds up."""
+    rng, lines = np.random.default_rng(seed), []
+    for image in range(images):
+        boxes = [("shelf", 0, 0, 100, 10)]
+        boxes += [("bottle", 4 * at, 1, 4 * at + 3, 9) for at in range(rng.integers(2, 25))]
+        if on_the_floor:
+            boxes.append(("bottle", 0, 20, 3, 28))
+        lines += [(image, *box, rng.beta(30, 1)) for box in boxes]
+    return pl.DataFrame(lines, ["image", "kind", "x1", "y1", "x2", "y2", "score"], orient="row")
+
+
+def test_doubt_about_many_boxes_does_not_drown_one_sure_breach():
+    rules = Rules.parse("""
+        domain box: detections
+        concept kind(box): {shelf, bottle}
+        kind(b) = bottle -> exists s: kind(s) = shelf and inside(b, s)
+    """)
+    fitted, faulty = Detector(rules).fit(shelves(0, 300)), shelves(1, 100, on_the_floor=True)
+    assert fitted.predict(shelves(2, 300)).double().mean() < 0.08
+    assert fitted.predict(faulty).double().mean() > 0.95
+    [why] = fitted.explain(faulty, top=1)
+    assert why.parts[0].contribution + why.rest == pytest.approx(why.score)

@@ -101,6 +101,18 @@ class SceneRules:
         """Each rule's false groundings, (images, rules). Only `map` needs the weights."""
         return self._false_by_rule(facts, self._as_read(facts, reading, weights)[0])
 
+    def expected_and_margins(self, facts: Facts) -> tuple[np.ndarray, np.ndarray]:
+        """The expected violations, and by how much false groundings are likelier than true ones.
+
+        A grounding's margin is P(false) − P(true), if that is positive. Both are (images, rules).
+        """
+        expected, margins = np.zeros((2, facts.scenes.rows, len(self.rules)))
+        for groundings in self._groundings(facts, facts.chance, only_false=True):
+            cells, false = groundings.image * len(self.rules) + groundings.rule, groundings.false()
+            np.add.at(expected.ravel(), cells, false)
+            np.add.at(margins.ravel(), cells, (2 * false - 1).clip(min=0))
+        return expected, margins
+
     def score(self, facts: Facts, weights: np.ndarray, reading: str) -> np.ndarray:
         real, repair_cost = self._as_read(facts, reading, weights)
         return reading_of(self._false_by_rule(facts, real), weights, reading) + repair_cost
