@@ -8,7 +8,7 @@ import numpy as np
 from mlnood.bayes.grouping import WHOLE, data_sets, in_order, map_groups, tables_by_group
 from mlnood.bayes.sandwich import Adjusted
 from mlnood.checks import check_choice
-from mlnood.data import Table
+from mlnood.data import Table, detections
 from mlnood.display import listing
 from mlnood.errors import DataError, SettingError
 from mlnood.logic import Rule, Rules
@@ -162,7 +162,7 @@ def _of_scenes(
 ) -> tuple[list[Rule], dict[str, Likelihood]]:
     sets, scenes, likelihoods = data_sets(data), SceneCalls(rules), {}
     if group is not None and WHOLE in sets:
-        raise SettingError("scenes take their groups as a dictionary, with a table of boxes each")
+        sets = tables_by_group(detections(data), group)
     for name, each in sets.items():
         likelihoods[name], features = scenes.likelihood(each, objective, method, missing)
         likelihoods[name].exact = False  # it takes an image's groundings to be independent

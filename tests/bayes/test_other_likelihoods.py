@@ -209,6 +209,18 @@ def test_scenes_count_each_image_once(objective):
     assert "300 rows" in str(found[1])
 
 
+def test_scenes_are_grouped_by_a_column_of_the_image():
+    day, night = boxes(100, 2)[0], boxes(100, 2, share_wide=0.3)[0]
+    night["image"] = night["image"] + 100
+    both = {name: np.concatenate([day[name], night[name]]) for name in day}
+    both["shift"] = np.repeat(["day", "night"], 200)
+    by_column = posterior(SCENE_RULES, both, group="shift", **QUICK)
+    by_name = posterior(SCENE_RULES, {"day": day, "night": night}, **QUICK)
+    assert torch.equal(by_column.groups["night"].samples, by_name.groups["night"].samples)
+    with pytest.raises(Error, match="shift"):
+        posterior(SCENE_RULES, both | {"shift": np.tile(["day", "night"], 200)}, group="shift")
+
+
 def test_scenes_in_groups():
     sets = {"day": boxes(300, 2)[0], "night": detections(boxes(300, 2, share_wide=0.3)[0])}
     post = posterior(SCENE_RULES, sets | {"day": detections(sets["day"])}, chains=1, draws=200)
