@@ -145,7 +145,10 @@ def finite_numbers(table: Table, name: str) -> np.ndarray:
     values = _numbers(table, name)
     is_finite = np.isfinite(values)
     if not is_finite.all():
-        raise DataError(f"{table.place(int(is_finite.argmin()))}: '{name}' is not a finite number")
+        raise DataError(
+            f"{table.place(int(is_finite.argmin()))}: '{name}' is not a finite number; scenes take "
+            "no gaps, so write any number, such as 0, where the rules do not read it"
+        )
     return values
 
 

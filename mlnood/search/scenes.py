@@ -163,7 +163,9 @@ class _Search:
         terms |= {number.name: f.atom(number, self.box) for number in self.numbers}
         for name, term in terms.items():
             usual = self.sets[0].measure(name)[self.sets[0].has(premise)]
-            low, high = bounds(np.quantile(usual, [_OUTSIDE, 1 - _OUTSIDE]))
+            ends = np.quantile(usual, [_OUTSIDE, 1 - _OUTSIDE])
+            # Boxes of one size differ by the rounding of their corners, which must set no bound.
+            low, high = bounds(np.array([float(f"{end:.9g}") for end in ends]))
             measured = [boxes.measure(name) for boxes in self.sets]
             yield f.Ge(term, f.decimal(low.threshold)), [x >= low.threshold for x in measured]
             yield f.Le(term, f.decimal(high.threshold)), [x <= high.threshold for x in measured]

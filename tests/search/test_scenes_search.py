@@ -54,6 +54,16 @@ def test_nothing_is_found_among_scattered_boxes():
         assert not discover(DECLARED, site(300, seed, planted=False)).findings
 
 
+def test_boxes_of_one_size_get_round_bounds():
+    side = pl.when(pl.col("kind") == "screw").then(12.3).otherwise(100.0)
+    scenes = site(200, 0).with_columns(x2=pl.col("x1") + side, y2=pl.col("y1") + side)
+    rules = [finding.rule for finding in discover(DECLARED, scenes).findings]
+    limits = [
+        rule.split()[-1] for rule in rules if rule.startswith("kind") and "exists" not in rule
+    ]
+    assert limits and all(len(limit) <= 5 for limit in limits)
+
+
 def test_settings():
     scenes = site(100, 0)
     assert discover(DECLARED, scenes, time_limit=0).stopped == "time limit"
