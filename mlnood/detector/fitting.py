@@ -31,7 +31,7 @@ from mlnood.detector.fusion import Fusion
 from mlnood.detector.held_out import HeldRows
 from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
-from mlnood.detector.weighing import doubts_boxes, dropped_parts, fit_fusion
+from mlnood.detector.weighing import dropped_parts, fit_fusion
 from mlnood.display import counted, listing
 from mlnood.errors import SettingError, did_you_mean
 from mlnood.memory import SAMPLE, rows_at_once
@@ -244,8 +244,7 @@ class Fitting:
         highest_parts = raw.parts.maximum(rows.as_new.parts)
         scores = fusion(raw)[1].maximum(fusion(rows.as_new)[1])
         # One part's tail cannot change the order, and a GEV's three numbers hardly can.
-        is_one_tail = len(parts.names) == 1 and not doubts_boxes(parts)
-        steady = is_one_tail or (self.method == "paper" and len(scores) > 200)
+        steady = len(parts.names) == 1 or (self.method == "paper" and len(scores) > 200)
         for fold, unseen in rows.under_refitted_weights(parts, raw, self._learns_weights):
             refitted = fusion
             if not steady:

@@ -42,7 +42,7 @@ def fit_fusion(
         # The conflict tells how far numbers overshoot. A tail would drown that in its steps, since
         # the reading of exact numbers takes few values.
         return Fusion([Scaled()], [Hypothesis("the sum", [1.0], conflict=1.0)], veto)
-    if len(tails) == 1 and not doubts_boxes(parts):
+    if len(tails) == 1 and not _doubts_boxes(parts):
         return plain_sum
 
     conflict = _ConflictScale(inliers.conflict.numpy())
@@ -69,7 +69,7 @@ def fit_fusion(
     return Fusion(tails, hypotheses, veto)
 
 
-def doubts_boxes(parts: Parts) -> bool:
+def _doubts_boxes(parts: Parts) -> bool:
     """Whether the rules' part sums the doubt about many boxes, so that it needs its conflict."""
     return isinstance(parts.compiled, CompiledScenes) and parts.reading == "expected"
 
