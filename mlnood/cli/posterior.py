@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlnood.cli.common import add_json, say
-from mlnood.cli.inputs import add_scheduler, opened
+from mlnood.cli.inputs import add_annotations, add_scheduler, opened, read
 from mlnood.display import Tabular, printable, to_json
 from mlnood.errors import FileError, SettingError, import_extra
 from mlnood.files import atomic, check_outputs, write_text
@@ -13,6 +13,7 @@ from mlnood.files import atomic, check_outputs, write_text
 if TYPE_CHECKING:
     from mlnood.bayes import Posterior
     from mlnood.data import Table
+    from mlnood.logic import Rules
 
 # Those that are not given are left to `posterior`, which holds the defaults.
 _SETTINGS = {
@@ -54,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=kind, help=text)
     add("--missing", default="error", help="'marginalise' leaves out rows that lack a concept")
     add("--seed", type=int, default=0, help="of the random draws (default: 0)")
+    add_annotations(parser)
     add_scheduler(parser)
     add_json(parser)
 
@@ -74,13 +76,12 @@ def run(args: argparse.Namespace) -> None:
 
     from mlnood.bayes import posterior
     from mlnood.bayes.draws import check_level
-    from mlnood.data import load
 
     check_level(args.level)
     settings = {name: getattr(args, name) for name in (*_SETTINGS, "missing", "seed")}
     settings = {name: value for name, value in settings.items() if value is not None}
-    with opened(args, args.data) as data:
-        test = load(args.test, client=data.client) if args.test else None
+    with opened(args, args.data, rules=rules) as data:
+        test = read(args, args.test, rules=rules, client=data.client) if args.test else None
         inputs = [*rules.files, *data.paths]
         if rival is not None:
             inputs += rival.files
@@ -88,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
             inputs += test.paths
         check_outputs([args.output, args.prune, args.detector, *_plot_files(args)], inputs)
 
-        rows = _by_file(data) if args.group_by_file else data
+        rows = _by_file(args, data, rules) if args.group_by_file else data
         post = posterior(rules, rows, **settings)
         _write(post, args)
         if args.detector:
@@ -109,14 +110,13 @@ def run(args: argparse.Namespace) -> None:
         say(f"Saved {path}.")
 
 
-def _by_file(data: "Table") -> dict[str, "Table"]:
+def _by_file(args: argparse.Namespace, data: "Table", rules: "Rules") -> dict[str, "Table"]:
     """Each file under its name without the suffix, or under its path if two names are alike."""
-    from mlnood.data import load
-
     are_distinct = len({path.stem for path in data.paths}) == len(data.paths)
+    names = [path.stem if are_distinct else str(path) for path in data.paths]
     return {
-        path.stem if are_distinct else str(path): load(path, client=data.client)
-        for path in data.paths
+        name: read(args, path, rules=rules, client=data.client)
+        for name, path in zip(names, data.paths, strict=True)
     }
 
 

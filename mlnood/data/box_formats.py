@@ -25,7 +25,8 @@ Names = Sequence[str] | Mapping[int, str] | None
 Box = tuple[Any, float, float, float, float, float]  # class, score and corners
 
 _COCO_KEYS = {"images", "annotations"}
-_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
+_PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif"}
+_OF_BOXES = {".xml", ".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet"}
 _NAMES_FILE = "classes.txt"  # where labelling tools list the classes of a YOLO folder
 
 
@@ -150,7 +151,7 @@ def _reading(what: str, form: str) -> Iterator[None]:
 
 def _opened(paths: Sequence[PathLike], lines: _Lines) -> Any:
     """What a JSON file of boxes holds, or else the paths. VOC and YOLO files go into `lines`."""
-    found = [_files_in(path) for path in paths]
+    found = [_of_yolo_data_set(path) or _files_in(path) for path in paths]
     if not all(found):
         return paths  # the reader of tables then says what is missing
     files = [file for each in found for file in each]
@@ -162,12 +163,43 @@ def _opened(paths: Sequence[PathLike], lines: _Lines) -> Any:
             lines.paths += data_files
             return content
     elif ".xml" in suffixes:
+        _check_one_format(paths, found, ".xml")
         lines.paths += [file for file in files if file.suffix.lower() == ".xml"]
         for file in lines.paths:
             _read_voc(file, lines)
     elif ".txt" in suffixes and not suffixes & {".csv", ".parquet", ".jsonl"}:
+        _check_one_format(paths, found, ".txt")
         _read_yolo(files, lines)
     return paths
+
+
+def _check_one_format(paths: Sequence[PathLike], found: list[list[Path]], suffix: str) -> None:
+    """A path that holds boxes in another format would be passed over in silence."""
+    for path, files in zip(paths, found, strict=True):
+        suffixes = {file.suffix.lower() for file in files if file.name != _NAMES_FILE}
+        if suffix not in suffixes and suffixes & _OF_BOXES:
+            raise DataError(f"{path} cannot be read together with boxes in {suffix} files")
+
+
+def _of_yolo_data_set(path: PathLike) -> list[Path]:
+    """The files of a data set that keeps `labels` and `images` side by side; or else none.
+
+    `path` is its root, its folder `labels`, or a split in that. Pictures with no box have no text
+    file, and are known only from `images`.
+    """
+    labels = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (as below)
+    if os.path.isdir(labels / "labels"):  # noqa: PTH112
+        labels /= "labels"
+    if not os.path.isdir(labels) or "labels" not in labels.parts[-2:]:  # noqa: PTH112
+        return []
+    split = "" if labels.name == "labels" else labels.name
+    root = labels.parents[1] if split else labels.parent
+    files = _files_in(labels)
+    if not any(file.suffix.lower() == ".txt" for file in files):
+        return []
+    pictures = _files_in(root / "images" / split if (root / "images").is_dir() else path)
+    files += [file for file in pictures if file.suffix.lower() in _PICTURES]
+    return files + _files_in(root / _NAMES_FILE)
 
 
 def _files_in(pattern: PathLike) -> list[Path]:
@@ -273,7 +305,7 @@ def _read_yolo(files: list[Path], lines: _Lines) -> None:
     for file in files:
         if file.suffix.lower() in _PICTURES and file.stem not in labelled:
             texts[file] = []  # a picture with no box needs no text file
-    for file, text in sorted(texts.items()):
+    for file, text in sorted(texts.items(), key=lambda each: each[0].name):
         boxes: list[Box] = []
         for number, line in enumerate(text, 1):
             if line.strip():

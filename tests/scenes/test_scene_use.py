@@ -93,6 +93,37 @@ def test_a_yolo_folder(tmp_path):
         scores(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("split", "given"), [("", "set"), ("", "set/labels"), ("val", "set/labels/val")]
+)
+def test_a_yolo_data_set_keeps_its_pictures_with_no_box(tmp_path, split, given):
+    labels, images = tmp_path / "set/labels" / split, tmp_path / "set/images" / split
+    labels.mkdir(parents=True)
+    images.mkdir(parents=True)
+    (tmp_path / "set/classes.txt").write_text("helmet\nperson\n")
+    (labels / "a.txt").write_text("0 .3 .2 .2 .2 .9\n1 .3 .5 .4 1 .6")
+    (labels / "c.txt").write_text("0 .3 .2 .2 .2 .7")
+    for name in "abc":
+        (images / f"{name}.jpg").touch()
+    assert scores(given) == SCORES
+
+
+def test_a_path_in_another_format_is_not_passed_over(tmp_path):
+    (tmp_path / "a.xml").write_text("<annotation></annotation>")
+    pl.DataFrame(TABLE).write_csv("b.csv")
+    with pytest.raises(mlnood.Error, match=r"b\.csv cannot be read together"):
+        detections(["a.xml", "b.csv"])
+
+
+def test_the_posterior_command_reads_coco_results(tmp_path, capsys):
+    (tmp_path / "site.rules").write_text(TEXT)
+    (tmp_path / "coco.json").write_text(json.dumps(COCO))
+    (tmp_path / "found.json").write_text(json.dumps(RESULTS))
+    command = "posterior site.rules found.json --annotations coco.json --method laplace"
+    assert not main(command.split())
+    assert "of 3 rows" in capsys.readouterr().out
+
+
 def test_a_voc_folder_with_parts(tmp_path):
     def box(name, *corners):
         sides = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format(*corners)
