@@ -14,6 +14,7 @@ _RULES_AND_DATA = {".rules", ".mln", ".db", ".cnf", ".wcnf", ".dimacs", ".toml",
 _RULES_AND_DATA |= {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx"}
 _RULES_AND_DATA |= {".gz", ".bz2", ".xz", ".zip"}
 _RULES_AND_DATA |= {".npz", ".npy", ".parquet", ".pq", ".pt", ".pth", ".safetensors"}
+_HEADER_START = 64  # bytes, within which a saved model names mlnood
 _CONTEXT = 15  # bytes that a message shows on each side of one that is not UTF-8
 
 
@@ -35,6 +36,8 @@ def read_text(path: Path, most: int = -1) -> str:
 
 
 def not_utf8(path: PathLike, error: UnicodeDecodeError) -> FileError:
+    if _starts_a_model(error.object):
+        return FileError(f"{path} is a saved model, but rules or data are expected in its place")
     around = error.object[max(0, error.start - _CONTEXT) : error.end + _CONTEXT]
     shown = repr(around).removeprefix("b")
     return FileError(f"cannot read {path}: it is not UTF-8 text, near {shown}; save it as UTF-8")
@@ -71,9 +74,13 @@ def check_model_output(path: PathLike | None) -> None:
     if not path or Path(path).suffix.lower() not in _RULES_AND_DATA or not Path(path).is_file():
         return
     with Path(path).open("rb") as file:
-        start = file.read(64)
-    if start and b'{"mlnood":' not in start:  # with which the header of a saved model begins
+        start = file.read(_HEADER_START)
+    if start and not _starts_a_model(start):
         raise FileError(f"{path} holds rules or data; choose another path for the model")
+
+
+def _starts_a_model(start: bytes) -> bool:
+    return b'{"mlnood":' in start[:_HEADER_START]
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlnood import migrations, storage
+from mlnood import Rules, migrations, storage
 from mlnood.errors import FileError
 
 WEIGHTS = torch.tensor([[1.5, math.inf], [-2.0, 0.0]], dtype=torch.float64)
@@ -118,3 +118,9 @@ def test_forged_headers_raise_only_our_error(saved, changes, state):
     safetensors.torch.save_file(tensors, forged, {"mlnood": json.dumps(header | changes)})
     with pytest.raises(FileError), storage.opened(forged, "detector") as found:
         found["weights"]
+
+
+def test_a_model_in_the_place_of_rules_is_named_as_such(tmp_path):
+    storage.save(tmp_path / "a.mlnood", "detector", {"weights": torch.tensor([1.0])})
+    with pytest.raises(FileError, match="is a saved model"):
+        Rules.load(tmp_path / "a.mlnood")

@@ -4,21 +4,24 @@ import argparse
 import os
 import re
 import textwrap
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlnood.cli.common import say
+from mlnood.cli.inputs import add_annotations
 from mlnood.display import listing, printable
-from mlnood.errors import DataError, FileError
+from mlnood.errors import DataError, Error, FileError
 from mlnood.files import write_text
 from mlnood.logic import Rules, quote
 from mlnood.logic.printing import show_declaration
 from mlnood.schema import Concept, Number
 
 if TYPE_CHECKING:
+    from mlnood.data import Table
     from mlnood.data.declarations import Declarations
 
 _MOST_NAMED = 30  # columns in one remark
+_COLUMNS_OF_BOXES = [{"image", "x1", "y1", "x2", "y2"}, {"image_id", "bbox"}]  # ours, and COCO's
 _UP_TO_A_COMMA = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^",])+,?')
 
 _UNNAMED = """\
@@ -28,32 +31,50 @@ _UNNAMED = """\
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", nargs="+", help="files, globs or folders of rows")
+    parser.add_argument(
+        "data", metavar="DATA", nargs="+", help="files, globs or folders of rows or boxes"
+    )
     parser.add_argument("-o", "--output", help="a new .rules file (default: standard output)")
+    add_annotations(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlnood.data import load
-    from mlnood.data.declarations import declarations_for
+    from mlnood.data import Scenes
+    from mlnood.data.declarations import declarations_for, declarations_for_scenes
 
     refuse_existing(args.output)
-    found = declarations_for(load(args.data))
+    data = _rows_or_scenes(args.data, args.annotations)
+    found = declarations_for_scenes(data) if isinstance(data, Scenes) else declarations_for(data)
     remarks = _remarks(found)
-    if not found.declared:
+    if not found.declared and not found.domains:
         columns = "color_logits, color_probs, or observed values such as color or speed"
         raise DataError(
             " ".join([f"{args.data[0]} has no column to declare: {columns}.", *remarks])
         )
     comments = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(remark, 98))
-    sections = [_declarations(found.declared), comments, "# Rules go here, one on each line.\n"]
+    sections = [_declarations(found), comments, "# Rules go here, one on each line.\n"]
     emit("\n".join(filter(None, sections)), args.output)
     if args.output:  # otherwise they have just been printed
         for remark in remarks:
             say(remark)
 
 
-def _declarations(declared: Sequence[Concept | Number]) -> str:
-    domains = {domain.name: domain for each in declared for domain in each.domains}
+def _rows_or_scenes(paths: list[str], annotations: str | None) -> "Table":
+    """There are no rules yet to say which they are, so the files' format and columns tell."""
+    from mlnood.data import detections, load
+
+    with suppress(Error):  # if it is no format of boxes either, `detections` says the same
+        table = load(paths)
+        has_boxes = any(columns <= set(table) for columns in _COLUMNS_OF_BOXES)
+        if not has_boxes and annotations is None:
+            return table
+    return detections(paths, annotations=annotations)
+
+
+def _declarations(found: "Declarations") -> str:
+    declared = found.declared
+    domains = {domain.name: domain for domain in found.domains}
+    domains |= {domain.name: domain for each in declared for domain in each.domains}
     lines = [*map(show_declaration, domains.values()), *map(show_declaration, declared)]
     text = "".join(f"{_wrapped(line)}\n" for line in lines)
     Rules.parse(text)  # a table may be past the language's limits

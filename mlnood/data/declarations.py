@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 from unicodedata import normalize
@@ -12,17 +12,23 @@ import torch
 from torch import Tensor
 
 from mlnood.data.arrays import BLANKS, text
+from mlnood.data.boxes import CLASS, CORNERS
 from mlnood.data.implied import MOST_VALUES, distinct_values, domains_of, is_boolean
 from mlnood.data.layout import PREDICTED_NAME, case_fold, is_layout_name
+from mlnood.data.scenes import Scenes
 from mlnood.data.table import Table
 from mlnood.errors import DataError
-from mlnood.schema import BOOLEAN, OTHER, Concept, Domain, Number
+from mlnood.schema import ANY_BOX, BOOLEAN, OTHER, Concept, Domain, Number
 
 CODES = range(-1, 11)  # whole numbers among these, if they repeat, are ratings or categories
 MOST_CELLS = 100  # in a row of one column; a larger array is an image or an embedding
 _NEARLY_ALL = 0.9
 _MOST_PLACEHOLDERS = 3  # such as "?" among numbers; with more words, they are codes with slips
 _FEWEST_ROWS = 10  # in fewer, it says nothing that all cells differ
+
+_BOX = Domain("box", (ANY_BOX,))
+_BUILT_IN_COLUMNS = {"image", *CORNERS, "score", "width", "height"}
+_PREDICTED_CLASS = (f"{CLASS}_logits", f"{CLASS}_probs")
 
 _ID_NAME = re.compile(r"(.*[ _.-])?id|index|unnamed: \d+|")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -47,6 +53,7 @@ class Declarations:
     declared: list[Concept | Number] = field(default_factory=list)  # in the columns' order
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
     with_gaps: list[str] = field(default_factory=list)  # declared, but some cells are empty
+    domains: tuple[Domain, ...] = ()  # to declare even if nothing else takes them
     from_digits: list[str] = field(default_factory=list)  # Boolean, but perhaps a count of 0 or 1
 
 
@@ -80,6 +87,43 @@ def declarations_for(table: Table) -> Declarations:
         found.left_out["not one entry for each row"].append(name)
     _leave_out_deviations(found)
     return found
+
+
+def declarations_for_scenes(scenes: Scenes) -> Declarations:
+    """A column describes the image if all lines of each image agree on it, and else the box."""
+    if not len(scenes.boxes):
+        raise scenes.error("no image has a box")
+    lines, found = scenes.boxes.table, Declarations(domains=(_BOX,))
+    names = [name for name in lines if name not in _BUILT_IN_COLUMNS]
+    if CLASS in names and not any(name.startswith(_PREDICTED_CLASS) for name in names):
+        names.remove(CLASS)  # a concept even if it holds numbers, or only one class
+        found.declared.append(replace(_Cells(lines, CLASS).open_concept(), domains=(_BOX,)))
+    of_images = [name for name in names if _describes_image(scenes, name)]
+    of_boxes = [name for name in names if name not in of_images]
+    for table, columns, domains in (lines, of_boxes, (_BOX,)), (scenes, of_images, ()):
+        if not columns:
+            continue
+        part = declarations_for(Table({name: table[name] for name in columns}))
+        for reason, left_out in part.left_out.items():
+            found.left_out[reason] += left_out
+        for each in part.declared:
+            if each.domains or each.name in part.with_gaps:
+                found.left_out["scenes take one value on each line"].append(each.name)
+                continue
+            found.declared.append(replace(each, domains=domains))
+            if each.name in part.from_digits:
+                found.from_digits.append(each.name)
+    return found
+
+
+def _describes_image(scenes: Scenes, name: str) -> bool:
+    if is_layout_name(name) or len(scenes.boxes) <= scenes.rows:  # single boxes agree on everything
+        return False
+    try:
+        scenes[name]
+    except DataError:
+        return False
+    return True
 
 
 def _refuse_by_name(table: Table, name: str, predicted: set[str]) -> None:
@@ -161,9 +205,12 @@ class _Cells:
             raise _LeftOut("an id")  # it counts the rows
         return Number(self._name, self._domains)
 
-    def _concept(self) -> Concept:
+    def _all_words(self) -> list[str]:
         numerals = [str(number).removesuffix(".0") for number in self._numbers]
-        words = sorted([*self._words, *numerals])
+        return sorted([*self._words, *numerals])
+
+    def _concept(self) -> Concept:
+        words = self._all_words()
         if is_boolean(words):
             return Concept(self._name, BOOLEAN, self._domains)
         if len(words) == 1:
@@ -176,7 +223,10 @@ class _Cells:
             raise _LeftOut("an id or free text: nearly every row has another value")
         if len(words) > MOST_VALUES:
             raise _LeftOut(f"an id or free text: it has more than {MOST_VALUES:,} values")
-        values = [value for value in distinct_values(words) if value != OTHER]
+        return self.open_concept()
+
+    def open_concept(self) -> Concept:
+        values = [value for value in distinct_values(self._all_words()) if value != OTHER]
         return Concept(self._name, (*values, OTHER), self._domains, open=True)
 
 

@@ -1,5 +1,6 @@
 """`mlnood init` declares what it can, and accounts for every other column."""
 
+import json
 from datetime import date
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from mlnood import MLN, Rules, discover, load
+from mlnood import MLN, Rules, detections, discover, load
 
 ROWS = 60
 random = np.random.default_rng(0)
@@ -174,3 +175,54 @@ def test_the_manuals_rules_for_the_adult_table(cli, shared_data):
     assert cli("fit", "adult.rules", "even.parquet", "-o", "adult.mlnood").status == 0
     assert "59 of 16,280" in cli("score", "adult.mlnood", "odd.parquet", "-o", "scores.csv").err
     assert "above 7000 by 34310" in cli("explain", "adult.mlnood", "odd.parquet", "--top", 1).out
+
+
+BOXES = {"image": ["a", "a", "b", "b", "c"], "kind": ["Cat", "cat", "cat", "cat", None]}
+BOXES |= {
+    name: [value] * 4 + [None] for name, value in {"x1": 0, "y1": 0, "x2": 5, "y2": 9}.items()
+}
+
+
+def test_a_table_of_boxes_declares_detections(cli):
+    more = {"depth": [1.5, 2.5, 3.5, 1.5, None], "weather": ["dry", "dry", "wet", "wet", "dry"]}
+    more |= {"score": [0.5] * 4 + [None], "speed": [1.5, None, 2.5, 3.5, None]}
+    pl.DataFrame(BOXES | more).write_csv("a.csv")
+    text = cli("init", "a.csv").out
+    assert text.split("\n\n")[0].splitlines() == [
+        "domain box: detections",
+        "concept kind(box): {cat, ...}",
+        "number depth(box)",
+        "concept weather: {dry, wet, ...}",
+    ]
+    assert "Left out speed: scenes take one value on each line" in text
+    rules = Rules.parse(text + "kind(b) = cat and weather = wet -> depth(b) < 2 @ 1")
+    assert MLN(rules).score(detections("a.csv")).tolist() == [0, 0.5, 0]
+
+
+def test_boxes_with_class_probabilities_or_with_no_class(cli):
+    table = pl.DataFrame(BOXES).drop("kind")
+    table.write_csv("bare.csv")
+    assert cli("init", "bare.csv").out.startswith("domain box: detections\n\n#")
+    table.with_columns(kind_probs_cat=0.25, kind_probs_dog=0.75).write_csv("a.csv")
+    assert "\nconcept kind(box): {cat, dog}\n" in cli("init", "a.csv").out
+
+
+def test_boxes_in_other_tools_formats(cli):
+    results = [{"image_id": 1, "category_id": 17, "bbox": [0, 0, 5, 5], "score": 0.5}]
+    coco = {
+        "images": [{"id": 1}],
+        "categories": [{"id": 17, "name": "cat"}],
+        "annotations": results,
+    }
+    Path("coco.json").write_text(json.dumps(coco))
+    Path("results.json").write_text(json.dumps(results))
+    Path("yolo").mkdir()
+    Path("yolo/a.txt").write_text("0 0.5 0.5 0.2 0.2\n21 0.5 0.5 0.1 0.1\n")
+    for arguments, values in [
+        (["coco.json"], "cat"),
+        (["results.json", "--annotations", "coco.json"], "cat"),
+        (["results.json"], "17"),
+        (["yolo"], "0, 21"),
+    ]:
+        assert f"concept kind(box): {{{values}, ...}}" in cli("init", *arguments).out
+    assert "no such file; did you mean 'coco.json'" in cli("init", "cocoa.json").err
