@@ -11,7 +11,7 @@ import mlnood
 ROOT = Path(__file__).parents[1]
 # These start with an underscore, but named tuples and notebooks make them public.
 PUBLIC = {"_replace", "_asdict", "_fields", "_make", "_repr_html_"}
-PUBLIC |= {"_embedding_bag", "_embedding_bag_forward_only"}  # the names of two of torch's operators
+PUBLIC |= {"_embedding_bag", "_embedding_bag_forward_only", "_unsafe_view"}  # torch's operators
 PUBLIC |= {"_buffers"}  # which every torch module inherits
 
 

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import textwrap
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlnood.cli.common import say
@@ -63,12 +62,17 @@ def _rows_or_scenes(paths: list[str], annotations: str | None) -> "Table":
     """There are no rules yet to say which they are, so the files' format and columns tell."""
     from mlnood.data import detections, load
 
-    with suppress(Error):  # if it is no format of boxes either, `detections` says the same
+    try:
         table = load(paths)
-        has_boxes = any(columns <= set(table) for columns in _COLUMNS_OF_BOXES)
-        if not has_boxes and annotations is None:
-            return table
-    return detections(paths, annotations=annotations)
+    except Error as not_rows:
+        try:
+            return detections(paths, annotations=annotations)
+        except Error as not_boxes:
+            if str(not_boxes) == str(not_rows):
+                raise
+            raise DataError(f"{not_rows}\nNor can it be read as boxes: {not_boxes}") from None
+    has_boxes = any(columns <= set(table) for columns in _COLUMNS_OF_BOXES)
+    return detections(paths, annotations=annotations) if has_boxes or annotations else table
 
 
 def _declarations(found: "Declarations") -> str:

@@ -226,3 +226,6 @@ def test_boxes_in_other_tools_formats(cli):
     ]:
         assert f"concept kind(box): {{{values}, ...}}" in cli("init", *arguments).out
     assert "no such file; did you mean 'coco.json'" in cli("init", "cocoa.json").err
+    Path("rows.txt").write_text("a\tb\n1\t2\n")
+    complaint = cli("init", "rows.txt").err
+    assert "its name must end in" in complaint and "is not a YOLO box" in complaint
