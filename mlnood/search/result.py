@@ -95,7 +95,8 @@ _FIGURES = (
 )
 _ASSOCIATIONS = (
     "Associations are tendencies, not facts: not (a and b) says that a and b are together less "
-    "often than all else in the model would have them. Their figures are those of a -> not b."
+    "often than all else in the model would have them. Their figures are those of a -> not b. "
+    "Those with a lift under 1 only offset other rules, and come last."
 )
 _ABOUT = {
     "contrast": [

@@ -137,6 +137,12 @@ def test_many_rules_between_two_wide_concepts_share_one_plan():
     assert surprise.tolist() == exactly(np.log1p(749 * np.exp(-9)) + np.array([0, 9]))
 
 
+def test_log_prob_and_surprise_take_a_doubtful_number_at_its_value():
+    model, rows = mln("number x\n-1 < x < 1 @ 3"), {"x": [0.0], "x_std": [3.0]}
+    assert model.log_prob(rows).item() == exactly(-np.log1p(2 * np.exp(-3)))
+    assert model.surprise(rows)["x"].item() == exactly(np.log1p(2 * np.exp(-3)))
+
+
 def test_observed_values_are_certain_unless_they_may_be_wrong():
     model, row = mln(SIGNS + " @ 6"), {"class": ["stop"], "color_probs": [[0.01, 0.99]]}
     assert model.infer(row).wrong["class"].item() == 0

@@ -277,6 +277,25 @@ def test_a_short_delay_between_timestamps_gives_a_tight_line_and_an_order():
     assert texts(found.findings) == ["abs(end - start - 100) <= 200", "start <= end"]
 
 
+def test_a_column_that_one_value_leaves_open_is_not_called_determined():
+    random = np.random.default_rng(0)
+    status = random.choice(["open", "sent", "back"], 3000, p=[0.2, 0.7, 0.1])
+    rows = {"status": status, "paid": (status != "open") | (random.random(3000) < 0.3)}
+    found = discover(Rules.parse("concept status: {open, sent, back}\nconcept paid"), rows)
+    assert not any("determines" in text for text in texts(found.findings))
+    assert found.detector.predict({"status": ["sent"], "paid": [False]}).all()
+
+
+def test_no_row_stands_out_by_a_given_fact_alone():
+    random = np.random.default_rng(0)
+    limit = random.choice([50, 80, 130], 3000)
+    rows = {"limit": limit, "speed": limit * random.uniform(0.6, 1, 3000)}
+    found = discover(Rules.parse("given number limit\nnumber speed"), rows, base=[])
+    scores = MLN(found.rules).score(rows).numpy()
+    assert np.ptp([scores[limit == each].mean() for each in (50, 80, 130)]) < 0.1
+    assert not any("limit" in text for text in texts(found.bounds))
+
+
 def test_inliers_need_every_column():
     inliers = {name: column for name, column in staff(50, 1).items() if name != "site"}
     with pytest.raises(mlnood.Error, match="no column for concept 'site'"):

@@ -101,7 +101,7 @@ class Inference:
         def of_chunk(chunk: Table) -> Tensor:
             evidence = self.read(chunk, gaps)
             planner = self.planner(evidence.masked, weights, "exact")
-            question = Question.of(planner.grounds, evidence)
+            question = Question.of(planner.grounds, evidence, with_std=False)
             of_all = log_mass(planner, question.conditions())
             of_own = log_mass(planner, question.seen())
             return torch.where(of_own.isinf(), of_own, of_own - of_all).clamp(max=0)
@@ -112,7 +112,8 @@ class Inference:
         def of_chunk(chunk: Table) -> dict[str, Tensor]:
             evidence = self.read(chunk, gaps)
             grounds = self.grounds(evidence.masked)
-            by_atom = self._surprise_under(evidence.masked, weights)(Question.of(grounds, evidence))
+            question = Question.of(grounds, evidence, with_std=False)
+            by_atom = self._surprise_under(evidence.masked, weights)(question)
             concepts = grounds.modelled_concepts
             return {
                 concept.name: by_atom[atoms].T.reshape(-1, *concept.shape)
@@ -178,7 +179,8 @@ class Inference:
 
         chunks = list(self.map(table, lambda chunk: self.read(chunk, gaps).cpu(), "reading"))
         grounds = self._grounds_of(chunks)
-        batches = [labels.Examples.of_worlds(Question.of(grounds, each)) for each in chunks]
+        questions = [Question.of(grounds, each, with_std=False) for each in chunks]
+        batches = list(map(labels.Examples.of_worlds, questions))
         return learning.likelihood(self.rules, batches, 0, method)
 
     def _grounds_of(self, chunks: list[Evidence]) -> Grounds:

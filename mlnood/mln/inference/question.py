@@ -38,9 +38,13 @@ class Question:
         evidence: Evidence,
         temperatures: Mapping[str, float] | None = None,
         error_rate: float = 0.0,
+        with_std: bool = True,
     ) -> Self:
-        """`error_rate` is the chance that an observed value of a modelled concept is wrong."""
-        evidence = grounds.network.line_up(evidence.cpu())
+        """`error_rate` is the chance that an observed value of a modelled concept is wrong.
+
+        Unless `with_std`, each number is taken at its value, as in the hard reading.
+        """
+        evidence = grounds.network.line_up(evidence.cpu(), with_std)
         outputs = [*evidence.outputs.values(), *evidence.masks.values()]
         types = {output.tensor.dtype for output in outputs if output.kind != "values"}
         dtype = torch.float32 if types and torch.float64 not in types else torch.float64

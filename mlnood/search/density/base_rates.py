@@ -14,6 +14,10 @@ from mlnood.search.density.design import UNSEEN, Design, is_within_domain
 from mlnood.search.density.quantified import letters_for, variable
 from mlnood.search.density.slips import slip_energies
 
+_SWEEPS = 3  # over the given columns, each of which takes what the others leave
+_SHRINKING = 2  # rows of average score that each given value is credited with
+_LEAST_OFFSET = 0.5  # nats between two given values, from which levelling them is worth rules
+
 
 def weighted(formula: f.Formula, weight: float) -> Rule:
     return Rule(formula, weight=float(f"{weight:.4g}"))
@@ -34,7 +38,26 @@ class BaseRates:
                 self.add(column, slip_energies(column, counts))
 
     def add(self, column: Column, energies: np.ndarray) -> None:
-        self._energies[column] = self._energies.get(column, 0) + energies
+        if not column.declared.given:
+            self._energies[column] = self._energies.get(column, 0) + energies
+
+    def level(self, given: list[Column], cells: np.ndarray, scores: np.ndarray) -> None:
+        """Give each given value the cost under which its rows score as others do, on average.
+
+        A reading has no log Z, so rows would otherwise stand out by their given facts alone.
+        """
+        residuals = scores - scores.mean()
+        offsets = {column: np.zeros(column.size) for column in given}
+        for column in given * _SWEEPS:
+            values = cells[column.atom]
+            counts = np.bincount(values, minlength=column.size)
+            excess = np.bincount(values, residuals, column.size) / (counts + _SHRINKING)
+            if column.cuts:  # an interval with no rows is taken to be like those beside it
+                seen = np.flatnonzero(counts)
+                excess = np.interp(np.arange(column.size), seen, excess[seen])
+            offsets[column] -= excess
+            residuals -= excess[values]
+        self._energies |= {c: each for c, each in offsets.items() if np.ptp(each) > _LEAST_OFFSET}
 
     def of_columns(self) -> tuple[dict[Test, Rule], list[Rule]]:
         """The bounds, each under the test that it states; and the other rules.
@@ -45,7 +68,7 @@ class BaseRates:
         rules: list[Rule] = []
         for column, counts in self._design.counts.items():
             is_class = column.predicted and column.size > 2
-            if column not in self._energies or column.declared.given or is_class:
+            if column not in self._energies or is_class:
                 continue
             energies = self._energies[column] - self._energies[column].min()
             rarer = np.delete(np.arange(column.size), energies.argmin()).tolist()
@@ -54,7 +77,8 @@ class BaseRates:
                 continue
             for interval in rarer:
                 test = column.has(interval).opposite()
-                if interval in (0, column.size - 1) and not counts[interval]:
+                is_outside = interval in (0, column.size - 1) and not counts[interval]
+                if is_outside and not column.declared.given:
                     bounds[test] = weighted(test.formula(), energies[interval])
                 else:
                     rules.append(weighted(test.formula(), round(energies[interval], 3)))

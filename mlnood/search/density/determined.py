@@ -18,6 +18,8 @@ from mlnood.search.figures import TRUE_AS_WRITTEN
 
 _COVERED = 0.8  # the least share of rows in which the parent's value must say something
 _FEWEST_ROWS = 2  # that must agree, for a value of the parent to say something
+_PLAIN = 50  # rows of one value of the parent, in which a share is no accident
+_FEW = 20  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +86,9 @@ def _tried(
     # A number's intervals are a matter of choice, so only a nearly exact match means anything.
     if (parent.cuts or child.cuts) and agreeing < 0.99 * could_agree:
         return None
+    agreeing_by_value = np.bincount(parent_of, times * is_usual, parent.size)
+    if not parent.predicted and _has_open_cases(rows, agreeing_by_value):
+        return None
     says = usual[parents] != UNKNOWN
     counts = np.bincount(children[says])
     if len(np.unique(usual[usual != UNKNOWN])) < 2:
@@ -99,6 +104,18 @@ def _tried(
     alone = xlogy(counts, counts / counts.sum()).sum()
     weight = math.log(confidence / (1 - confidence) * others)
     return Determination(parent, child, usual, weight, float(with_parent - alone))
+
+
+def _has_open_cases(rows: np.ndarray, agreeing: np.ndarray) -> bool:
+    """Whether most exceptions come from values of the parent that plainly leave the child open.
+
+    One weight for all would then hide how sure the others are. Pairs of tests tell them apart,
+    as long as the parent has few values.
+    """
+    exceptions = rows - agreeing
+    is_open = (rows >= _PLAIN) & (agreeing < _COVERED * rows)
+    has_few_values = np.count_nonzero(rows) <= _FEW
+    return bool(has_few_values and 2 * exceptions[is_open].sum() > exceptions.sum())
 
 
 def child_energies(found: Determination, rows: int) -> np.ndarray:

@@ -29,7 +29,6 @@ Tie = list[Test]
 _TIGHT = 6.0  # the weight of a pair, from which its columns seldom change one at a time
 _EXCEPTIONS = 0.1  # the most rows that break a tie, for each row on its rarer side
 _LEAST_GAIN = 50.0  # nats, from which a balance is so far off that it is worth moving
-_MOST_ROWS = 5000
 _FORCED = 200.0  # a weight that leaves a test no choice
 _SWEEPS = 2  # since ties that share a column move each other's balance
 
@@ -71,7 +70,6 @@ def balancing_energies(
     against_tests = [Rule(test.opposite().formula(), weight=0.0) for test in tests]
     rules = rules.with_rules([*against_tests, *relevant])
 
-    rows = rows.take(slice(_MOST_ROWS))
     network = CompiledRules(rules).network(rows.masked)
     cells = cells_of(network, rows)
     atom_of = {column.name: column.atom for column in columns_of(rules, network, rows)}

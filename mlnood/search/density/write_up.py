@@ -12,6 +12,7 @@ from scipy.special import ndtr
 from mlnood.data import Evidence
 from mlnood.logic import Rule, Rules
 from mlnood.logic import formula as f
+from mlnood.mln import CompiledRules
 from mlnood.search.density.base_rates import BaseRates, weighted
 from mlnood.search.density.columns import above, cells_of
 from mlnood.search.density.growth import Growth, Stage
@@ -24,6 +25,7 @@ from mlnood.search.job import Job, first
 from mlnood.search.result import Finding, Step, Trace
 
 _LISTED = 3  # changes that a step of the trace spells out
+_BALANCING_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -203,18 +205,33 @@ def _whole(
 def _base_rates(
     space: SearchSpace, growth: Growth, found: list[_Found], stated: Rules, rows: Evidence
 ) -> BaseRates:
-    """As they were fitted, with what wording moved to them, and with the ties in balance."""
+    """As fitted, with what wording moved to them; ties balanced, and given facts level."""
     model = growth.path[-1].model
     base_rates = BaseRates(space.design, growth.problem(model).energies(model))
     for each in found:
         for column, energies in each.worded.shifts:
             base_rates.add(column, energies)
-    if ties := ties_among(model, space.design, space.cells):
+
+    def draft() -> Rules:
         bounds, others = base_rates.of_columns()
-        draft = stated.with_rules([*stated, *bounds.values(), *others])
-        for test, energy in balancing_energies(ties, draft, space.determined, rows).items():
+        return stated.with_rules([*stated, *bounds.values(), *others])
+
+    rows = rows.take(slice(_BALANCING_ROWS))
+    if ties := ties_among(model, space.design, space.cells):
+        for test, energy in balancing_energies(ties, draft(), space.determined, rows).items():
             base_rates.add(test.column, energy * test.by_value())
+    read = {name for each in found for rule in each.worded.rules for name in rule.reads}
+    if given := [each for each in space.columns if each.declared.given and each.name in read]:
+        base_rates.level(given, space.cells[:, : rows.rows], _modelled_scores(draft(), rows))
     return base_rates
+
+
+def _modelled_scores(rules: Rules, rows: Evidence) -> np.ndarray:
+    """The hard reading of the soft rules that read more than given facts."""
+    given = {concept.name for concept in rules.concepts if concept.given}
+    given |= {number.name for number in rules.numbers if number.given}
+    weights = [0.0 if rule.hard or rule.reads <= given else rule.weight for rule in rules]
+    return CompiledRules(rules).score(rows, np.array(weights), "hard").numpy()
 
 
 def _trace(
