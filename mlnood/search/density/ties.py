@@ -28,7 +28,7 @@ Tie = list[Test]
 
 _TIGHT = 6.0  # the weight of a pair, from which its columns seldom change one at a time
 _EXCEPTIONS = 0.1  # the most rows that break a tie, for each row on its rarer side
-_LEAST_GAIN = 50.0  # nats, from which a balance is so far off that it is worth moving
+_LEAST_SHIFT, _LEAST_GAIN = 2.0, 50.0  # nats: a balance moves only if it is far off, and surely so
 _FORCED = 200.0  # a weight that leaves a test no choice
 _SWEEPS = 2  # since ties that share a column move each other's balance
 
@@ -116,9 +116,9 @@ class _Block:
         share = (is_false.sum() + 0.5) / (rows + 1)
         reach = np.abs(log_odds).max() + np.log(4 * rows)
         shift = brentq(lambda shift: expit(log_odds - shift).mean() - share, -reach, reach)
-        signs = 2 * is_false - 1
+        signs = 2.0 * is_false - 1
         gain = (log_expit(signs * (log_odds - shift)) - log_expit(signs * log_odds)).sum()
-        return shift if gain > _LEAST_GAIN else 0.0
+        return shift if abs(shift) > _LEAST_SHIFT and gain > _LEAST_GAIN else 0.0
 
     def _log_sum(self, weights: np.ndarray) -> np.ndarray:
         by_row = torch.from_numpy(weights[self._rule_of, None] * self._applies)
