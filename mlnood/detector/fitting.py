@@ -36,6 +36,7 @@ from mlnood.display import counted, listing
 from mlnood.errors import SettingError, did_you_mean
 from mlnood.memory import SAMPLE, rows_at_once
 from mlnood.mln import MLN
+from mlnood.schema import Concept, Number
 
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
 ROUNDING = 5e-3  # nats by which single precision can move a fused score
@@ -155,21 +156,25 @@ class Fitting:
         mln = self.mln.copy()
         if not mln.weighted:
             self.door_type.fit_weights(mln, table, self.gaps)
-            self._weigh_untested_rules(mln)
+            self._weigh_untested_rules(mln, table)
         return mln
 
-    def _weigh_untested_rules(self, mln: MLN) -> None:
-        """The likelihood is silent on a rule that the given facts kept in every row, as on one
+    def _weigh_untested_rules(self, mln: MLN, table: Table) -> None:
+        """The likelihood is silent on a rule that given facts or masks kept in every row, as on one
         about rain after a dry summer. Its weight stays at 0, and breaking it would cost nothing."""
         result, rules = mln.fit_result, mln.rules
         assert result is not None
-        given = {concept.name for concept in rules.concepts if concept.given}
-        given |= {number.name for number in rules.numbers if number.given}
+        declared: list[Concept | Number] = [*rules.concepts, *rules.numbers]
+        conditions = {
+            each.name
+            for each in declared
+            if each.given or any(f"{domain.name}_mask" in table for domain in each.domains)
+        }
         weights, untested = list(result.weights), []
         for index, rule in enumerate(rules):
             is_open = rule.weight is None and rule.prior is None
             never_mattered = abs(weights[index]) < _NO_WEIGHT and not result.broken[index]
-            if is_open and never_mattered and rule.reads & given:
+            if is_open and never_mattered and rule.reads & conditions:
                 weights[index] = math.log(result.rows + 1)  # the odds by Laplace's rule
                 untested.append(rule.label)
         if untested:
