@@ -64,6 +64,18 @@ def defaults(tasks):
     show("The default fusion", records, floats=".2f")
 
 
+def kinds(tasks):
+    """How the flagged outliers are explained. All but those of the first three tasks are new."""
+    records = []
+    for name, task in tasks.items():
+        detector = task.fit()
+        explained = [why for data in task.outliers.values() for why in detector.explain(data)]
+        flagged = [why.kind == "combination" for why in explained if why.p_value <= 0.05]
+        share = 100 * float(np.mean(flagged))
+        records.append({"outliers": name, "flagged": len(flagged), "called a combination": share})
+    show("The kind of each flagged outlier, in per cent", records, floats=".0f")
+
+
 def with_known_outliers(tasks):
     """The rest of each kind, against the better of the bases alone and the rules alone."""
     records = []
@@ -101,6 +113,7 @@ def main(rows="all"):
     tasks = {name: Task(*task, rows) for name, task in TASKS.items()}
     defaults(tasks)
     del tasks["traffic signs, supervised"]
+    kinds(tasks)
     with_known_outliers(tasks)
 
 
