@@ -44,12 +44,26 @@ def in_threads(job: Callable[[Any], T], parts: Sequence[Any], cores: int | None 
             return job(part)
 
     threads = min(cores or torch.get_num_threads(), len(parts))
-    # The limit on BLAS is for the whole process, so one caller at a time may set and restore it.
-    if threads < 2 or not _SHARING.acquire(blocking=False):
-        return [on_one_core(part) for part in parts]
+    if threads > 1:
+        with without_blas_threads() as is_alone:
+            if is_alone:  # or else another caller has the other cores
+                with ThreadPoolExecutor(threads) as pool:
+                    return list(pool.map(on_one_core, parts))
+    return [on_one_core(part) for part in parts]
+
+
+@contextmanager
+def without_blas_threads() -> Iterator[bool]:
+    """NumPy's products stay in the calling thread, unless this yields False.
+
+    That limit is for the whole process, so one caller at a time may set and restore it.
+    """
+    if not _SHARING.acquire(blocking=False):
+        yield False
+        return
     try:
-        with _libraries("blas").limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(on_one_core, parts))
+        with _libraries("blas").limit(limits=1):
+            yield True
     finally:
         _SHARING.release()
 

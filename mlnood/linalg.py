@@ -14,6 +14,9 @@ _BAND = 256  # columns; narrower products run below full speed
 _LARGE_PRODUCT = 2**23  # multiplications
 _FEWEST_ROWS = 32  # on each side of a product, or copying the other side would cost most
 
+# What torch's compiler calls. The public way, by `to_mkldnn`, copies the rows and the result.
+_ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
 
 def cached_blocks(features: Tensor, at_least: int = 1) -> list[slice]:
     """Runs of rows that are cheap to copy into float64."""
@@ -69,16 +72,15 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     vectors of every maker's processors, but it takes a millisecond to prepare for a new shape.
     """
     if _suits_onednn(rows, weight):
-        return functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+        return _ONEDNN_LINEAR(rows, weight.contiguous(), bias, "none", [], "")
     return functional.linear(rows, weight, bias)
 
 
 def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     if is_recording() or min(rows.shape[0], weight.shape[0]) < _FEWEST_ROWS:
         return False
-    if rows.numel() * weight.shape[0] < _LARGE_PRODUCT:
-        return False
-    return rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    is_large = rows.numel() * weight.shape[0] >= _LARGE_PRODUCT
+    return is_large and rows.is_cpu and rows.dtype == torch.float32 and _ONEDNN_LINEAR is not None
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

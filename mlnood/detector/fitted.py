@@ -29,7 +29,7 @@ from mlnood.mln import MLN
 
 T = TypeVar("T")
 
-_MOST_CORES = 16  # past which a chunk would take too much memory
+_MOST_CORES = 8  # past which a chunk would take too much memory
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ class Fitted:
 
     @property
     def chunk_rows(self) -> int:
-        """Enough for two pieces on each core."""
-        return 2 * self._piece_rows * min(torch.get_num_threads(), _MOST_CORES)
+        """Four pieces for each core, since the cores wait for each other after a chunk."""
+        return 4 * self._piece_rows * min(torch.get_num_threads(), _MOST_CORES)
 
     @cached_property
     def _piece_rows(self) -> int:

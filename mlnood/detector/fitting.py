@@ -11,14 +11,13 @@ A conformal p-value holds if the calibration rows score as new rows would. Two t
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from mlnood.baselines import BASES, Base, Column, Layout, Own, Views, resolve
-from mlnood.cores import one_core
+from mlnood.cores import one_core, without_blas_threads
 from mlnood.data import Table
 from mlnood.data.evidence import sample_rows
 from mlnood.detector.calibration import Calibration
@@ -61,8 +60,10 @@ class Fitting:
         bases = self._choose_bases(table)
         is_small = table.rows <= MANY and not self._is_wide
         runs_own_code = any(isinstance(base, Own) for base in bases.values())
+        if runs_own_code or not is_small:
+            return self._fit(bases, table, train, outliers)
         # A small fit is many small steps, between which torch's threads and NumPy's would fight.
-        with one_core() if is_small and not runs_own_code else nullcontext():
+        with one_core(), without_blas_threads():
             return self._fit(bases, table, train, outliers)
 
     def _fit(
