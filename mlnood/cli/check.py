@@ -13,10 +13,9 @@ from mlnood.logic import Rule
 from mlnood.logic.counterexample import Counterexample, chosen_rules, counterexample
 from mlnood.logic.formula import does_not_apply
 from mlnood.logic.lint import Finding, failed_examples, lint
-from mlnood.logic.reader import Reading, locate, read
+from mlnood.logic.reader import Reader, locate
 from mlnood.logic.rules import Rules
 from mlnood.logic.source import Source
-from mlnood.logic.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from mlnood.data import Table
@@ -40,17 +39,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     path = locate(args.rules)
-    source, reading = Source.read(path), Reading()
+    source, reader = Source.read(path), Reader()
     # Rules.load would stop at a conflict, which here is one finding among the others.
-    rules = Rules(*read(source, path.parent, Vocabulary(), reading=reading))
+    rules = Rules(*reader.read(source, path.parent))
     world = None
     if args.counterexample is not None:
         world = counterexample(rules.with_rules(chosen_rules(rules, source, args.counterexample)))
-    findings = lint(rules) + failed_examples(reading)
+    findings = lint(rules) + failed_examples(reader)
     failed = any(args.strict or finding.kind in ("conflict", "example") for finding in findings)
     data = args.data + args.more
     usage = _usage(rules, inputs.read(args, data, rules=rules)) if data and len(rules) else []
-    show(Checked(rules, findings, usage, len(reading.examples), world), args)
+    show(Checked(rules, findings, usage, len(reader.examples), world), args)
     return int(failed)
 
 

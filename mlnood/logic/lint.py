@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlnood.logic.examples import failure
-from mlnood.logic.reader import Reading
+from mlnood.logic.reader import Reader
 from mlnood.logic.redundancy import Grounded, redundant
 from mlnood.logic.rules import Rules, conflict_message
 from mlnood.logic.stand_ins import stand_ins
@@ -24,11 +24,11 @@ def lint(rules: Rules) -> list[Finding]:
     return [*conflicts, *pointless, *_unused_concepts(rules)]
 
 
-def failed_examples(reading: Reading) -> list[Finding]:
+def failed_examples(reader: Reader) -> list[Finding]:
     return [
         Finding(example.source.where(example.line.at), "example", message)
-        for example in reading.examples
-        if (message := failure(example, reading.vocabulary))
+        for example in reader.examples
+        if (message := failure(example, reader.vocabulary))
     ]
 
 

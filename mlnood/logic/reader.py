@@ -158,15 +158,6 @@ class Reader:
             Assembly.of(vocabulary, without_waiting(self.rules, vocabulary), grounder)
 
 
-Reading = Reader
-
-
-def read(
-    source: Source, folder: Path | None, vocabulary: Vocabulary, reading: Reader
-) -> tuple[Vocabulary, list[Rule]]:
-    return reading.read(source, folder)
-
-
 def _included(name: str, folder: Path | None, trail: tuple[Path, ...]) -> Path:
     if folder is None:
         raise FileError("these rules must stand alone, and cannot include a file")
