@@ -72,10 +72,10 @@ def balancing_energies(
 
     network = CompiledRules(rules).network(rows.masked)
     cells = cells_of(network, rows)
-    atom_of = {column.name: column.atom for column in columns_of(rules, network, rows)}
+    modelled = [each for each in columns_of(rules, network, rows) if not each.declared.given]
     stated = np.array([rule.weight for rule in rules])
     weights = finite_weights(stated, network.program.groundings_per_rule)
-    blocks = [_Block(network, cells, {atom_of[name] for name in own}) for own in names]
+    blocks = [_Block(network, cells, {c.atom for c in modelled if c.name in own}) for own in names]
     for _ in range(_SWEEPS):
         for tie, block in zip(ties, blocks, strict=True):
             own = [tests.index(test) for test in tie]
