@@ -18,6 +18,7 @@ rules = Rules.parse(RULES)
 ON_CPU = {name: torch.tensor(array) for name, array in signs(120, 0).items()}
 ON_DEVICE = {name: column.to("sim") for name, column in ON_CPU.items()}
 detector, mln = Detector(rules).fit(ON_CPU), MLN(rules).fit(ON_CPU)
+module = detector.module()
 
 
 def watched(rows):
@@ -46,6 +47,7 @@ CALLS = {
     "monitor": watched,
     "compare": lambda rows: detector.compare(rows, {"odd": ON_CPU}, refine="rtl").mean(),
     "refined": lambda rows: detector.refined(rows).score,
+    "module": lambda rows: module.to(rows["features"].device)(rows)[0],
     "MLN.fit": lambda rows: MLN(rules).fit(rows).weights,
     "MLN.score": lambda rows: mln.score(rows, "map"),
     "MLN.infer": lambda rows: mln.infer(rows)["class_probs"],

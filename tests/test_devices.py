@@ -14,5 +14,5 @@ def test_calls_give_the_cpu_s_results_on_a_simulated_device(mode):
     command = [sys.executable, Path(__file__).with_name("on_devices.py"), mode]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     lines = done.stdout.splitlines()
-    assert done.returncode == 0 and len(lines) == 20, done.stderr
+    assert done.returncode == 0 and len(lines) == 21, done.stderr
     assert [line for line in lines if not line.endswith(" ok")] == []

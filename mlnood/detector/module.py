@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mlnood import storage
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.graph import graph_dtype, record
+from mlnood.devices import where_doubles_work
 from mlnood.errors import DataError, SettingError
 
 
@@ -39,7 +40,7 @@ class ScoreModule(nn.Module):
         for name, (row_shape, dtype) in self.inputs.items():
             if name not in columns:
                 raise DataError(f"no column '{name}'; this module reads {', '.join(self.inputs)}")
-            column = torch.as_tensor(columns[name])
+            column = where_doubles_work(torch.as_tensor(columns[name]))
             if column.shape[1:] != row_shape:
                 found = tuple(column.shape[1:])
                 raise DataError(f"each row of '{name}' must have shape {row_shape}, not {found}")
@@ -50,7 +51,9 @@ class ScoreModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """For `to` and its kin: the constants change their device, and keep their precision."""
-        self.constants = [constant.to(fn(constant).device) for constant in self.constants]
+        probe = torch.empty(0, device=self.constants[0].device)
+        device = where_doubles_work(fn(probe)).device
+        self.constants = [constant.to(device) for constant in self.constants]
         return self
 
     def get_extra_state(self) -> Tensor:
