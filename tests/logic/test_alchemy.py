@@ -39,6 +39,13 @@ def test_friends_and_smokers_has_the_known_partition_function():
     assert log_z == pytest.approx(12.2097741109, abs=1e-9)
 
 
+@pytest.mark.parametrize("start", ["1.5 ", "1.5 EXIST y "])
+def test_commas_join_the_premises_of_a_tuffy_rule(start):
+    head = "t = {A, B}\nP(t)\nR(t, t)\n" + start
+    with_commas = imported(head + "R(x, y), !P(x), P(A) => P(y) v P(B)").rules
+    assert with_commas == imported(head + "R(x, y) ^ !P(x) ^ P(A) => P(y) v P(B)").rules
+
+
 def test_exactly_one_and_a_template():
     rules = imported(COLORS + "0 Color(x, +c)").rules
     assert rules.concept("color").values == ("red", "blue")
@@ -90,7 +97,7 @@ def test_formulas(alchemy, ours):
         ("P(P(x)) = 0.15", "", "not support probability constraints"),
         ("log(1-0.2) P(x)", "", "not support arithmetic in a weight"),
         ("log(0) P(x)", "", "not a finite number"),
-        ("1 P(x), P(y) => P(A)", "", "not support commas between atoms"),
+        ("1 P(x) => P(y), P(A)", "", "not support commas after '=>'"),
         ("*Q(t)", "?Q(A)", "closed by its"),
         ("R(u, u)", "", "type 'u' has no constants"),
         ("/* open", "", "never closed"),

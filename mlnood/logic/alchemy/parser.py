@@ -65,6 +65,9 @@ class _Builder(Builder):
         token, operand = children
         return s.Unary("not" if token.type == "NOT" else "+", operand, token.start_pos)
 
+    def premises(self, children: list[Any]) -> s.Node:
+        return s.Chain(("and",) * (len(children) - 1), tuple(children), children[0].at)
+
     def exactly_one(self, children: list[Any]) -> s.Node:
         return s.Unary("!", children[0], children[0].at)
 
@@ -111,7 +114,7 @@ def _unsupported(words: list[Token], before: list[Token], culprit: Token) -> str
     kinds = [word.type for word in words]
     read = kinds[: len(before) + 1]
     if culprit.type == "COMMA" and "IMPLIES" in kinds:
-        return "commas between atoms; write ^"
+        return "commas after '=>', or mixed with other operators; write ^"
     if words[:2] == ["P", "("] and kinds[-2:] == ["EQ", "NUMBER"]:
         return "probability constraints"
     declares_function = len(before) == 1 and kinds[:3] == ["NAME", "NAME", "LPAR"]
