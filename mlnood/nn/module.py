@@ -67,8 +67,15 @@ class DetectorModule(nn.Module):
         return self.detector.p_value(self._rows(images, given))
 
     @torch.no_grad()
-    def predict(self, images: Any, alpha: float = 0.05, given: Given = None) -> Tensor:
-        return self.detector.predict(self._rows(images, given), alpha=alpha)
+    def predict(
+        self,
+        images: Any,
+        alpha: float | None = None,
+        given: Given = None,
+        *,
+        fdr: float | None = None,
+    ) -> Tensor:
+        return self.detector.predict(self._rows(images, given), alpha, fdr=fdr)
 
     @torch.no_grad()
     def explain(self, images: Any, given: Given = None) -> Explanations:

@@ -118,6 +118,9 @@ def test_network_and_detector_are_one_module(device):
     np.testing.assert_allclose(scores.numpy(force=True), detector.score(outputs), atol=1e-2)
     assert module.explain(X[:1])[0].score == pytest.approx(scores[0].item(), abs=1e-2)
     assert torch.equal(module.predict(X, 0.2), module.p_value(X) <= 0.2)
+    flagged = module.predict(3 * X, fdr=0.9)
+    assert torch.equal(flagged, detector.predict(collect(networks, 3 * X), fdr=0.9))
+    assert not torch.equal(flagged, module.predict(3 * X))
 
 
 def test_a_list_of_targets_is_one_boolean_concept_for_each_output():
