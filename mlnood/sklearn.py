@@ -18,9 +18,10 @@ from mlnood.mln import MLN
 class OutlierDetector(OutlierMixin, BaseEstimator):
     """`mlnood.Detector` as an estimator. **Its signs are scikit-learn's**: outliers score low.
 
-    X may be a data frame or a mapping with mlnood's columns. A plain array has one column for each
-    concept and then each number of the rules, in the order of their declarations; with no rules it
-    holds features. `alpha` is the false-alarm rate, and the other settings are `Detector`'s.
+    X may be a data frame or a mapping with mlnood's columns. After a fit on a frame, a plain array
+    has that frame's columns. Otherwise it has one for each concept and then each number of the
+    rules, in the order of their declarations; with no rules it holds features. `alpha` is the
+    false-alarm rate, and the other settings are `Detector`'s.
 
     After `fit`, `detector_` is the fitted detector, which also gives p-values and explanations.
     """
@@ -86,6 +87,8 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
                 validate_data(self, X, skip_check_array=True)  # which notes their names
             return as_table(X)
         array = validate_data(self, X, reset=fitting, dtype=None, ensure_all_finite=False)
+        if hasattr(self, "feature_names_in_"):  # so the array has the columns of the fit's frame
+            return dict(zip(self.feature_names_in_, array.T, strict=True))
         rules = self.rules.rules if isinstance(self.rules, MLN) else self.rules
         assert rules is not None
         names = [each.name for each in rules.concepts] + [each.name for each in rules.numbers]

@@ -59,3 +59,10 @@ def test_a_grid_search_finds_the_better_rules():
     grid = {"rules": [useless, TABLE_RULES]}
     search = GridSearchCV(OutlierDetector(), grid, scoring="roc_auc", cv=split).fit(rows, is_inlier)
     assert search.best_index_ == 1 and search.best_score_ > 0.99
+
+
+def test_an_array_has_the_columns_of_the_frame_that_was_fitted():
+    frame = pd.DataFrame({"end": np.linspace(5, 6, 50), "start": np.linspace(0, 1, 50)})
+    estimator = OutlierDetector(Rules.parse("number start\nnumber end\nstart < end")).fit(frame)
+    with pytest.warns(UserWarning, match="feature names"):
+        assert estimator.predict(np.array([[5.5, 0.5], [0.5, 5.5]])).tolist() == [1, -1]
