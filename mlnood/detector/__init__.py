@@ -6,6 +6,7 @@ tails, fusion              raw scores to surprisals, and those to one score
 choice, weighing, supervised   which bases to use, and which fusion
 copies, folds, held_out    scoring calibration rows as new ones would be
 fitting, recalibration     the steps of `fit` and of `calibrate`
+silent_rules               weights for rules that the likelihood would leave without effect
 fitted, calibration        what a fit leaves, and saves
 decisions                  p-values to alarms
 levels, runs, drift, monitor   whether a batch or a stream has left the calibration

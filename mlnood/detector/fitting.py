@@ -9,9 +9,8 @@ A conformal p-value holds if the calibration rows score as new rows would. Two t
   counts with the higher of two scores: under those, and under the ones learned without its fold.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,16 +29,15 @@ from mlnood.detector.fusion import Fusion
 from mlnood.detector.held_out import HeldRows
 from mlnood.detector.scored import RULES, RawScores
 from mlnood.detector.scorer import Parts, Ranks, Scorer
+from mlnood.detector.silent_rules import weigh_silent_rules
 from mlnood.detector.weighing import dropped_parts, fit_fusion
 from mlnood.display import counted, listing
 from mlnood.errors import SettingError, did_you_mean
 from mlnood.memory import SAMPLE, rows_at_once
 from mlnood.mln import MLN
-from mlnood.schema import Concept, Number
 
 MANY = 50_000  # rows: enough to learn from, and too many for one row to sway a tail or a weight
 ROUNDING = 5e-3  # nats by which single precision can move a fused score
-_NO_WEIGHT = 1e-6  # what is left of 0 after a fit
 _ROWS_TO_SPLIT, _WIDE = 8000, 512  # rows, and features and logits together
 
 
@@ -157,33 +155,12 @@ class Fitting:
         mln = self.mln.copy()
         if not mln.weighted:
             self.door_type.fit_weights(mln, table, self.gaps)
-            self._weigh_untested_rules(mln, table)
+            if self.method != "paper" and (silent := weigh_silent_rules(mln, table)):
+                self.notes.append(
+                    "Weighed by how seldom they are broken, since the likelihood gave them no "
+                    f"positive weight: {listing(silent)}."
+                )
         return mln
-
-    def _weigh_untested_rules(self, mln: MLN, table: Table) -> None:
-        """The likelihood is silent on a rule that given facts or masks kept in every row, as on one
-        about rain after a dry summer. Its weight stays at 0, and breaking it would cost nothing."""
-        result, rules = mln.fit_result, mln.rules
-        assert result is not None
-        declared: list[Concept | Number] = [*rules.concepts, *rules.numbers]
-        conditions = {
-            each.name
-            for each in declared
-            if each.given or any(f"{domain.name}_mask" in table for domain in each.domains)
-        }
-        weights, untested = list(result.weights), []
-        for index, rule in enumerate(rules):
-            is_open = rule.weight is None and rule.prior is None
-            never_mattered = abs(weights[index]) < _NO_WEIGHT and not result.broken[index]
-            if is_open and never_mattered and rule.reads & conditions:
-                weights[index] = math.log(result.rows + 1)  # the odds by Laplace's rule
-                untested.append(rule.label)
-        if untested:
-            mln.weights = weights
-            mln.fit_result = replace(result, weights=weights)
-            self.notes.append(
-                f"Weighed as never broken, though no row put them to the test: {listing(untested)}."
-            )
 
     def _sample(self, table: Table) -> Table:
         """As many of its rows as bases can learn from."""

@@ -142,24 +142,3 @@ def test_a_single_part_is_not_said_to_be_weighed():
     alone = Detector(rules, base=None).fit(VAL, outliers=PAINTED)
     assert "only one part to weigh" in str(alone) and "Weighed" not in str(alone)
     assert alone.score(TEST).equal(Detector(rules, base=None).fit(VAL).score(TEST))
-
-
-def test_a_rule_that_the_given_facts_never_tested_still_counts():
-    driving = Rules.parse("""
-        given wet
-        number speed
-        slow: wet -> speed < 100
-        idle: wet -> speed < 200 @ normal(0, 1)
-    """)
-    summer = {"wet": np.zeros(500, bool), "speed": np.linspace(50, 150, 500)}
-    detector = Detector(driving).fit(summer)
-    assert detector.mln.weights.tolist() == pytest.approx([np.log(501), 0])
-    assert "no row put them to the test: slow." in str(detector)
-    assert detector.predict({"wet": [True, True], "speed": [90, 110]}).tolist() == [False, True]
-
-
-def test_a_rule_about_an_object_that_was_never_present_still_counts():
-    wheels = Rules.parse("domain axle: 0..1\nconcept sound(axle)\neach a in axle: sound(a)")
-    one_axle = {"sound": np.ones((100, 2), bool), "axle_mask": [[True, False]] * 100}
-    new = {"sound": [[True, True], [True, False]], "axle_mask": [[True, True]] * 2}
-    assert Detector(wheels).fit(one_axle).predict(new).tolist() == [False, True]
