@@ -2,6 +2,7 @@
 
 door, scorer, scored       checked rows go in, and parts, scores and p-values come out
 scene_door, scene_rules    the door and the rules' part, where a row is an image with boxes
+firmness                   the conflict of rules that describe whole rows
 tails, fusion              raw scores to surprisals, and those to one score
 choice, weighing, supervised   which bases to use, and which fusion
 copies, folds, held_out    scoring calibration rows as new ones would be

@@ -16,6 +16,7 @@ from mlnood.detector.comparison import FUSION, REFINED, Comparison
 from mlnood.detector.decisions import Decision, RefinedVerdict, Verdict
 from mlnood.detector.drift import Drift
 from mlnood.detector.explaining import Explanations
+from mlnood.detector.firmness import FirmParts
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
@@ -73,6 +74,7 @@ class Detector:
         self._door_type.check_settings(self.rules, self._bases or {}, target, accepts_gaps(missing))
         self._open = self._door_type.open
         self.reading, self.target, self.method, self.missing = reading, target, method, missing
+        self.firmness: Tensor | None = None  # for each rule; a search without outliers sets it
         self._fitted: Fitted | None = None
 
     def fit(self, data: Any, *, train: Any = None, head: Any = None, outliers: Any = None) -> Self:
@@ -94,6 +96,7 @@ class Detector:
             reading=self.reading or ("hard" if self.method == "paper" else "expected"),
             method=self.method,
             gaps=gaps,
+            firmness=self.firmness,
         )
         self._fitted = job.run(table, None if train is None else self._open(train), known)
         return self
@@ -322,6 +325,7 @@ class Detector:
         }
         return self._state.state() | {
             "settings": settings,
+            "firmness": self.firmness,
             "chooses_bases": self._bases is None,
             "learns_weights": self._mln is not None and not self._mln.weighted,
         }
@@ -333,6 +337,11 @@ class Detector:
         mln = fitted.mln
         rules = mln.rules if mln is not None and state["learns_weights"] else mln
         detector = cls(rules, bases, **state["settings"])
+        detector.firmness = state.get("firmness")
+        if detector.firmness is not None:
+            saved = fitted.scorer
+            parts = FirmParts(saved.parts, detector.firmness)
+            fitted = replace(fitted, scorer=Scorer(parts, saved.fusion, saved.ranks))
         detector._fitted = fitted
         return detector
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlnood.data import Table
 from mlnood.detector.explanation import NOTABLE, Explanation, ImageExplanation, Part
+from mlnood.detector.firmness import FirmParts
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.scene_door import SceneDoor
 from mlnood.detector.scored import RULES, ScoredRows
@@ -36,7 +37,9 @@ def _explain_chunk(fitted: Fitted, chunk: Table) -> _Chunk:
             conflict = parts.compiled.score_with_conflict(evidence, weights, "expected", spreads)[1]
     as_read = parts.compiled.explain(evidence, weights, parts.reading)
     as_seen = as_read
-    if parts.reading != "hard":
+    if isinstance(parts, FirmParts):
+        as_seen = parts.firm_rules.explain(evidence, parts.firmness, "hard")
+    elif parts.reading != "hard":
         as_seen = parts.compiled.explain(evidence, weights, "hard")
     return _Chunk(scored, conflict.cpu(), list(zip(as_read, as_seen, strict=True)))
 

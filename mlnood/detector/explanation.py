@@ -37,7 +37,7 @@ class Explanation(Tabular):
     rest: float  # that hypothesis's offset, and what the others add
     unfamiliar: bool  # whether the networks are lost, so that their values mean little
     rules: RuleExplanation | None
-    seen: RuleExplanation | None  # the same under the hard reading
+    seen: RuleExplanation | None  # the same under the hard reading, and by firmness if it is set
 
     @property
     def kind(self) -> str | None:
@@ -49,7 +49,7 @@ class Explanation(Tabular):
     @property
     def repair(self) -> Repair | None:
         """None for a row that is simply something else: no change of values would mend it."""
-        return None if self.rules is None or self.unfamiliar else self.rules.repair
+        return None if self.seen is None or self.unfamiliar else self.seen.repair
 
     @property
     def broken(self) -> list[Term]:
@@ -65,9 +65,15 @@ class Explanation(Tabular):
         most = max(suspects, key=lambda part: part.surprisal).name
         if most == RULES and self.broken:  # by given facts, which no repair changes
             return f"It breaks {self.broken[0].label}, as {self.broken[0].reason}."
+        if most == RULES and self._surely_breaks_a_lesser_rule():
+            return "It breaks no firm rule, but its values are rare together."
         if most == RULES:
             return "The networks are unusually unsure that it keeps the rules."
         return " ".join([_unfamiliar_to(most), *self._sure_breaches()[:1]])
+
+    def _surely_breaks_a_lesser_rule(self) -> bool:
+        """Such as a base rate, which has a weight but no firmness."""
+        return self.rules is not None and bool((self.rules.violations >= 1).any())
 
     def _sure_breaches(self) -> list[str]:
         if self.rules is None:
@@ -100,13 +106,13 @@ class Explanation(Tabular):
     def notes(self) -> list[str]:
         if self.kind == "new":
             return [f"This is something new. {self.reason}"]
-        if self.rules is None:
+        if self.rules is None or self.seen is None:
             return []
         notes = ["This is an impossible combination of familiar things."] if self.kind else []
         # Under `map` a rule that the repair mends has no term, though it is the cause.
         mended = [term for term in self.broken if not self.rules.violations[term.rule]]
         notes += [f"Breaks {term.label}, as {term.reason}." for term in mended]
-        return notes + self.rules.notes()
+        return notes + self.seen.notes()
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -121,8 +127,8 @@ class Explanation(Tabular):
 
     def _rules_as_dict(self) -> dict[str, Any]:
         rules = None if self.rules is None else self.rules.to_dict()
-        if rules is not None and self.unfamiliar:
-            rules["repair"] = None
+        if rules is not None:
+            rules["repair"] = None if self.repair is None else asdict(self.repair)
         return {"broken": [asdict(term) for term in self.broken], "rules": rules}
 
     @property

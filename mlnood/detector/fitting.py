@@ -24,6 +24,7 @@ from mlnood.detector.choice import automatic_bases
 from mlnood.detector.columns import columns_of
 from mlnood.detector.copies import given_again, times_given
 from mlnood.detector.door import Door
+from mlnood.detector.firmness import FirmParts
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.held_out import HeldRows
@@ -52,6 +53,7 @@ class Fitting:
     reading: str
     method: str
     gaps: bool
+    firmness: Tensor | None = None
     notes: list[str] = field(default_factory=list)
 
     def run(self, table: Table, train: Table | None, outliers: Mapping[str, Table]) -> Fitted:
@@ -73,6 +75,8 @@ class Fitting:
     ) -> Fitted:
         mln = self._weigh_rules(table)
         parts = Parts.of(self.layout, bases, mln, self.reading)
+        if self.firmness is not None:
+            parts = FirmParts(parts, self.firmness)
         door = self.door_type(parts, self.gaps)
 
         # Bases learn from `train`, or else from a part of these rows, or else fold by fold.
