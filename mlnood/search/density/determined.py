@@ -20,6 +20,7 @@ _COVERED = 0.8  # the least share of rows in which the parent's value must say s
 _FEWEST_ROWS = 2  # that must agree, for a value of the parent to say something
 _PLAIN = 50  # rows of one value of the parent, in which a share is no accident
 _FEW = 20  # values
+_GLANCE, _MOSTLY = 500, 0.6  # pairs of rows; a share of them that no determination leaves apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +43,31 @@ def determinations(
     # With two values, a parent's rules are an equivalence, which reads better as that.
     parents = [column for column in varied if np.count_nonzero(counts[column]) > 2]
     is_slip = {parent: slip_energies(parent, counts[parent]) > 0 for parent in parents}
+    is_hopeless = {parent: _plainly_undetermined(parent, cells) for parent in parents}
     found = []
     for at, child in enumerate(varied):
         clock.tick()
         if child.declared.given or child.name in taken or not parents:
             continue
         earlier = [parent for parent in varied[:at] if parent in is_slip]
+        earlier = [parent for parent in earlier if not is_hopeless[parent][child.atom]]
         trials = (_tried(parent, child, cells, is_slip[parent]) for parent in earlier)
         best = max(filter(None, trials), key=_merit, default=None)
         if best is not None and _merit(best) > 0 and not _is_one_threshold(best):
             found.append(best)
     return found
+
+
+def _plainly_undetermined(parent: Column, cells: np.ndarray) -> np.ndarray:
+    """For each atom, whether it mostly differs between rows that have the same value of this."""
+    values = cells[parent.atom]
+    order = np.argsort(values, kind="stable")
+    is_alike = (np.diff(values[order]) == 0) & (values[order[1:]] != UNKNOWN)
+    places = np.flatnonzero(is_alike)
+    places = places[:: len(places) // _GLANCE + 1]
+    one, other = cells[:, order[places]], cells[:, order[places + 1]]
+    differs = (one != other) & (one != UNKNOWN) & (other != UNKNOWN)
+    return differs.sum(1) > _MOSTLY * len(places)
 
 
 def _is_one_threshold(found: Determination) -> bool:

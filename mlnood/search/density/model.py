@@ -27,6 +27,7 @@ Feature = Conjunction | int
 _RATE_PRECISION = 0.25  # of the prior that holds a base rate near the value's share of the rows
 WHOLE_RULE = 0  # stands for the length of a whole rule
 _SETTLED = 0.1  # the gradient, in standard errors, at which a fit stops
+_STRETCH = 256  # places; one block for a wide table's pairs would be nearly all zeros
 _SMALL_WEIGHT = 1.0  # up to which a parabola tells well enough what a conjunction is worth
 
 
@@ -173,21 +174,27 @@ class Problem:
         self._runs = design.runs()
 
     def _make_blocks(self, contexts: Contexts) -> list[_Block]:
-        """Pairs share their contexts, and so one block. The longer ones go column by column."""
-        roots, is_modelled = self.design.roots.tolist(), self.design.is_modelled.tolist()
+        """Pairs share their contexts, and so a block for each stretch of places.
+
+        The longer conjunctions go column by column.
+        """
+        design = self.design
+        roots, is_modelled = design.roots.tolist(), design.is_modelled.tolist()
+        stretch = {atom: int(own.min()) // _STRETCH for atom, own in design.places.items()}
         uses = defaultdict(list)
         for index, feature in enumerate(self.features):
             if isinstance(feature, int):
                 continue
             for at, literal in enumerate(feature):
                 if is_modelled[value_of(literal)]:
-                    block = roots[value_of(literal)] if len(feature) > 2 else None
+                    root, is_pair = roots[value_of(literal)], len(feature) == 2
+                    block = is_pair, stretch[root] if is_pair else root
                     uses[block].append((index, literal, feature[:at] + feature[at + 1 :]))
         blocks = []
-        for block, own in uses.items():
+        for (is_pair, _), own in uses.items():
             features, literals, rests = zip(*own, strict=True)
             number_of = {rest: number for number, rest in enumerate(dict.fromkeys(rests))}
-            if block is None:
+            if is_pair:
                 centred = contexts.of_tests[[value_of(literal) for (literal,) in number_of]]
             else:
                 centred = contexts.centred(list(number_of))

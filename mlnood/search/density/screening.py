@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
-from scipy.special import rel_entr, xlog1py
+from scipy.special import rel_entr
 
+from mlnood.memory import blocks
 from mlnood.search.density.design import Design
 from mlnood.search.density.model import (
     WHOLE_RULE,
@@ -28,6 +29,7 @@ _MARGIN = 3.5  # nats; with it, about one search in a hundred finds a rule in pu
 _MANY = 10  # pairs; past this the margin fades, since a missed one then costs more than a false one
 _LEAST_COST = 2.0
 _MOST_RANKED = 20_000  # candidates that are looked at one by one in a round
+_STRIP = 64  # tests whose pairs are scored together, so that they stay in the cache
 _GROWN = 40  # conjunctions that are extended in a round
 _ABOUNDING = 24  # conjunctions
 _FAR_RARER = 2  # rows that a longer conjunction lacks, for each that it has
@@ -87,7 +89,8 @@ def count_gains(excess: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """
     variance = variance.clip(1e-3)
     ratio = (excess / variance).clip(-1)
-    return np.maximum(variance * (xlog1py(1 + ratio, ratio) - ratio), -excess * (ratio == -1))
+    log_ratio = np.log1p(ratio.clip(-1 + 1e-7))  # far quicker than scipy's xlog1py
+    return np.maximum(variance * ((1 + ratio) * log_ratio - ratio), -excess * (ratio == -1))
 
 
 def share_gain(share: float, by_chance: float) -> float:
@@ -125,17 +128,22 @@ class Screen:
     def _rare_side(self) -> np.ndarray:
         """1 for each test that holds in under half of the rows, and else -1."""
         means = [self._contexts.means[(2 * test,)] for test in range(len(self._roots))]
-        return np.where(np.array(means) < 0.5, 1, -1)
+        return np.where(np.array(means) < 0.5, 1, -1).astype(np.float32)
 
     def pairs(self, most_for_a_test: int) -> dict[Feature, float]:
         """Pairs that say nearly the same would share a weight, so only the best is taken."""
         design = self._design
         excess, variance = _slopes(self._at, self._contexts.of_tests)
-        atoms = np.add.outer(design.is_modelled, design.is_modelled, dtype=np.float32).clip(1)
-        side = self._rare_side()
-        of_rarest_cell = (excess + excess.T) * np.outer(side, side)
-        scores = count_gains(of_rarest_cell / atoms, (variance + variance.T) / atoms)
-        self._pair_gains = np.triu(scores) * np.not_equal.outer(design.roots, design.roots)
+        modelled, side = design.is_modelled.astype(np.float32), self._rare_side()
+        self._pair_gains = np.zeros_like(excess)
+        for some in blocks(len(side), _STRIP):
+            later = slice(some.start, None)
+            atoms = np.add.outer(modelled[some], modelled[later]).clip(1)
+            of_rarest_cell = (excess[some, later] + excess[later, some].T) / atoms
+            of_rarest_cell *= np.outer(side[some], side[later])
+            of_both = (variance[some, later] + variance[later, some].T) / atoms
+            is_pair = np.triu(np.not_equal.outer(design.roots[some], design.roots[later]))
+            self._pair_gains[some, later] = count_gains(of_rarest_cell, of_both) * is_pair
 
         # A number's thresholds overlap, and a concept's values do not.
         kinds = [test.column if test.column.cuts else test for test in design.tests]

@@ -149,8 +149,8 @@ def _cut_points(values: np.ndarray, tests: np.ndarray, is_of_others: np.ndarray)
     interval = sum(is_above(values[known], cut).astype(np.int32) for cut in fine)
     shape = len(fine) + 1, len(values)
     rows_in = sparse.csr_array((np.ones(len(known), np.float32), (interval, known)), shape)
-    true_below = (rows_in @ tests)[:, is_of_others].cumsum(0, dtype=float)
-    below = rows_in.sum(1).cumsum(dtype=float)[:, None]
+    true_below = (rows_in @ tests)[:, is_of_others].cumsum(0, dtype=np.int32)
+    below = rows_in.sum(1).cumsum(dtype=np.int32)[:, None]
 
     whole = _entropy(true_below[-1], below[-1])
     lower = _entropy(true_below, below)
@@ -179,7 +179,9 @@ def _has_pure_side(true_below: np.ndarray, below: np.ndarray, at: int) -> bool:
 
 def _entropy(true: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """In nats, of so many rows together."""
-    return xlogy(rows, rows) - xlogy(true, true) - xlogy(rows - true, rows - true)
+    counts = np.arange(rows.max() + 1)
+    n_log_n = xlogy(counts, counts)  # there are far fewer counts than cells
+    return n_log_n[rows] - n_log_n[true] - n_log_n[rows - true]
 
 
 def _merged(points: list[Cut], grid: list[Cut], ordered: np.ndarray) -> list[Cut]:
