@@ -251,9 +251,10 @@ def wards(rows, seed):
     return {"age": age, "ward": ward, "tall": (age >= 16) & (random.random(rows) < 0.9)}
 
 
-def test_columns_that_are_tied_keep_the_shares_that_the_rows_have():
+@pytest.mark.parametrize("seed", [0, 1])
+def test_columns_that_are_tied_keep_the_shares_that_the_rows_have(seed):
     declared = Rules.parse("number age\nconcept ward: {children, heart, lungs, eyes}\nconcept tall")
-    rows = wards(3000, seed=0)
+    rows = wards(3000, seed)
     mln = MLN(discover(declared, rows, base=[]).rules)
     assert mln.marginals()["ward"][0] == pytest.approx(16 / 95, abs=0.03)
     repaired = mln.infer(rows, error_rate=0.05)

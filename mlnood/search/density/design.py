@@ -106,8 +106,11 @@ class Design:
                 if root.atom in self.places:
                     place = self.places[root.atom]
                     truth &= np.bincount(place)[place] == 1  # a pool holds all sorts
-                if truth.any() and (root, truth.tobytes()) not in seen:
-                    seen.add((root, truth.tobytes()))
+                # The root's own test says better what a descendant's only repeats or denies.
+                of_common = truth[self.counts[root] >= _RARE]
+                is_repeat = column is not root and (root, of_common.tobytes()) in seen
+                if truth.any() and not is_repeat:
+                    seen |= {(root, of_common.tobytes()), (root, (~of_common).tobytes())}
                     self.tests.append(test)
                     self._truths.append(truth)
                     roots.append(root.atom)
