@@ -13,16 +13,18 @@ from mlnood.baselines.views import Views, in_blocks
 from mlnood.linalg import product
 
 _MOST_VALUES = 64  # of a concept; the rarer ones count as one
-_FARTHEST = 1e3  # standard deviations, past which single precision would lose the other columns
+_AS_STANDARD = math.sqrt(math.pi / 2)  # a normal law's standard deviation over its mean deviation
+_FARTHEST = 1e3  # spreads, past which single precision would lose the other columns
 
 
 @dataclass(eq=False)
 class Neighbours(Base):
     """Mean distance to the `k` nearest training rows, in the observed concepts and the numbers.
 
-    A number counts in standard deviations. Two values of a concept add the mean of their surprisals
-    to the squared distance, so a rare one is far from all. An empty cell stands at its column's
-    mean. At most `rows` training rows are kept, and `k` defaults to a third of their square root.
+    A number counts in mean deviations from its median, which a few far values inflate less than
+    they do a standard deviation. Two values of a concept add the mean of their surprisals to the
+    squared distance, so a rare one is far from all. An empty cell stands at its column's mean.
+    At most `rows` training rows are kept, and `k` defaults to a third of their square root.
     """
 
     name = "neighbours"
@@ -48,7 +50,8 @@ class Neighbours(Base):
         cells = _cells(views, fitted)
         finite = cells.nan_to_num(torch.nan, torch.nan, torch.nan)
         mean = finite.nanmean(0).nan_to_num()
-        spread = (finite - mean).square().nanmean(0).sqrt().nan_to_num()
+        deviations = (finite - finite.nanmedian(0).values).abs()
+        spread = _AS_STANDARD * deviations.nanmean(0).nan_to_num()
         numbers = len(layout.plain_numbers)
         shares = mean[numbers:].clamp(0.5 / (views.rows + 1), 0.99)
         spread[numbers:] = (-shares.log() / 2).rsqrt()

@@ -24,7 +24,7 @@ def test_neighbours_against_all_distances(device):
     train, test = table(300, 0), table(50, 1)
     detector = Detector(RULES, Neighbours(k=3)).fit(table(100, 2), train=train)
     squares = cdist(test["size"][:, None], train["size"][:, None], "sqeuclidean")
-    squares /= train["size"].var()
+    squares /= np.pi / 2 * np.abs(train["size"] - np.median(train["size"])).mean() ** 2
     for name in "kind", "flag":
         ours, theirs = test[name].astype(int), train[name].astype(int)
         surprisals = -np.log(np.bincount(theirs) / 300)
