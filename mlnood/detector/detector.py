@@ -16,7 +16,6 @@ from mlnood.detector.comparison import FUSION, REFINED, Comparison
 from mlnood.detector.decisions import Decision, RefinedVerdict, Verdict
 from mlnood.detector.drift import Drift
 from mlnood.detector.explaining import Explanations
-from mlnood.detector.firmness import FirmParts
 from mlnood.detector.fitted import Fitted
 from mlnood.detector.module import ScoreModule
 from mlnood.detector.monitor import Monitor
@@ -325,7 +324,6 @@ class Detector:
         }
         return self._state.state() | {
             "settings": settings,
-            "firmness": self.firmness,
             "chooses_bases": self._bases is None,
             "learns_weights": self._mln is not None and not self._mln.weighted,
         }
@@ -338,10 +336,6 @@ class Detector:
         rules = mln.rules if mln is not None and state["learns_weights"] else mln
         detector = cls(rules, bases, **state["settings"])
         detector.firmness = state.get("firmness")
-        if detector.firmness is not None:
-            saved = fitted.scorer
-            parts = FirmParts(saved.parts, detector.firmness)
-            fitted = replace(fitted, scorer=Scorer(parts, saved.fusion, saved.ranks))
         detector._fitted = fitted
         return detector
 

@@ -17,6 +17,7 @@ from mlnood.data import Evidence, Table
 from mlnood.detector.calibration import Calibration
 from mlnood.detector.columns import Columns, usual_columns
 from mlnood.detector.door import Door
+from mlnood.detector.firmness import FirmParts
 from mlnood.detector.fusion import Fusion
 from mlnood.detector.levels import Levels
 from mlnood.detector.scene_door import SceneDoor, door_for
@@ -134,6 +135,7 @@ class Fitted:
             "bases": [[name, base.state()] for name, base in parts.named_bases.items()],
             "mln": mln,
             "reading": parts.reading,
+            "firmness": parts.firmness if isinstance(parts, FirmParts) else None,
             "fusion": self.scorer.fusion.state(),
             "ranks": self.scorer.ranks.state(),
             "calibration": self.calibration.state(),
@@ -150,6 +152,8 @@ class Fitted:
             base.layout = layout
         mln = state["mln"] and MLN.from_state(state["mln"])
         parts = Parts.of(layout, bases, mln, state["reading"])
+        if state.get("firmness") is not None:
+            parts = FirmParts(parts, state["firmness"])
         scorer = Scorer(parts, Fusion.from_state(state["fusion"]), Ranks(**state["ranks"]))
         calibration = Calibration.from_state(state["calibration"])
         seen, notes, columns = (state[key] for key in ("seen", "notes", "columns"))

@@ -11,11 +11,11 @@ from torch import Tensor
 from mlnood.data import Evidence, Scenes
 from mlnood.mln import MLN
 from mlnood.mln.fit import FitResult
+from mlnood.mln.readings import FIRMEST
 from mlnood.mln.scenes import learning
 from mlnood.mln.scenes.compiled import SceneRules, reading_of
 from mlnood.mln.scenes.results import SceneExplanations
 
-_FIRMEST = 10  # nats of conflict from one grounding, as for other rows
 _MARGINS = "margins"  # kept beside the readings
 
 
@@ -83,7 +83,7 @@ class CompiledScenes:
         conflict = scores
         if reading == "expected":
             margins = self._violations(evidence, _MARGINS)
-            conflict = torch.from_numpy(margins @ weights.clip(-_FIRMEST, _FIRMEST))
+            conflict = torch.from_numpy(margins @ weights.clip(-FIRMEST, FIRMEST))
         hard_broken = np.zeros(evidence.rows)
         if is_hard.any():
             # Many unlikely breaches must not add up to a sure one, so the likely boxes must agree.

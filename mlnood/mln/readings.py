@@ -26,7 +26,7 @@ from mlnood.recording import is_recording
 READINGS = ("expected", "hard", "map", "strict")
 _WITH_STD = ("expected", "map")
 _BYTE_ROWS = 1 << 10  # from which a circuit is quicker on bytes
-_FIRMEST = 10  # nats of conflict from one grounding, so that no one rule counts without bound
+FIRMEST = 10  # nats of conflict from one grounding, so that no one rule counts without bound
 _LARGEST_EXPONENT = 700  # whose exp double precision holds
 
 
@@ -64,7 +64,7 @@ class WeightedNetwork:
         self.weights = constant(np.round(by_grounding / grid) * grid, device)
         stated = weights[network.rule_of]
         self._hard = constant(np.flatnonzero(np.isinf(stated)), device)
-        firmness = stated.clip(-_FIRMEST, _FIRMEST)
+        firmness = stated.clip(-FIRMEST, FIRMEST)
         clipped = np.flatnonzero(firmness != by_grounding)
         self._clipped = constant(clipped, device)
         self._clipped_by = self.weights[self._clipped] - constant(firmness[clipped], device)

@@ -61,6 +61,7 @@ def detectors():
     yield "known-outliers", Detector(rules).fit(val, outliers={"painted": signs(9, 2, "painted")})
     yield "numbers", Detector(Rules.parse(ROADS)).fit(roads(60, 0))
     yield "neighbours", Detector(Rules.parse(ROADS), "neighbours").fit(roads(60, 0))
+    yield "discovered", mlnood.discover(Rules.parse(ROADS)[:0], roads(100, 0)).detector
     yield "scenes", Detector(Rules.parse(SCENES)).fit(boxes(40, 0))
 
 

@@ -58,6 +58,13 @@ def test_firmness_is_saved_and_serves_a_refit(detector, tmp_path):
     assert loaded.fit(stays(400, 4)).predict(rows).all()
 
 
+def test_a_module_keeps_the_firmness_through_its_state_dict(detector):
+    module, rows = detector.module(), stays(20, 3)
+    module.load_state_dict(module.state_dict())
+    rows |= {"cost": -rows["cost"], "ward": np.zeros(20, int)}
+    torch.testing.assert_close(module(rows)[0], detector.score(rows), rtol=1e-4, atol=1e-4)
+
+
 def test_a_finding_about_a_given_fact_is_firm():
     def drives(rows, seed):
         random = np.random.default_rng(seed)
