@@ -1,6 +1,7 @@
 """Inference for each row: corrections, speed beside peers, UW-CSE, and the approximate engine.
 
-    python benchmarks/inference.py [signs] [marginals] [repairs] [advisers] [samplers] [graphs]
+    python benchmarks/inference.py [signs] [marginals] [repairs] [advisers] [samplers] [trust]
+                                   [graphs]
 
 The peers are PySDD with KLay, and python-sat's RC2. Each gets the best settings that we found.
 """
@@ -11,6 +12,7 @@ import resource
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from functools import reduce
 from itertools import combinations
 from unittest.mock import patch
@@ -272,30 +274,44 @@ def hard_models(rng):
     }
 
 
+def without_groups():
+    """As if the ties were too wide to eliminate, which those of a model with an answer are not."""
+    return patch("mlnood.mln.inference.groups.MOST_ATOMS", 0)
+
+
+def booleans(lines):
+    return MLN(Rules.parse("domain i: 1..36\nconcept x(i)\n" + "\n".join(lines)))
+
+
+def sampled(lines, data):
+    """Each row's largest error of a marginal, and whether the row is trusted."""
+    exact = booleans(lines).infer(data, method="exact")
+    found = booleans(lines).infer(data, method="approximate")
+    return (found["x_probs"] - exact["x_probs"]).abs().amax(1), found.error <= 0.02
+
+
 def samplers(rows=5):
-    """Plain Gibbs is our engine with no blocks and no resampling, and otherwise the same effort."""
+    """Plain Gibbs is our engine with no blocks, groups or resampling, at the same effort."""
     rng, records = np.random.default_rng(0), []
     for name, lines in hard_models(rng).items():
-        text = "domain i: 1..36\nconcept x(i)\n" + "\n".join(lines)
         data = {"x_logits": rng.normal(0, 0.5, (rows, 36))}
-        mln = MLN(Rules.parse(text))
+        mln = booleans(lines)
         exact = mln.infer(data, method="exact")["x_probs"].numpy()
-        start = time.perf_counter()
-        found = mln.infer(data, method="approximate")
-        taken = time.perf_counter() - start
-        errors = np.abs(found["x_probs"].numpy() - exact).max(1)
-        with (
-            patch("mlnood.mln.inference.blocks.MOST_VALUES", 0),
-            patch.object(sampler._Chains, "_resample", lambda *_: None),
-        ):
-            plain = MLN(mln.rules).infer(data, method="approximate")["x_probs"].numpy()
         propagated = np.array([belief_propagation(mln, row) for row in data["x_logits"]])
-        is_trusted = (found.error <= 0.02).numpy()
+        start = time.process_time()
+        errors, is_trusted = sampled(lines, data)
+        taken = time.process_time() - start
+        with (
+            without_groups(),
+            patch("mlnood.mln.inference.blocks.MOST_VALUES", 0),
+            patch.object(sampler.Chains, "_resample", lambda _, weights: np.arange(len(weights))),
+        ):
+            plain, _ = sampled(lines, data)
         records.append(
             {
                 "model": name,
                 "belief propagation": float(np.abs(propagated - exact).max()),
-                "plain Gibbs": float(np.abs(plain - exact).max()),
+                "plain Gibbs": float(plain.max()),
                 "ours": float(errors.max()),
                 "rows trusted": int(is_trusted.sum()),
                 "trusted, yet off by 0.02": int((errors[is_trusted] > 0.02).sum()),
@@ -303,6 +319,31 @@ def samplers(rows=5):
             }
         )
     show(f"The largest error of a marginal, over {rows} rows of 36 Booleans", records, ".3f")
+
+
+def trust(rows=20):
+    """Whether the first full round trusts a wrong answer, from weak to sure evidence."""
+    rng, records = np.random.default_rng(0), []
+    models = hard_models(rng) | {
+        "hard implications": [f"x({a}) -> x({a + 1}) @ hard" for a in range(1, 36)],
+        "soft equalities": [f"x({a}) <-> x({a + 1}) @ 12" for a in range(1, 36)],
+        "clique": [f"x({a}) <-> x({b}) @ 1" for a, b in combinations(range(1, 15), 2)],
+    }
+    for name, lines in models.items():
+        data = {"x_logits": np.vstack([rng.normal(0, sd, (rows, 36)) for sd in (0.5, 3, 8)])}
+        for label, setting in {"with": nullcontext(), "without": without_groups()}.items():
+            with setting, patch.object(sampler, "_EFFORTS", sampler._EFFORTS[:1]):
+                errors, is_trusted = sampled(lines, data)
+            records.append(
+                {
+                    "model": name,
+                    "groups": label,
+                    "rows trusted": int(is_trusted.sum()),
+                    "trusted, yet off by 0.02": int((errors[is_trusted] > 0.02).sum()),
+                    "worst trusted": float((errors * is_trusted).max()),
+                }
+            )
+    show(f"Trust, over {3 * rows} rows of 36 Booleans", records, ".3f")
 
 
 def graphs():
@@ -328,7 +369,8 @@ def graphs():
 def main():
     arrays("gtsrb", "val")
     warnings.filterwarnings("ignore", "The probabilities of")
-    jobs = advisers, signs, marginals, repairs, samplers, graphs  # the first measures its memory
+    # The first measures its memory.
+    jobs = advisers, signs, marginals, repairs, samplers, trust, graphs
     for job in jobs:
         if job.__name__ in sys.argv[1:] or not sys.argv[1:]:
             job()

@@ -96,6 +96,16 @@ class Elimination:
         for part in working_blocks(count, len(self.factors.sizes) + max(self.factors.sizes)):
             yield self._backtrack(joints, world.expand(-1, part.stop - part.start), draw)
 
+    def draw(
+        self, weights: Tensor, world: Tensor, unary: Sequence[Tensor], generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """`log_sum`, and `world` with one exact draw of the free atoms in each column."""
+        joints: list[Tensor] = []
+        log_sum = self._run(torch.logsumexp, weights, world, unary, joints)
+        with torch.no_grad():
+            drawn = self._backtrack(joints, world, partial(gumbel_choice, generator=generator))
+        return log_sum, drawn
+
     def _run(
         self,
         reduce: Callable[[Tensor, int], Tensor],

@@ -5,6 +5,7 @@ are the joint values of its members, so the merged model is an ordinary one.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -23,20 +24,21 @@ _MOST_GROUNDINGS = 1_000_000  # past which the larger tables of blocks would cos
 
 
 class Blocks:
-    def __init__(self, model: GroundModel, weights: np.ndarray) -> None:
+    def __init__(self, model: GroundModel, weights: np.ndarray, apart: list[np.ndarray]) -> None:
+        """The atoms in the arrays of `apart` each stay a block of their own."""
         self.atoms, self._sizes = len(model.sizes), model.sizes
         try:
-            self._merge(model, _members(model, weights))
+            self._merge(model, _members(model, weights, set(chain(*apart))))
         except TooLarge:  # a long formula may not be readable in the blocks' order
             self._merge(model, [[atom] for atom in range(self.atoms)])
 
     def _merge(self, model: GroundModel, blocks: list[list[int]]) -> None:
         self.largest = max(map(len, blocks))
-        self._block_of, self._stride = np.empty((2, self.atoms), np.int32)
+        self.block_of, self._stride = np.empty((2, self.atoms), np.int32)
         sizes = np.ones(len(blocks), np.int64)
         for block, members in enumerate(blocks):
             for atom in members:
-                self._block_of[atom], self._stride[atom] = block, sizes[block]
+                self.block_of[atom], self._stride[atom] = block, sizes[block]
                 sizes[block] *= model.sizes[atom]
         self._block_sizes = sizes
         bundles = model.bundles
@@ -45,11 +47,11 @@ class Blocks:
         self.model = GroundModel(sizes, bundles)
 
         # A 1 where a block's value gives an atom a value: (values of atoms, values of blocks).
-        per_atom = sizes[self._block_of]
+        per_atom = sizes[self.block_of]
         atoms = np.arange(self.atoms).repeat(per_atom)
         joint = np.arange(len(atoms)) - starts(per_atom)[atoms]
         own = model.first_value[atoms] + joint // self._stride[atoms] % model.sizes[atoms]
-        entries = np.ones(len(atoms), np.float32), (own, self.model.values_of(self._block_of))
+        entries = np.ones(len(atoms), np.float32), (own, self.model.values_of(self.block_of))
         self._gives = sparse.csr_array(entries)
 
     def potentials_of(self, unary: np.ndarray) -> np.ndarray:
@@ -59,14 +61,14 @@ class Blocks:
         return (self._gives @ joint.reshape(len(joint), -1)).reshape(-1, *joint.shape[1:])
 
     def atoms_of(self, world: np.ndarray) -> np.ndarray:
-        return world[self._block_of] // self._stride[:, None] % self._sizes[:, None]
+        return world[self.block_of] // self._stride[:, None] % self._sizes[:, None]
 
     def _over_blocks(self, bundle: Bundle) -> Iterator[Bundle]:
         """The same groundings, reading blocks. Those that read them alike share a diagram."""
         if not bundle.diagram.layers:
             yield bundle
             return
-        blocks = self._block_of[bundle.atoms]
+        blocks = self.block_of[bundle.atoms]
         levels = first_places(blocks)
         sizes, strides = self._block_sizes[blocks], self._stride[bundle.atoms]
         for alike in equal_rows(np.hstack([levels, sizes, strides])):
@@ -85,7 +87,7 @@ class Blocks:
                 yield Bundle(diagram, atoms, bundle.rules[alike], bundle.times[alike])
 
 
-def _members(model: GroundModel, weights: np.ndarray) -> list[list[int]]:
+def _members(model: GroundModel, weights: np.ndarray, apart: set[int]) -> list[list[int]]:
     """Merge the atoms of each heavy grounding, the heaviest first, while the block stays small."""
     blocks = [[atom] for atom in range(len(model.sizes))]
     if model.grounding_count > _MOST_GROUNDINGS:
@@ -99,7 +101,7 @@ def _members(model: GroundModel, weights: np.ndarray) -> list[list[int]]:
     sizes = model.sizes.tolist()
     for _, atoms in sorted(heavy, key=lambda each: -each[0]):
         merged = sorted({member for atom in atoms for member in blocks[atom]})
-        if prod(sizes[member] for member in merged) <= MOST_VALUES:
+        if prod(sizes[member] for member in merged) <= MOST_VALUES and apart.isdisjoint(atoms):
             for member in merged:
                 blocks[member] = merged
     return [members for atom, members in enumerate(blocks) if members[0] == atom]
