@@ -8,6 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -38,6 +39,7 @@ class Forest:
 
     A node is an index into the lists here; nodes 0 and 1 are the constants 0 and 1. No method
     recurses over levels, since a diagram may have more of them than Python has stack frames.
+    A node may have thousands of children, few of them distinct, so Python loops only over those.
     """
 
     def __init__(self) -> None:
@@ -67,7 +69,8 @@ class Forest:
             return children[0]
         key = level, children
         if key not in self.unique:
-            low, high = map(self.low.__getitem__, children), map(self.high.__getitem__, children)
+            distinct = set(children)
+            low, high = map(self.low.__getitem__, distinct), map(self.high.__getitem__, distinct)
             self._add(key, level, children, min(low), max(high))
         return self.unique[key]
 
@@ -83,7 +86,8 @@ class Forest:
             case int():
                 return self.leaf(shape)
             case "atom", level, table:
-                return self.node(level, tuple(map(self.leaf, table)))
+                leaves = {value: self.leaf(value) for value in dict.fromkeys(table)}
+                return self.node(level, tuple(map(leaves.__getitem__, table)))
             case "<=0", total:
                 return self.total(total, _at_most_zero)
             case "in", total, values:
@@ -124,12 +128,12 @@ class Forest:
                 left = children[a] if level[a] == top else (a,) * len(children[b])
                 right = children[b] if level[b] == top else (b,) * len(left)
                 below = list(zip(left, right, strict=True))
-                if waiting := [child for child in below if child not in done]:
+                if waiting := [child for child in dict.fromkeys(below) if child not in done]:
                     stack.append(pair)
                     stack += waiting
                 else:
                     self.spend(len(below))
-                    done[pair] = self.node(top, tuple([done[child] for child in below]))
+                    done[pair] = self.node(top, tuple(map(done.__getitem__, below)))
         return done[first, second]
 
     def _summands(self, shape: Shape, scale: int) -> Iterator[int]:
@@ -216,9 +220,9 @@ class Forest:
             self.spend(len(states) * width)
             # A node that skips this level stays where it is, whatever the value.
             rows = [self.children[n] if self.level[n] == top else (n,) * width for n in states]
-            states = {}
+            states = {node: state for state, node in enumerate(dict.fromkeys(chain(*rows)))}
             levels.append(top)
-            layers.append([tuple([states.setdefault(n, len(states)) for n in row]) for row in rows])
+            layers.append([tuple(map(states.__getitem__, row)) for row in rows])
         if layers:
             layers[-1] = rows  # nodes 0 and 1 are the truth values themselves
         start = 0 if layers else root
