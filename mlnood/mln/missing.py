@@ -114,9 +114,7 @@ def _plans(
     free = set(missing[:, rows].any(1).nonzero()[:, 0].tolist())
     if not free:
         return
-    groundings = network.program.groundings
-    touched = [index for index, each in enumerate(groundings) if not free.isdisjoint(each.atoms)]
-    plan = Elimination([groundings[index] for index in touched], network.sizes, free)
+    touched, plan = network.plan_for(frozenset(free))
     costly = plan.too_wide or plan.cells > _COSTLY
     if costly and (missing[:, rows] != missing[:, rows[:1]]).any():
         for half in rows.chunk(2):

@@ -20,6 +20,7 @@ from mlnood.mln.intervals import Family, Measured, families
 from mlnood.mln.overshoot import Overshoots
 
 MAX_CELLS_PER_ROW = 1 << 22  # the `map` reading runs a whole elimination for each row
+_KEPT_PLANS = 16
 
 
 class GroundNetwork:
@@ -33,6 +34,19 @@ class GroundNetwork:
         self.modelled = program.modelled  # the atoms after these are always observed
         self.dtype = torch.uint8 if max(self.sizes) <= 256 else torch.int64  # that holds a world
         self.has_given = program.unmasked > program.modelled
+        self._plans: dict[frozenset[int], tuple[list[int], Elimination]] = {}
+
+    def plan_for(self, free: frozenset[int]) -> tuple[list[int], Elimination]:
+        """The groundings that read any of these atoms, and a plan to eliminate just those atoms."""
+        found = self._plans.get(free)
+        if found is None:
+            if len(self._plans) >= _KEPT_PLANS:
+                self._plans.clear()
+            groundings = self.program.groundings
+            touched = [at for at, each in enumerate(groundings) if not free.isdisjoint(each.atoms)]
+            plan = Elimination([groundings[at] for at in touched], self.sizes, free)
+            found = self._plans[free] = touched, plan
+        return found
 
     def line_up(self, evidence: Evidence, with_std: bool = True) -> Evidence:
         """The same rows with outputs in the order of the atoms, the quantities' among them.
