@@ -130,7 +130,8 @@ class Lesson:
             raise DataError(f"{needs}, and has {held_out}; give more")
         raise DataError(
             f"{needs}, apart from those that teach its network, and only {held_out} of the "
-            f"{len(self._images)} can be spared; give more, or leave out any labels"
+            f"{len(self._images)} can be spared, since near copies stay together; give more, or "
+            "leave out any labels"
         )
 
     def _fit(self, rows: Tensor) -> Judged:

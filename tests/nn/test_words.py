@@ -195,6 +195,11 @@ def sign(place, is_blue):
     return Image.fromarray(pixels.astype(np.uint8))
 
 
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order_of_tests():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 @pytest.fixture
 def knows_colours(monkeypatch, clip):
     """A random model knows no words. This gives it those for colours, as training would have."""
@@ -244,7 +249,14 @@ def test_pictures_without_labels_and_with_a_measurement(signs, clip, cli):
     )
 
 
-def test_with_few_labelled_pictures_up_to_half_calibrate(signs, clip, knows_colours, cli):
+def test_with_few_labelled_pictures_up_to_half_calibrate(
+    signs, clip, knows_colours, cli, monkeypatch
+):
+    # A random model takes some of these pictures for near copies, which cannot be parted.
+    monkeypatch.setattr(
+        "mlnood.nn.learning._groups_of_copies", lambda rows, _: np.arange(len(rows))
+    )
+
     def keep(pictures):
         for path in Path("good").glob("*/*.png"):
             if int(path.stem) >= pictures:

@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ _COMBINED: dict[type, Any] = {
 _UNARY: dict[type, Any] = {
     f.Not: np.logical_not,
     f.Abs: np.abs,
-    f.Indicator: np.float64,
+    f.Indicator: partial(np.asarray, dtype=np.float64),
     f.Pow: np.reciprocal,
 }
 
