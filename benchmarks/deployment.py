@@ -87,8 +87,12 @@ def started(job, package):
     )
 
 
-def beside_release(job, release):
-    old, new = (json.loads(started(job, each).communicate()[0]) for each in (release, ROOT))
+def beside_release(job, release, turns=1):
+    """The two take turns, and each keeps its best times, since the machine's speed wanders."""
+    old, new = {}, {}
+    for package, best in [(release, old), (ROOT, new)] * turns:
+        for name, taken in json.loads(started(job, package).communicate()[0]).items():
+            best[name] = min(taken, best.get(name, taken))
     return [
         {"job": name, "0.1.0": 1e3 * old[name], "now": 1e3 * new[name]}
         | {"times as fast": old[name] / new[name]}
@@ -120,7 +124,7 @@ def on_signs(release):
 
     from mlnood.export import to_onnx
 
-    records = beside_release(score_signs, release)
+    records = beside_release(score_signs, release, turns=3)
     one = signs(1, 1)
     to_onnx(signs_detector(), release / "signs.onnx")
     session = onnxruntime.InferenceSession(release / "signs.onnx")

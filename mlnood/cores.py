@@ -4,10 +4,11 @@ Torch's own threads spin while they wait for each other at the end of every oper
 processes want the same cores, that makes a job of many small operations dozens of times slower.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -43,12 +44,11 @@ def in_threads(job: Callable[[Any], T], parts: Sequence[Any], cores: int | None 
         with one_core():
             return job(part)
 
-    threads = min(cores or torch.get_num_threads(), len(parts))
-    if threads > 1:
+    cores = cores or torch.get_num_threads()
+    if cores > 1 and len(parts) > 1:
         with without_blas_threads() as is_alone:
             if is_alone:  # or else another caller has the other cores
-                with ThreadPoolExecutor(threads) as pool:
-                    return list(pool.map(on_one_core, parts))
+                return list(_pool(cores, os.getpid()).map(on_one_core, parts))
     return [on_one_core(part) for part in parts]
 
 
@@ -66,6 +66,12 @@ def without_blas_threads() -> Iterator[bool]:
             yield True
     finally:
         _SHARING.release()
+
+
+@lru_cache(maxsize=1)
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since each new thread prepares its products anew. A forked process needs its own."""
+    return ThreadPoolExecutor(threads, "mlnood")
 
 
 @cache

@@ -13,6 +13,7 @@ from mlnood.recording import is_recording
 _BAND = 256  # columns; narrower products run below full speed
 _LARGE_PRODUCT = 2**23  # multiplications
 _FEWEST_ROWS = 32  # on each side of a product, or copying the other side would cost most
+_MANY_VALUES = 4096  # that repay the steps of a search in Python
 
 # What torch's compiler calls. The public way, by `to_mkldnn`, copies the rows and the result.
 _ONEDNN_LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
@@ -95,6 +96,23 @@ def triangular_product(rows: Tensor, lower: Tensor) -> Tensor:
         return linear(rows, lower)
     ends = range(_BAND, width + _BAND, _BAND)
     return torch.cat([linear(rows[:, :end], lower[end - _BAND : end, :end]) for end in ends], 1)
+
+
+def count_up_to(bounds: Tensor, values: Tensor) -> Tensor:
+    """For each row's finite values, how many of that row's rising bounds are at most as high.
+
+    Torch's binary search branches, and the processor guesses half of those branches wrong. So many
+    values take each step of the search together.
+    """
+    if not in_numpy(values) or values.numel() < _MANY_VALUES:
+        return torch.searchsorted(bounds, values, right=True)
+    steps = bounds.shape[1].bit_length()
+    padded = functional.pad(bounds, (0, 2**steps - bounds.shape[1]), value=torch.inf)
+    count = torch.zeros(values.shape, dtype=torch.int64)
+    for power in reversed(range(steps)):
+        step = 2**power
+        count.add_(padded[:, step - 1 :].gather(1, count) <= values, alpha=step)
+    return count
 
 
 def top_k(values: Any, k: int, group: int) -> tuple[Any, Any]:

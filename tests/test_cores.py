@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import threading
 
 import pytest
@@ -31,3 +33,14 @@ def test_scores_do_not_depend_on_the_number_of_cores(three_threads):
     with one_core():
         whole = detector.score(rows)
     torch.testing.assert_close(in_pieces, (whole, whole), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
+def test_a_forked_process_gets_threads_of_its_own(three_threads):
+    assert in_threads(abs, [-1, -2]) == [1, 2]
+    child = multiprocessing.get_context("fork").Process(target=in_threads, args=(abs, [-1, -2], 3))
+    child.start()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+    assert status == 0

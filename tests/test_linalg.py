@@ -56,3 +56,13 @@ def test_small_and_large_products_are_the_plain_ones(rows, mode):
             linalg.linear(left, right, bias), plain + bias, rtol=0, atol=1e-4
         )
         torch.testing.assert_close(linalg.product(left, right.T), plain, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("bounds", [0, 1, 7, 8, 290])
+def test_many_values_are_placed_as_by_a_binary_search(bounds):
+    generator = torch.Generator().manual_seed(0)
+    rising = torch.randint(99, (3, bounds), generator=generator).double().sort().values
+    rising[0, bounds // 2 :] = torch.inf  # a shorter row
+    values = torch.randint(-1, 101, (3, 2000), generator=generator).double()
+    expected = torch.searchsorted(rising, values, right=True)
+    assert torch.equal(linalg.count_up_to(rising, values), expected)

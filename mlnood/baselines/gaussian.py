@@ -86,8 +86,8 @@ class Mahalanobis(Base):
 
     def _score(self, views: Views, fitted: Fitted) -> Tensor:
         white = triangular_product(self._points(views, fitted) - fitted["origin"], fitted["whiten"])
-        # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2), with the classes down the rows for a fast maximum
-        nearest = linear(fitted["means"], white).sub_(fitted["halves"]).amax(0)
+        # ‖x − m‖² = ‖x‖² − 2 (m·x − ‖m‖² / 2)
+        nearest = linear(white, fitted["means"], -fitted["halves"].view(-1)).amax(1)
         length = vector_norm(white, dim=1)
         return length.mul_(length).sub_(nearest, alpha=2)
 

@@ -30,7 +30,7 @@ from mlnood.mln import MLN
 
 T = TypeVar("T")
 
-_MOST_CORES = 8  # past which a chunk would take too much memory
+_MOST_PIECES = 16  # past which a chunk would take too much memory
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,16 @@ class Fitted:
     @property
     def chunk_rows(self) -> int:
         """Four pieces for each core, since the cores wait for each other after a chunk."""
-        return 4 * self._piece_rows * min(torch.get_num_threads(), _MOST_CORES)
+        return self._piece_rows * min(4 * torch.get_num_threads(), _MOST_PIECES)
 
     @cached_property
     def _piece_rows(self) -> int:
-        """Each concept costs some steps of Python for each piece, which more rows must repay."""
+        """Threads take turns at a piece's steps of Python, which more rows must repay.
+
+        Each concept adds some such steps.
+        """
         layout = self.door.layout
-        return max(layout.chunk_rows, min(4 * len(layout.concepts), 2048))
+        return max(2 * layout.chunk_rows, min(4 * len(layout.concepts), 2048))
 
     def _sharing_out(self, chunk: Table) -> AbstractContextManager[int | None]:
         """Yields the number of cores among which to share out the rows.

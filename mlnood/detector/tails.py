@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mlnood.linalg import count_up_to
+
 TAIL_SHARE = 0.05  # of the rows, to which the exponential tail is fitted
 LARGEST_RAW = 1e200  # raw scores are clipped to this size
 _STEEP = 1e3  # past this surprisal, growth is logarithmic, so none reaches a million
@@ -97,7 +99,7 @@ class Stacked(nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         scores = scores.clamp(self.lowest, self.highest)
-        segment = torch.searchsorted(self.inner_knots, scores, right=True)
+        segment = count_up_to(self.inner_knots, scores)
         start, height, slope = torch.embedding(self.lines, segment.add_(self.first_line)).unbind(2)
         return torch.addcmul(height, slope, scores.sub_(start))
 
