@@ -9,6 +9,7 @@ over an old folder: those files stand for what users have stored.
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from signs import HEAD, RULES, signs
 import mlnood
 from mlnood import Detector, OnlineRTL, Rules, nn
 from mlnood.baselines import BASES, GMM, IsolationForest
+from mlnood.nn.checkpoints import Checkpoint
 
 SLOTS = "domain slot: 0..2\nconcept digit(slot): 0..3\ndigit(s) > 0\ndigit(0) <= digit(1) @ 1"
 ROADS = """
@@ -122,9 +124,8 @@ def tiny_vision_model(folder):
     transformers.ViTForImageClassification(config).save_pretrained(folder)
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
-    backbone = nn.Pretrained(folder)
-    backbone.name = folder  # relative, so that the file opens in any checkout
-    return backbone
+    # By a relative name, so that the file opens in any checkout.
+    return nn.Pretrained(replace(Checkpoint.find(folder), name=folder))
 
 
 def networks():
