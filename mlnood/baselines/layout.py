@@ -15,7 +15,7 @@ from mlnood.checks import check_choice
 from mlnood.data import Evidence, Head, Output, Table
 from mlnood.display import listing
 from mlnood.errors import DataError, SettingError
-from mlnood.linalg import product
+from mlnood.linalg import linear
 from mlnood.memory import SMALL, rows_at_once
 from mlnood.schema import OTHER, Concept, Domain, Number
 
@@ -63,9 +63,8 @@ class Layout:
             concepts = (Concept(target or "class", classes),)
         width = first_rows.features().shape[1] if "features" in table else None
         predicted = [c for c in concepts if first_rows.output(c, missing=True).kind != "values"]
-        # Bases can read most from a classifier. With a head, that is the one which the head gives.
-        classifiers = [] if last_layer else [each for each in predicted if not each.boolean]
-        chosen = _choose_target(concepts, target, classifiers)
+        # With a head, the classifier that it gives may have no column of its own.
+        chosen = _choose_target(concepts, target, () if last_layer else predicted)
         head = last_layer and _checked_head(last_layer, chosen, width)
         return cls(concepts, tuple(predicted), chosen, width, head)
 
@@ -149,7 +148,7 @@ class Layout:
     def _head_output(self, table: Table) -> dict[str, Output]:
         assert self.target is not None
         weight, bias = self.head_on(table.device)
-        logits = product(self._features(table).detach().float(), weight.T).add_(bias)
+        logits = linear(self._features(table).detach().float(), weight).add_(bias)
         if self.target.boolean:
             logits = logits[:, 1] - logits[:, 0]
         return {self.target.name: Output(self.target, "logits", logits)}
@@ -188,8 +187,7 @@ class Layout:
             return self.target
         if not self.concepts:
             raise DataError("this detector needs logits, such as a column 'class_logits'")
-        classifiers = [concept for concept in self.predicted if not concept.boolean]
-        candidates = _with_most_values(classifiers) or _with_most_values(self.concepts)
+        candidates = _target_candidates(self.concepts, self.predicted)
         tied = listing((concept.name for concept in candidates), most=4)
         raise SettingError(
             f"{tied} tie for the most values: name one as the target, "
@@ -286,11 +284,17 @@ def _with_most_values(concepts: Sequence[Concept]) -> list[Concept]:
     return [concept for concept in modelled if len(concept.values) == most]
 
 
+def _target_candidates(concepts: Sequence[Concept], predicted: Sequence[Concept]) -> list[Concept]:
+    """Those with the most values: of the classifiers, which bases read best, or else of all."""
+    classifiers = [concept for concept in predicted if not concept.boolean]
+    return _with_most_values(classifiers) or _with_most_values(concepts)
+
+
 def _choose_target(
-    concepts: Sequence[Concept], name: str | None, preferred: Sequence[Concept]
+    concepts: Sequence[Concept], name: str | None, predicted: Sequence[Concept]
 ) -> Concept | None:
     if name is None:
-        candidates = _with_most_values(preferred) or _with_most_values(concepts)
+        candidates = _target_candidates(concepts, predicted)
         return candidates[0] if len(candidates) == 1 else None
     by_name = {concept.name: concept for concept in concepts}
     check_choice("target", str(name).casefold(), by_name)

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from mlnood.baselines.base import Base, Fitted
 from mlnood.baselines.layout import Needs
 from mlnood.baselines.views import Views, in_blocks
-from mlnood.linalg import product
+from mlnood.linalg import linear
 
 _MOST_VALUES = 64  # of a concept; the rarer ones count as one
 _AS_STANDARD = math.sqrt(math.pi / 2)  # a normal law's standard deviation over its mean deviation
@@ -64,7 +64,7 @@ class Neighbours(Base):
         k = min(self.k or math.ceil(len(bank) ** 0.5 / 3), len(bank))
 
         def mean_distance(block: Tensor) -> Tensor:
-            nearest = product(block, bank.T).sub_(halves).topk(k).indices
+            nearest = linear(block, bank).sub_(halves).topk(k).indices
             # The product only picks them. Its rounding would part rows that are equal.
             return (bank[nearest] - block[:, None]).norm(dim=2).mean(1)
 

@@ -109,6 +109,23 @@ class LabelFit(FitResult):
         return super().to_dict() | {"temperatures": self.temperatures}
 
 
+class NamedArrays(Mapping[str, Tensor]):
+    """A result that reads as a mapping of its `arrays`. Like a tensor, it is hashed by identity."""
+
+    arrays: dict[str, Tensor]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
 class Qualified:
     """A result that says how it was computed."""
 
@@ -143,7 +160,7 @@ class QueryResult(dict[str, Any], Qualified):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Inferred(Qualified, Tabular, Mapping[str, Tensor]):
+class Inferred(Qualified, Tabular, NamedArrays):
     """For each modelled concept, `NAME_probs` holds its marginals and `NAME` its best value."""
 
     concepts: Sequence[Concept]
@@ -196,17 +213,6 @@ class Inferred(Qualified, Tabular, Mapping[str, Tensor]):
             error=whole["error"],
             quality=sum(qualities[1:], qualities[0]),
         )
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arrays)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def to_columns(self, flat: bool = False) -> dict[str, Any]:
         """A data set to write: best values by name, marginals, and `NAME_wrong`.

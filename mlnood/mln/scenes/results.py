@@ -1,6 +1,6 @@
 """What rules say of scenes, for people to read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from mlnood.display import Records, Tabular, counted, prose, table
+from mlnood.mln.inference.result import NamedArrays
 from mlnood.schema import Concept
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Objects(Tabular):
 
 
 @dataclass(eq=False, repr=False)
-class InferredBoxes(Tabular, Mapping[str, Tensor]):
+class InferredBoxes(Tabular, NamedArrays):
     """For each box, in the order of the input: `real_probs` is P(it is real | its scene), and
     `real` its best value. So too for each concept that came as probabilities.
     """
@@ -62,17 +63,6 @@ class InferredBoxes(Tabular, Mapping[str, Tensor]):
     is_exact: np.ndarray
     concepts: Sequence[Concept]
     arrays: dict[str, Tensor]
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.arrays)
-
-    def __len__(self) -> int:
-        return len(self.arrays)
 
     @property
     def exact(self) -> bool:
